@@ -1,0 +1,14 @@
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated})
+foreach(schema trace options)
+  add_custom_command(
+    OUTPUT ${generated}/proto/${schema}.pb.cc ${generated}/proto/${schema}.pb.h
+    COMMAND protobuf::protoc --cpp_out=${generated} -I${PROJECT_SOURCE_DIR} proto/${schema}.proto
+    DEPENDS ${schema}.proto)
+  list(APPEND schema_sources ${generated}/proto/${schema}.pb.cc)
+endforeach()
+
+add_library(nanhound_proto STATIC ${schema_sources})
+target_link_libraries(nanhound_proto PUBLIC
+  protobuf::libprotobuf absl::status absl::statusor absl::strings absl::str_format
+  absl::flat_hash_map absl::flat_hash_set absl::time)
