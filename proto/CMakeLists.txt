@@ -8,7 +8,12 @@ foreach(schema trace options)
   list(APPEND schema_sources ${generated}/proto/${schema}.pb.cc)
 endforeach()
 
-add_library(nanhound_proto STATIC ${schema_sources})
+find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+
+add_library(nanhound_proto STATIC ${schema_sources}
+  file.cc fix.cc frame.cc merge.cc record_codec.cc run.cc text.cc
+  trace_folder.cc trace_reader.cc trace_writer.cc utf.cc)
+target_include_directories(nanhound_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(nanhound_proto PUBLIC
   protobuf::libprotobuf absl::status absl::statusor absl::strings absl::str_format
-  absl::flat_hash_map absl::flat_hash_set absl::time)
+  absl::flat_hash_map absl::flat_hash_set absl::memory absl::span absl::time)

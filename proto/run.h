@@ -33,7 +33,7 @@ struct RunFinding {
 // The traces of one run, with their findings merged.
 struct Run {
   std::vector<std::unique_ptr<TraceReader>> traces;  // By rank.
-  std::vector<RunFinding> findings;  // Incidents first, earliest first.
+  std::vector<RunFinding> findings;   // Incidents first, earliest first.
   std::vector<std::string> problems;  // What could not be read, in sentences.
 };
 

@@ -23,6 +23,9 @@ absl::string_view Name(pb::Severity severity);
 // Overflow, inf, nan or bad_input: an incident of these kinds exits with 3.
 bool IsNumeric(pb::Kind kind);
 
+// "train.py" for "src/train.py".
+absl::string_view BaseName(absl::string_view path);
+
 // "train.py:21", printable; empty if the frame has no file.
 std::string Place(const pb::Frame& frame);
 

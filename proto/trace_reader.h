@@ -44,8 +44,12 @@ class TraceReader {
   absl::Status ReadBlob(uint64_t blob, absl::Span<char> out) const;
 
  private:
-  TraceReader() = default;
+  class Loader;
+  struct Blobs;
 
+  TraceReader();
+
+  std::unique_ptr<Blobs> blobs_;
   std::string path_;
   pb::Header header_;
   std::vector<pb::Finding> findings_;

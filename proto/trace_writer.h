@@ -36,6 +36,13 @@ class TraceWriter {
  private:
   explicit TraceWriter(int fd) : fd_(fd) {}
 
+  // Each advances `size_`, and leaves the rollback to its caller.
+  absl::Status Append(absl::string_view bytes);
+  absl::Status AppendChunks(uint64_t blob, absl::string_view bytes);
+
+  // Cuts the file back to `size` unless `status`, which it returns, is OK.
+  absl::Status RollBackIfFailed(absl::Status status, uint64_t size);
+
   int fd_;
   uint64_t size_ = 0;
   uint64_t last_blob_ = 0;
