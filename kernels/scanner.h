@@ -12,21 +12,9 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "kernels/format.h"  // IWYU pragma: export
 
 namespace nanhound {
-
-// A complex tensor is scanned as its parts: a further dimension of size 2.
-enum class Format : uint8_t {
-  kFloat16,
-  kBFloat16,
-  kFloat32,
-  kFloat64,
-  kFloat8E4M3FN,
-  kFloat8E4M3FNUZ,
-  kFloat8E5M2,
-  kFloat8E5M2FNUZ,
-  kFloat8E8M0FNU,
-};
 
 struct Census {
   uint64_t nan = 0;
@@ -76,11 +64,13 @@ struct IndexItem {
 struct BadIndex {
   int64_t value = 0;
   int64_t position = 0;  // Of the first bad one.
-  // Every index, row-major; empty if there were too many to keep.
+  // Every index, row-major; empty if there were too many to keep, or if another
+  // check that was in flight at the same time kept its own.
   std::vector<int64_t> indices;
 };
 
-// A cudaStream_t; null on the CPU.
+// A cudaStream_t; null on the CPU. It must outlive any Wait() for its work.
+// Work for a stream that is capturing a graph is refused.
 using Stream = void*;
 
 // Work whose answer lands in host memory. It must not outlive its Scanner, but
