@@ -1,0 +1,3 @@
+from nanhound._launch import main
+
+main()
