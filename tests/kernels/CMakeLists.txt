@@ -1,0 +1,5 @@
+set(sources copy_test.cc cpu_test.cc index_test.cc reference.cc scan_test.cc scanner_fixture.cc)
+if(NANHOUND_WITH_CUDA)
+  list(APPEND sources cuda_test.cc failing_kernel.cu)
+endif()
+nanhound_test(kernels_test SOURCES ${sources} LIBRARIES nanhound_kernels)
