@@ -17,3 +17,7 @@ target_include_directories(nanhound_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(nanhound_proto PUBLIC
   protobuf::libprotobuf absl::status absl::statusor absl::strings absl::str_format
   absl::flat_hash_map absl::flat_hash_set absl::memory absl::span absl::time)
+if(NANHOUND_FUZZERS)
+  target_compile_options(nanhound_proto PRIVATE -fsanitize=fuzzer-no-link)
+  target_link_options(nanhound_proto INTERFACE -fsanitize=fuzzer-no-link)
+endif()
