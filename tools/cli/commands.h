@@ -19,7 +19,7 @@ struct RunFlags {
   std::string folder = kDefaultFolder;
   bool keep_going = false;
   std::string stop_at = "damage";
-  std::string fix;
+  std::optional<std::string> fix;
   std::string scan = "fast";
   bool fp16_range = false;
   bool no_tensors = false;

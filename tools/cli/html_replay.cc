@@ -22,7 +22,7 @@ double CountAt(const Json& object, const std::string& key) {
 
 std::string NumberAt(const Json& object, const std::string& key) {
   const Json& value = At(object, key);
-  return value.is_number() ? absl::StrFormat("%.4g", value.get<double>())
+  return value.is_number() ? absl::StrFormat("%.5g", value.get<double>())
                            : TextAt(object, key);
 }
 
@@ -45,6 +45,7 @@ std::string ErrorBar(const Json& run) {
 
 std::string RunCells(const Json& run) {
   std::string faults;
+  if (run.contains("error")) faults = Tag("span", TextAt(run, "error"), "nan");
   const auto add = [&](double count, const char* what, const char* style) {
     if (count <= 0) return;
     absl::StrAppend(&faults,

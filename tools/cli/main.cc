@@ -13,7 +13,6 @@
 #include "proto/text.h"
 #include "tools/cli/commands.h"
 #include "tools/cli/json.h"
-#include "tools/cli/signal_witness.h"
 
 namespace nanhound {
 namespace {
@@ -240,8 +239,5 @@ int Main(const Words& arguments) {
 
 int main(int argc, char** argv) {
   if (argc == 0) return 2;
-  if (argv[0] == nanhound::SignalWitness::kProgramName) {
-    return nanhound::SignalWitness::Serve();
-  }
   return nanhound::Main({argv + 1, argv + argc});
 }

@@ -19,10 +19,10 @@ absl::StatusOr<pb::Options> ToOptions(const RunFlags& flags) {
   pb::Options options;
   NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(),
                             OptionPath(flags.folder));
-  if (!flags.fix.empty()) {
-    NANHOUND_RETURN_IF_ERROR(ReadFix(flags.fix).status());
+  if (flags.fix) {
+    NANHOUND_RETURN_IF_ERROR(ReadFix(*flags.fix).status());
     NANHOUND_ASSIGN_OR_RETURN(*options.mutable_fix_file(),
-                              OptionPath(flags.fix));
+                              OptionPath(*flags.fix));
   }
   if (flags.window) {
     NANHOUND_ASSIGN_OR_RETURN(const uint64_t bytes,

@@ -3,8 +3,6 @@
 
 #include <sys/types.h>
 
-#include <string_view>
-
 namespace nanhound {
 
 // Tells a signal sent to this process alone from one sent to its whole process
@@ -15,10 +13,6 @@ namespace nanhound {
 // pipeline. So an idle child stays in the group and says what reached it too.
 class SignalWitness {
  public:
-  // It lacks "nanhound", so that `pkill nanhound` is not taken for a signal to
-  // the group.
-  static constexpr std::string_view kProgramName = "signal-witness";
-
   // The signals to ask about must be blocked already.
   SignalWitness();
   SignalWitness(const SignalWitness&) = delete;
@@ -28,9 +22,6 @@ class SignalWitness {
   // Whether the witness received `signal` since it was last asked. False if
   // the witness could not start or has died.
   bool AlsoReceived(int signal) const;
-
-  // The main() of this executable when it is started as kProgramName.
-  static int Serve();
 
  private:
   pid_t pid_ = -1;

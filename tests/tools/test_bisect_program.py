@@ -1,0 +1,137 @@
+"""`nanhound bisect -- COMMAND`, with stand-ins for the traced program and for nanhound-replay."""
+
+import json
+import sys
+
+import pytest
+
+# Its faults are ops, each cured by promoting the op of the same name.
+PROGRAM = """
+import json, os, subprocess, sys
+story = json.loads(sys.argv[1])
+options = json.loads(os.environ["NANHOUND_OPTIONS"])
+fix = json.load(open(options["fix_file"])) if "fix_file" in options else {}
+promoted = {site["op"] for site in fix.get("fp32_sites", [])}
+print("program output")
+
+def record(**body):
+    subprocess.run([os.environ["COMMAND"], "record"], input=json.dumps(body), text=True, check=True)
+
+if fix.get("everything"):
+    record(summary={"last_loss": 1.0})
+    sys.exit(story.get("reference_status", 0))
+for severity in ("INCIDENT", "WARNING"):
+    for op in story.get(severity, []):
+        if op not in promoted or op == "stubborn":
+            record(finding={"severity": severity, "kind": "KIND_OVERFLOW", "site": {"op": op}, "slice": {"ops": [{}]}})
+            if severity == "INCIDENT":
+                sys.exit(1)
+record(summary={"last_loss": story.get("loss", 1.1), "promoted_ops": story.get("promoted", 1)})
+sys.exit(story.get("status", 0))
+"""
+
+REPLAY = """
+import json, os, subprocess, sys
+flags = dict(zip(sys.argv[1:], sys.argv[2:]))
+shown = subprocess.check_output([os.environ["COMMAND"], "show", "--json", sys.argv[-1]])
+op = json.loads(shown)["findings"][int(flags["--finding"])]["op"]
+sites = json.load(open(flags["--from"]))["fp32_sites"] if "--from" in flags else []
+cures = {"hopeless": False, "short": None}.get(op, True)
+sites.append({"op": op})
+if op == "crash":
+    os.abort()
+if cures:
+    json.dump({"version": 1, "fp32_sites": sites}, open(flags["-o"], "w"))
+print(json.dumps({"fp32_cures": cures, "reason": f"because {op}", "fp32_sites": sites, "advice": [f"mend {op}"]}))
+sys.exit(0 if cures else 1)
+"""
+
+
+def install_replay(command, code):
+    path = command.path.with_name("nanhound-replay")
+    path.with_suffix(".py").write_text(code)
+    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$0.py" "$@"\n')
+    path.chmod(0o755)
+
+
+@pytest.fixture
+def bisect(bare_package):
+    install_replay(bare_package, REPLAY)
+
+    def run(*flags, **story):
+        result = bare_package("bisect", "--json", *flags, "--", sys.executable, "-c", PROGRAM, json.dumps(story))
+        answer = json.loads(result.stdout)
+        assert "program output" in result.stderr
+        assert result.returncode == (0 if answer["verified"] else 1)
+        assert (bare_package.folder / "nanhound-fix.json").exists() == answer["verified"]
+        return answer
+
+    return run
+
+
+def test_goes_on_until_every_fault_is_cured(bisect, tmp_path):
+    answer = bisect(INCIDENT=["a", "b"], WARNING=["c"])
+    assert (answer["verified"], answer["scope"], answer["runs"]) == (True, "program", 5)
+    assert (answer["last_loss"], answer["fp32_last_loss"]) == (1.1, 1.0)
+    written = json.loads((tmp_path / "nanhound-fix.json").read_text())
+    for sites in (answer["fp32_sites"], written["fp32_sites"]):
+        assert [site["op"] for site in sites] == ["a", "b", "c"]
+
+
+def test_a_rerun_decides_where_the_slice_is_too_short(bisect):
+    assert bisect(INCIDENT=["short"])["verified"]
+
+
+def test_an_incurable_warning_does_not_undo_a_cure(bisect):
+    answer = bisect(INCIDENT=["a"], WARNING=["hopeless"])
+    assert answer["verified"]
+    assert "hopeless" in answer["warnings"][0]
+
+
+def test_a_failed_reference_leaves_the_cure_standing(bisect):
+    answer = bisect(INCIDENT=["a"], reference_status=1)
+    assert answer["verified"]
+    assert "not compared" in answer["reason"]
+
+
+@pytest.mark.parametrize(
+    ("story", "reason"),
+    [
+        ({}, "nothing to fix"),
+        ({"INCIDENT": ["hopeless"]}, "because hopeless"),
+        ({"WARNING": ["hopeless"]}, "because hopeless"),
+        ({"INCIDENT": ["stubborn"]}, "adds no site"),
+        ({"WARNING": ["stubborn"]}, "adds no site"),
+        ({"INCIDENT": ["crash"]}, "killed by signal"),
+        ({"INCIDENT": ["a"], "loss": 1.2}, "1.2 against 1 in fp32"),
+        ({"INCIDENT": ["a"], "loss": "NaN"}, "NaN against 1 in fp32"),
+        ({"INCIDENT": ["a"], "promoted": 0}, "no op in fp32"),
+        ({"INCIDENT": ["a"], "status": 4}, "status 4"),
+    ],
+)
+def test_is_not_verified(bisect, story, reason):
+    answer = bisect(**story)
+    assert not answer["verified"]
+    assert reason in answer["reason"]
+
+
+def test_stops_at_the_limit_of_runs(bisect):
+    answer = bisect("--max-runs", "2", INCIDENT=["a", "b"])
+    assert (answer["verified"], answer["runs"]) == (False, 2)
+
+
+def test_replay_gets_the_flags_and_torchs_libraries(bare_package):
+    install_replay(bare_package, "import os, sys; print(*sys.argv[1:], os.environ['LD_LIBRARY_PATH'], sep='|')")
+    flags = ["replay", "--dtype", "bf16", "--dtype", "fp64", "--json"]
+    *arguments, libraries = bare_package(*flags).stdout.split("|")
+    assert arguments == [*flags, "nanhound-out"]
+    assert libraries.startswith(str(bare_package.folder / "site packages/torch/lib"))
+
+
+@pytest.mark.parametrize("arguments", [["replay", "out"], ["bisect", "out"], ["bisect", "--", "true"]])
+def test_another_torch_gets_the_rebuild_command(bare_package, arguments):
+    (bare_package.folder / "site packages/torch/version.py").write_text("__version__ = '2.14.1'\n")
+    result = bare_package(*arguments)
+    assert result.returncode == 2
+    assert "torch 2.14.1 is installed" in result.stderr
+    assert "pip install --force-reinstall" in result.stderr
