@@ -7,13 +7,25 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "proto/ops/arguments.h"
 
 namespace nanhound {
 namespace {
 
+// Sparse and nested tensors have no single block of elements to shadow.
 bool IsLow(const at::Tensor& tensor) {
-  return IsLowPrecision(tensor.scalar_type());
+  return IsLowPrecision(tensor.scalar_type()) &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() &&
+         tensor.has_storage();
+}
+
+// These are not even tried in fp32: cuDNN's attention does not check its dtype,
+// and would read the bytes as fp16.
+bool HasOnlyHalfKernels(const OpInfo& op) {
+  return absl::StrContains(op.stem(), "cudnn_attention") ||
+         (absl::StrContains(op.stem(), "flash_attention") &&
+          !absl::StrContains(op.stem(), "_for_cpu"));
 }
 
 bool TouchesLowPrecision(const OpInfo& op, const Stack& stack) {
@@ -32,8 +44,9 @@ std::optional<size_t> ReturnedArgument(const OpInfo& op, size_t result) {
   const auto& arguments = op.schema().arguments();
   for (size_t i = 0; alias != nullptr && i < arguments.size(); ++i) {
     const c10::AliasInfo* other = arguments[i].alias_info();
-    if (other != nullptr && other->beforeSets() == alias->beforeSets())
+    if (other != nullptr && other->beforeSets() == alias->beforeSets()) {
       return i;
+    }
   }
   return std::nullopt;
 }
@@ -45,13 +58,21 @@ bool ReturnsNewTensors(const OpInfo& op) {
   return false;
 }
 
-std::exception_ptr Attempt(Promoter::Call call, Stack* stack) {
+// Widening packs a tensor that has gaps, which can change a result's strides.
+bool DiffersOnlyInForm(const at::Tensor& wide, const at::Tensor& plain) {
+  return plain.layout() == at::kStrided && !plain.is_nested() &&
+         plain.is_non_overlapping_and_dense() &&
+         wide.sizes() == plain.sizes() &&
+         (wide.dtype() != plain.dtype() || wide.strides() != plain.strides());
+}
+
+bool Succeeds(Promoter::Call call, Stack* stack) {
   try {
     call(stack);
   } catch (const std::exception&) {
-    return std::current_exception();
+    return false;
   }
-  return nullptr;
+  return true;
 }
 
 // For an op that refuses its mixed dtypes, there is no plain result to take
@@ -83,7 +104,7 @@ void MapDtypeArguments(const OpInfo& op,
     if (IsDtypeArgument(argument) && value.isInt()) {
       value = map(value.toScalarType());
     } else if (argument.name() == "half_to_float" &&
-               !IsLowPrecision(map(at::kHalf))) {
+               map(at::kHalf) != at::kHalf) {
       value = false;
     }
   }
@@ -106,7 +127,7 @@ at::Tensor DropoutWithMask(Arguments arguments, const at::Tensor& mask) {
 
 bool Promoter::Run(const OpInfo& op, Stack* stack, Call call) {
   const bool random = op.IsRandom(*stack);
-  if (!TouchesLowPrecision(op, *stack) ||
+  if (!TouchesLowPrecision(op, *stack) || HasOnlyHalfKernels(op) ||
       (random && op.stem() != "native_dropout")) {
     call(stack);
     return false;
@@ -131,17 +152,18 @@ bool Promoter::Run(const OpInfo& op, Stack* stack, Call call) {
 
   // Only the plain op knows the dtypes and strides that its caller expects.
   Stack plain;
-  if (ReturnsNewTensors(op)) {
+  const bool returns_new = ReturnsNewTensors(op);
+  if (returns_new) {
     plain = *stack;
     CloneWrittenArguments(op, &plain);
-    if (Attempt(call, &plain)) plain.clear();
+    if (!Succeeds(call, &plain)) plain.clear();
   }
   Stack results = wide_arguments;
-  if (Attempt(call, &results)) {
+  if (!Succeeds(call, &results)) {
     call(stack);
     return false;
   }
-  if (plain.empty()) plain = GuessPlainResults(*stack, results);
+  if (returns_new && plain.empty()) plain = GuessPlainResults(*stack, results);
 
   for (size_t i = 0; i < stack->size(); ++i) {
     if (op.AccessTo(i, *stack).writes) Narrow(wide_arguments[i], (*stack)[i]);
@@ -161,10 +183,12 @@ c10::IValue Promoter::Narrow(const c10::IValue& wide,
   size_t next = 0;
   return MapTensors(wide, [&](const at::Tensor& tensor) {
     const at::Tensor& target = visible[next++];
-    if (!IsLow(target)) return tensor;
-    if (target.sizes() != tensor.sizes()) target.resize_(tensor.sizes());
-    Store(tensor, target);
-    return target;
+    if (IsLow(target)) {
+      if (target.sizes() != tensor.sizes()) target.resize_(tensor.sizes());
+      Store(tensor, target);
+      return target;
+    }
+    return DiffersOnlyInForm(tensor, target) ? target.copy_(tensor) : tensor;
   });
 }
 
@@ -214,8 +238,8 @@ at::Tensor Promoter::ShadowOf(const at::Tensor& tensor) {
   const auto found = shadows_.find(tensor.storage().unsafeGetStorageImpl());
   if (found == shadows_.end()) return {};
   const at::Tensor& elements = found->second.elements;
-  if (static_cast<size_t>(elements.numel() * tensor.element_size()) !=
-      tensor.storage().nbytes()) {
+  if (static_cast<size_t>(elements.numel()) !=
+      tensor.storage().nbytes() / tensor.element_size()) {
     return {};
   }
   return ViewOf(elements.storage(), at::kFloat, tensor.sizes(),

@@ -1,0 +1,116 @@
+#include "replay/commands.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <memory>
+#include <utility>
+
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/strings/str_cat.h"
+#include "proto/file.h"
+#include "proto/fix.h"
+#include "proto/run.h"
+#include "proto/status_macros.h"
+#include "proto/text.h"
+#include "replay/bisect.h"
+#include "replay/diagnosis.h"
+#include "replay/json_output.h"
+#include "replay/libraries.h"
+#include "replay/replayer.h"
+#include "replay/text_output.h"
+
+namespace nanhound::replay {
+namespace {
+
+using Action =
+    absl::FunctionRef<absl::StatusOr<Outcome>(const RunFinding&, Replayer&)>;
+
+// The result holds values from the trace, so only its owner may read it. A
+// rename replaces a link that a stranger left at `path`, rather than follow it.
+void TryToSave(const std::string& path, absl::string_view bytes) {
+  std::string draft = path + ".XXXXXX";
+  const int fd = mkstemp(draft.data());
+  if (fd < 0) return;
+  if (!WriteAt(fd, 0, bytes).ok() ||
+      std::rename(draft.c_str(), path.c_str()) != 0) {
+    unlink(draft.c_str());
+  }
+  close(fd);
+}
+
+absl::StatusOr<Outcome> OpenAndAct(const Flags& flags, Action action,
+                                   std::string* problems) {
+  NANHOUND_ASSIGN_OR_RETURN(const Run run, OpenRun(flags.paths));
+  for (const std::string& problem : run.problems) {
+    absl::StrAppend(problems, "nanhound: ", Printable(problem), "\n");
+  }
+  NANHOUND_ASSIGN_OR_RETURN(const RunFinding* found,
+                            PickFinding(run, flags.finding));
+  for (const std::string& library : flags.libraries) {
+    NANHOUND_RETURN_IF_ERROR(LoadLibrary(library));
+  }
+  NANHOUND_ASSIGN_OR_RETURN(
+      const std::unique_ptr<Replayer> replayer,
+      Replayer::Create(found->finding, *found->trace, flags.device));
+  return action(*found, *replayer);
+}
+
+Outcome WithFinding(const Flags& flags, Action action) {
+  std::string problems;
+  const absl::StatusOr<Outcome> result = OpenAndAct(flags, action, &problems);
+  Outcome outcome = result.ok()
+                        ? *result
+                        : ErrorOutcome(result.status().message(), flags.json);
+  outcome.err.insert(0, problems);
+  return outcome;
+}
+
+absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
+                                      const RunFinding& found,
+                                      Replayer& replayer) {
+  NANHOUND_ASSIGN_OR_RETURN(const Diagnosis diagnosis,
+                            Diagnose(replayer, flags.dtypes));
+  const std::string json = DiagnosisJson(replayer.slice(), diagnosis);
+  TryToSave(ReplayResultPath(found), json);
+  return Outcome{
+      .out = flags.json ? json : DiagnosisText(replayer.slice(), diagnosis)};
+}
+
+absl::StatusOr<Outcome> BisectFinding(const Flags& flags, Replayer& replayer) {
+  pb::Fix from;
+  if (!flags.from.empty()) {
+    NANHOUND_ASSIGN_OR_RETURN(from, ReadFix(flags.from));
+  }
+  NANHOUND_ASSIGN_OR_RETURN(const Bisection bisection, Bisect(replayer, from));
+  const std::string saved_to = bisection.verified ? flags.output : "";
+  if (!saved_to.empty())
+    NANHOUND_RETURN_IF_ERROR(WriteFix(bisection.fix, saved_to));
+  return Outcome{.status = bisection.verified ? 0 : kExitUnverified,
+                 .out = flags.json ? BisectionJson(bisection)
+                                   : BisectionText(bisection, saved_to)};
+}
+
+}  // namespace
+
+Outcome ReplayCommand(const Flags& flags) {
+  return WithFinding(flags, [&](const RunFinding& found, Replayer& replayer) {
+    return ReplayFinding(flags, found, replayer);
+  });
+}
+
+Outcome BisectCommand(const Flags& flags) {
+  return WithFinding(flags, [&](const RunFinding&, Replayer& replayer) {
+    return BisectFinding(flags, replayer);
+  });
+}
+
+Outcome ErrorOutcome(absl::string_view message, bool json) {
+  return {.status = kExitError,
+          .out = json ? ErrorJson(message) : "",
+          .err = absl::StrCat("nanhound: ", Printable(message), "\n")};
+}
+
+}  // namespace nanhound::replay

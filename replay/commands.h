@@ -1,0 +1,39 @@
+#ifndef NANHOUND_REPLAY_COMMANDS_H_
+#define NANHOUND_REPLAY_COMMANDS_H_
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/string_view.h"
+
+// The subcommands of nanhound-replay, apart from parsing and printing.
+namespace nanhound::replay {
+
+inline constexpr int kExitUnverified = 1;
+inline constexpr int kExitError = 2;
+
+struct Flags {
+  std::vector<std::string> paths;
+  int finding = 0;
+  bool json = false;
+  std::string device;
+  std::vector<std::string> libraries;
+  std::vector<std::string> dtypes;  // For replay.
+  std::string output;               // For bisect, like `from`.
+  std::string from;
+};
+
+struct Outcome {
+  int status = 0;
+  std::string out;
+  std::string err;
+};
+
+Outcome ReplayCommand(const Flags& flags);
+Outcome BisectCommand(const Flags& flags);
+
+Outcome ErrorOutcome(absl::string_view message, bool json);
+
+}  // namespace nanhound::replay
+
+#endif  // NANHOUND_REPLAY_COMMANDS_H_

@@ -1,0 +1,273 @@
+#include "replay/execution.h"
+
+#include <ATen/ops/zeros.h>
+
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "proto/ops/arguments.h"
+#include "proto/status_macros.h"
+#include "proto/text.h"
+#include "replay/op_call.h"
+#include "replay/slice.h"
+
+namespace nanhound::replay {
+namespace {
+
+c10::IntArrayRef AsArray(
+    const google::protobuf::RepeatedField<int64_t>& field) {
+  return {field.data(), static_cast<size_t>(field.size())};
+}
+
+std::string FirstLine(absl::string_view text) {
+  return Printable(text.substr(0, text.find('\n')));
+}
+
+// One element along each dimension in which `target` repeats itself.
+at::Tensor WithoutRepeats(at::Tensor tensor, const at::Tensor& target) {
+  for (int64_t dim = 0; dim < target.dim(); ++dim) {
+    if (target.stride(dim) == 0 && target.size(dim) > 1) {
+      tensor = tensor.narrow(dim, 0, 1);
+    }
+  }
+  return tensor;
+}
+
+}  // namespace
+
+Execution::Execution(Program& program, PrecisionPlan plan)
+    : program_(program),
+      plan_(std::move(plan)),
+      storages_(program.slice().storages_size()) {
+  if (plan_.what_if.empty()) return;
+  what_if_ = plan_.what_if == "fp16"   ? at::kHalf
+             : plan_.what_if == "bf16" ? at::kBFloat16
+                                       : at::kDouble;
+  replaced_ = {at::kHalf, at::kBFloat16};
+  if (what_if_ == at::kDouble || !TouchesLowPrecision(program.slice())) {
+    replaced_.push_back(at::kFloat);
+  }
+}
+
+c10::ScalarType Execution::RunDtype(c10::ScalarType recorded) const {
+  return absl::c_linear_search(replaced_, recorded) ? what_if_ : recorded;
+}
+
+at::Tensor Execution::View(const pb::Tensor& tensor) {
+  const Extent& extent = program_.extent(tensor.storage());
+  const c10::ScalarType recorded = *ParseDtype(tensor.dtype());
+  const auto recorded_bytes = static_cast<int64_t>(c10::elementSize(recorded));
+  // Bytes that are viewed as several dtypes have to keep their layout.
+  const c10::ScalarType dtype =
+      extent.dtype.empty() ? recorded : RunDtype(recorded);
+  c10::Storage& storage = storages_[tensor.storage()];
+  if (!storage) {
+    storage = at::zeros({(extent.end - extent.begin) / recorded_bytes *
+                         static_cast<int64_t>(c10::elementSize(dtype))},
+                        at::device(program_.DeviceOf(tensor)).dtype(at::kByte))
+                  .storage();
+  }
+  const int64_t offset = absl::c_linear_search(tensor.sizes(), 0)
+                             ? 0
+                             : tensor.offset() - extent.begin / recorded_bytes;
+  at::Tensor view = ViewOf(storage, dtype, AsArray(tensor.sizes()),
+                           AsArray(tensor.strides()), offset);
+  view._set_conj(tensor.conjugate());
+  view._set_neg(tensor.negative());
+  return view;
+}
+
+absl::Status Execution::Load(const pb::Tensor& tensor) {
+  const at::Tensor target = StoredElements(View(tensor));
+  if (tensor.blob() == 0) {
+    target.zero_();
+    return absl::OkStatus();
+  }
+  NANHOUND_ASSIGN_OR_RETURN(const at::Tensor saved, program_.Saved(tensor));
+  target.copy_(saved);
+  return absl::OkStatus();
+}
+
+absl::Status Execution::Prepare() {
+  if (index_ >= 0) {
+    for (const pb::Tensor* tensor : AllTensors(op())) {
+      if (program_.extent(tensor->storage()).last_op == index_) {
+        storages_[tensor->storage()] = {};
+      }
+    }
+  }
+  ++index_;
+  for (const pb::Tensor& load : op().loads()) {
+    NANHOUND_RETURN_IF_ERROR(Load(load));
+  }
+  if (const absl::Status status = Decode(); !status.ok()) {
+    return AboutOp(program_.slice(), index_, status);
+  }
+  promotes_ = op().promoted() ||
+              (std::cmp_less(index_, plan_.promoted.size()) &&
+               plan_.promoted[index_]) ||
+              promoter_.UpdatesShadow(info(), stack_);
+  lacks_fp32_kernel_ = false;
+  return absl::OkStatus();
+}
+
+absl::Status Execution::Decode() {
+  const auto tensor = [&](const pb::Tensor& recorded) {
+    return absl::StatusOr<at::Tensor>(View(recorded));
+  };
+  const auto device = [&](c10::Device recorded) {
+    return program_.DeviceFor(recorded.is_cpu());
+  };
+  NANHOUND_ASSIGN_OR_RETURN(
+      stack_, DecodeArguments(info().schema(), op(), {tensor, device}));
+  // Pinning needs a GPU, and a copy that does not block would race with its
+  // reader, since the program's own waits are not in the slice.
+  for (const char* name : {"pin_memory", "non_blocking"}) {
+    if (const auto index = info().Find(name)) stack_[*index] = false;
+  }
+  if (!replaced_.empty()) {
+    MapDtypeArguments(
+        info(), [&](c10::ScalarType dtype) { return RunDtype(dtype); },
+        &stack_);
+  }
+  return absl::OkStatus();
+}
+
+std::vector<at::Tensor> Execution::Inputs() {
+  std::vector<at::Tensor> inputs;
+  for (const TensorArgument& argument : TensorArguments(op())) {
+    const auto index = info().Find(op().arguments(argument.argument).name());
+    at::Tensor input;
+    if (index && info().AccessTo(*index, stack_).reads) {
+      input = View(*argument.tensor);
+      if (promotes_) input = promoter_.Widen(input);
+    }
+    inputs.push_back(std::move(input));
+  }
+  return inputs;
+}
+
+// On the chain, the saved outputs would carry the fault past any cure.
+bool Execution::UsesSavedOutputs() const {
+  return !op().on_chain() && op().error().empty() &&
+         absl::c_all_of(op().outputs(), [](const pb::Output& output) {
+           return output.tensor().blob() != 0 ||
+                  absl::c_linear_search(output.tensor().sizes(), 0);
+         });
+}
+
+absl::StatusOr<at::Tensor> Execution::SavedDropoutMask() {
+  if (info().stem() != "native_dropout" || !op().overload().empty() ||
+      op().outputs_size() != 2 || op().outputs(1).tensor().blob() == 0) {
+    return at::Tensor();
+  }
+  return program_.Saved(op().outputs(1).tensor());
+}
+
+void Execution::SeedGenerator() {
+  const std::vector<const pb::Tensor*> tensors = AllTensors(op());
+  if (tensors.empty()) return;
+  const c10::Device device = program_.DeviceOf(*tensors.back());
+  ResetGenerator(at::kCPU, "");
+  ResetGenerator(device,
+                 program_.device_differs() ? "" : op().generator_state());
+}
+
+absl::Status Execution::Run() {
+  const bool allocates = info().type() == OpInfo::Type::kAllocation;
+  const bool random = info().IsRandom(stack_);
+  at::Tensor mask;
+  if (random) {
+    NANHOUND_ASSIGN_OR_RETURN(mask, SavedDropoutMask());
+  }
+  if ((allocates && op().error().empty()) ||
+      (random && !mask.defined() && UsesSavedOutputs())) {
+    for (const pb::Output& output : op().outputs()) {
+      if (output.tensor().blob() == 0) continue;
+      NANHOUND_RETURN_IF_ERROR(Load(output.tensor()));
+    }
+    return absl::OkStatus();
+  }
+  try {
+    if (random && !mask.defined()) SeedGenerator();
+    Call(mask);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;  // It says nothing about the op.
+  } catch (const BadIndexError& error) {
+    failure_ = {index_, FirstLine(error.what()), /*bad_index=*/true};
+  } catch (const c10::Error& error) {
+    failure_ = {index_, FirstLine(error.what_without_backtrace())};
+  } catch (const std::exception& error) {
+    failure_ = {index_, FirstLine(error.what())};
+  }
+  return absl::OkStatus();
+}
+
+void Execution::Call(const at::Tensor& dropout_mask) {
+  const bool failed = !op().error().empty();
+  const CallOptions options = {
+      .on_host = failed && program_.asserted(),
+      .retry_in_fp32 =
+          !failed && (program_.device_differs() || !replaced_.empty())};
+  const auto call = [&](Stack* stack) {
+    if (dropout_mask.defined()) {
+      *stack = {DropoutWithMask(*stack, dropout_mask), dropout_mask};
+    } else {
+      CallOp(info(), options, stack);
+    }
+  };
+  const std::vector<at::Tensor> arguments = TensorsOf(stack_);
+  bool promoted = false;
+  if (promotes_) {
+    const bool random = info().IsRandom(stack_);
+    promoted = promoter_.Run(info(), &stack_, call);
+    lacks_fp32_kernel_ = !promoted && !random && TouchesLowPrecision(op());
+  } else {
+    call(&stack_);
+  }
+  const std::vector<at::Tensor> results = TensorsOf(stack_);
+  for (const pb::Output& output : op().outputs()) {
+    const auto& written = output.in_place() ? arguments : results;
+    // Which auxiliary results exist depends on the device.
+    if (output.index() >= written.size() && output.index() > 0) continue;
+    TORCH_CHECK(output.index() < written.size(), "it gave no tensor");
+    Bind(written[output.index()], output, promoted);
+  }
+  stack_.clear();
+}
+
+void Execution::Bind(const at::Tensor& result, const pb::Output& output,
+                     bool promoted) {
+  const at::Tensor view = View(output.tensor());
+  // The op wrote it where it belongs, unless it had to resize it first.
+  if (output.in_place() && result.is_alias_of(view) &&
+      result.sizes() == view.sizes() && result.strides() == view.strides()) {
+    return;
+  }
+  if (result.numel() != view.numel()) {
+    TORCH_CHECK(output.index() > 0 || !view.is_floating_point(),
+                "its result has the shape ", result.sizes(), ", not ",
+                view.sizes());
+    return;
+  }
+  const bool shadowed = promoted && IsLowPrecision(view.scalar_type());
+  at::Tensor value = shadowed ? promoter_.Widen(result) : result;
+  if (value.is_alias_of(view)) value = value.clone();
+  value = WithoutRepeats(value.reshape(view.sizes()), view);
+  const at::Tensor target = WithoutRepeats(view, view);
+  if (shadowed) {
+    promoter_.Store(value, target);
+  } else {
+    target.copy_(value);
+  }
+}
+
+at::Tensor Execution::Visible(int output) {
+  return View(op().outputs(output).tensor());
+}
+
+at::Tensor Execution::Widened(int output) {
+  return promoter_.Widen(Visible(output));
+}
+
+}  // namespace nanhound::replay

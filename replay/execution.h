@@ -1,0 +1,74 @@
+#ifndef NANHOUND_REPLAY_EXECUTION_H_
+#define NANHOUND_REPLAY_EXECUTION_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "proto/ops/precision.h"
+#include "replay/precision_plan.h"
+#include "replay/program.h"
+#include "replay/results.h"
+
+namespace nanhound::replay {
+
+// One run of a program, an op at a time, so that runs can go side by side:
+// Prepare(), Run(), Prepare() and so on, until the last op or a failure. It
+// waits for the device only where an op does. Methods throw if memory runs out
+// or the device fails.
+class Execution {
+ public:
+  Execution(Program& program, PrecisionPlan plan);
+
+  // Moves on to the next op: frees what is dead, and applies the op's loads.
+  absl::Status Prepare();
+
+  // What the prepared op will read for each of TensorArguments(); undefined
+  // where it reads nothing.
+  std::vector<at::Tensor> Inputs();
+
+  // What the op raises is no error here: see failure().
+  absl::Status Run();
+
+  // An output of the op that just ran, and the same with its fp32 shadow.
+  at::Tensor Visible(int output);
+  at::Tensor Widened(int output);
+
+  const std::optional<OpFailure>& failure() const { return failure_; }
+  // Whether the op that just ran was to be promoted, but has no fp32 kernel.
+  bool lacks_fp32_kernel() const { return lacks_fp32_kernel_; }
+
+ private:
+  const pb::Op& op() const { return program_.slice().ops(index_); }
+  const OpInfo& info() const { return program_.info(index_); }
+
+  c10::ScalarType RunDtype(c10::ScalarType recorded) const;
+  at::Tensor View(const pb::Tensor& tensor);
+  absl::Status Load(const pb::Tensor& tensor);
+  absl::Status Decode();
+  bool UsesSavedOutputs() const;
+  absl::StatusOr<at::Tensor> SavedDropoutMask();
+  void SeedGenerator();
+  void Call(const at::Tensor& dropout_mask);
+  void Bind(const at::Tensor& result, const pb::Output& output, bool promoted);
+
+  Program& program_;
+  const PrecisionPlan plan_;
+  // Recorded dtypes in `replaced_` become `what_if_`.
+  std::vector<c10::ScalarType> replaced_;
+  c10::ScalarType what_if_ = at::kFloat;
+  Promoter promoter_;
+  std::vector<c10::Storage> storages_;
+
+  int index_ = -1;
+  Stack stack_;
+  bool promotes_ = false;
+  bool lacks_fp32_kernel_ = false;
+  std::optional<OpFailure> failure_;
+};
+
+}  // namespace nanhound::replay
+
+#endif  // NANHOUND_REPLAY_EXECUTION_H_

@@ -1,0 +1,84 @@
+#include <algorithm>
+#include <cstdlib>
+#include <exception>
+#include <iostream>
+#include <limits>
+#include <string>
+#include <string_view>
+
+#include "CLI/App.hpp"
+#include "CLI/Config.hpp"
+#include "CLI/Formatter.hpp"
+#include "replay/commands.h"
+#include "replay/crash_report.h"
+
+namespace nanhound::replay {
+namespace {
+
+CLI::App* AddCommand(CLI::App& app, const std::string& name,
+                     const std::string& description, Flags& flags) {
+  CLI::App* command = app.add_subcommand(name, description);
+  command->add_flag("--json", flags.json, "Print one JSON object");
+  command
+      ->add_option("--finding", flags.finding, "Which finding, counted from 0")
+      ->check(CLI::Range(0, std::numeric_limits<int>::max()));
+  command->add_option("--device", flags.device, "cpu, cuda or cuda:N");
+  command->add_option("--load", flags.libraries, "A library that defines ops")
+      ->allow_extra_args(false);
+  command->add_option(
+      "PATH", flags.paths,
+      "A run's folder or a trace file; nanhound-out by default");
+  return command;
+}
+
+Outcome ParseAndRun(int argc, char** argv, bool json) {
+  CLI::App app("Reruns the slice of a nanhound finding in other precisions",
+               "nanhound-replay");
+  app.set_version_flag("--version", NANHOUND_VERSION);
+  app.require_subcommand(1);
+  Flags flags;
+  CLI::App* replay =
+      AddCommand(app, "replay", "Compare the slice with fp32, op by op", flags);
+  replay->add_option("--dtype", flags.dtypes, "Also run in this precision")
+      ->check(CLI::IsMember({"fp16", "bf16", "fp64"}))
+      ->allow_extra_args(false);
+  CLI::App* bisect = AddCommand(
+      app, "bisect", "Find the fewest sites that must run in fp32", flags);
+  bisect->add_option("-o,--output", flags.output,
+                     "Where to write a verified fix");
+  bisect->add_option("--from", flags.from, "A fix whose sites stay in fp32");
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return {.status = app.exit(request)};
+  }
+  if (flags.paths.empty()) flags.paths = {"nanhound-out"};
+  ReportCrashesAs(ErrorOutcome(
+      "an op crashed on the arguments in the trace, which may be damaged",
+      json));
+  return replay->parsed() ? ReplayCommand(flags) : BisectCommand(flags);
+}
+
+Outcome Main(int argc, char** argv) {
+  // Known before parsing, so that a mistake in the flags is reported as JSON
+  // too.
+  const bool json =
+      std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
+  try {
+    return ParseAndRun(argc, argv, json);
+  } catch (const std::exception& error) {
+    return ErrorOutcome(error.what(), json);
+  }
+}
+
+}  // namespace
+}  // namespace nanhound::replay
+
+int main(int argc, char** argv) {
+  const nanhound::replay::Outcome outcome = nanhound::replay::Main(argc, argv);
+  std::cerr << outcome.err;
+  std::cout << outcome.out << std::flush;
+  // Without static destructors: after a GPU fault they abort, and the crash
+  // report would follow a result that is complete.
+  std::_Exit(std::cout ? outcome.status : nanhound::replay::kExitError);
+}

@@ -1,0 +1,189 @@
+#include "replay/op_call.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/convolution.h>
+#include <ATen/ops/native_batch_norm.h>
+#include <ATen/ops/native_batch_norm_backward.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "proto/ops/index_bounds.h"
+#include "proto/ops/precision.h"
+#include "proto/ops/word_set.h"
+
+namespace nanhound::replay {
+namespace {
+
+constexpr char kFusedAttention[] =
+    "_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_efficient_attention";
+constexpr char kCudnn[] =
+    "cudnn_batch_norm cudnn_batch_norm_backward cudnn_convolution";
+
+// An op's arguments by name. One that the op lacks is None.
+class Named {
+ public:
+  Named(const OpInfo& op, const Stack& stack) : op_(op), stack_(stack) {}
+
+  c10::IValue operator[](absl::string_view name) const {
+    const std::optional<size_t> index = op_.Find(name);
+    return index ? stack_[*index] : c10::IValue();
+  }
+  at::Tensor Tensor(absl::string_view name) const {
+    return Optional(name).value_or(at::Tensor());
+  }
+  std::optional<at::Tensor> Optional(absl::string_view name) const {
+    return (*this)[name].toOptional<at::Tensor>();
+  }
+
+ private:
+  const OpInfo& op_;
+  const Stack& stack_;
+};
+
+Stack ToStack(const std::tuple<at::Tensor, at::Tensor, at::Tensor>& results) {
+  return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
+}
+
+Stack StandIn(const OpInfo& op, const Named& in) {
+  if (op.stem() == "cudnn_batch_norm") {
+    return ToStack(at::native_batch_norm(
+        in.Tensor("input"), in.Optional("weight"), in.Optional("bias"),
+        in.Optional("running_mean"), in.Optional("running_var"),
+        in["training"].toBool(), in["exponential_average_factor"].toDouble(),
+        in["epsilon"].toDouble()));
+  }
+  if (op.stem() == "cudnn_batch_norm_backward") {
+    return ToStack(at::native_batch_norm_backward(
+        in.Tensor("grad_output"), in.Tensor("input"), in.Optional("weight"),
+        in.Optional("running_mean"), in.Optional("running_var"),
+        in.Optional("save_mean"), in.Optional("save_var"), /*train=*/true,
+        in["epsilon"].toDouble(), {true, true, true}));
+  }
+  if (op.stem() == "cudnn_convolution") {
+    return {at::convolution(in.Tensor("self"), in.Tensor("weight"),
+                            std::nullopt, in["stride"].toIntVector(),
+                            in["padding"].toIntVector(),
+                            in["dilation"].toIntVector(), /*transposed=*/false,
+                            {0}, in["groups"].toInt())};
+  }
+  const at::Tensor query = in.Tensor("query");
+  const at::Tensor key = in.Tensor("key");
+  return {at::scaled_dot_product_attention(
+      query, key, in.Tensor("value"), in.Optional("attn_bias"),
+      in["dropout_p"].toDouble(), in["is_causal"].toBool(),
+      in["scale"].toOptional<double>(),
+      /*enable_gqa=*/query.size(1) != key.size(1))};
+}
+
+void CheckIndices(const OpInfo& op, const Stack& stack) {
+  for (const IndexBounds& bounds : IndexBoundsOf(op, stack)) {
+    const at::Tensor indices =
+        bounds.indices.to(at::kCPU, at::kLong).contiguous();
+    const int64_t* data = indices.const_data_ptr<int64_t>();
+    for (int64_t i = 0; i < indices.numel(); ++i) {
+      if (data[i] >= bounds.low && data[i] < bounds.high) continue;
+      if (data[i] == bounds.ignored) continue;
+      throw BadIndexError(
+          absl::StrCat("index ", data[i], ", at position ", i, " of '",
+                       op.schema().arguments()[bounds.argument].name(),
+                       "', is outside [", bounds.low, ", ", bounds.high, ")"));
+    }
+  }
+}
+
+void CallKernel(const OpInfo& op, Stack* stack) {
+  const bool stands_in = HasStandIn(op);
+  // It does not check its dtype, and would read any bytes as fp16.
+  const bool half_only = absl::StrContains(op.stem(), "cudnn_attention");
+  if (stands_in || half_only) {
+    const at::Tensor& first = stack->front().toTensor();
+    const bool wrong_dtype = half_only && !IsLowPrecision(first.scalar_type());
+    if (stands_in && (first.is_cpu() || wrong_dtype)) {
+      *stack = StandIn(op, Named(op, *stack));
+      return;
+    }
+    TORCH_CHECK(!wrong_dtype, "it takes only float16 and bfloat16");
+  }
+  op.Call(stack);
+}
+
+// Calls `call` on converted tensors, and carries its writes back.
+void CallConverted(const OpInfo& op,
+                   absl::FunctionRef<at::Tensor(const at::Tensor&)> convert,
+                   absl::FunctionRef<void(Stack*)> call, Stack* stack) {
+  Stack converted;
+  for (const c10::IValue& value : *stack) {
+    converted.push_back(MapTensors(value, convert));
+  }
+  Stack results = converted;
+  call(&results);
+  for (size_t i = 0; i < stack->size(); ++i) {
+    if (!op.AccessTo(i, *stack).writes) continue;
+    const std::vector<at::Tensor> from = TensorsOf(converted[i]);
+    const std::vector<at::Tensor> to = TensorsOf((*stack)[i]);
+    for (size_t j = 0; j < to.size(); ++j) {
+      if (to[j].sizes() != from[j].sizes()) to[j].resize_(from[j].sizes());
+      to[j].copy_(from[j]);
+    }
+  }
+  *stack = std::move(results);
+}
+
+void CallInFloat(const OpInfo& op, Stack* stack) {
+  MapDtypeArguments(
+      op,
+      [](c10::ScalarType dtype) {
+        return c10::isFloatingType(dtype) ? at::kFloat : dtype;
+      },
+      stack);
+  CallConverted(
+      op,
+      [](const at::Tensor& tensor) {
+        return tensor.is_floating_point() ? tensor.to(at::kFloat) : tensor;
+      },
+      [&](Stack* wide) { CallKernel(op, wide); }, stack);
+}
+
+void CallOrRetry(const OpInfo& op, bool retry_in_fp32, Stack* stack) {
+  if (!retry_in_fp32) {
+    CallKernel(op, stack);
+    return;
+  }
+  Stack results = *stack;
+  try {
+    CallKernel(op, &results);
+    *stack = std::move(results);
+  } catch (const c10::Error&) {
+    CallInFloat(op, stack);
+  }
+}
+
+}  // namespace
+
+bool HasStandIn(const OpInfo& op) {
+  return op.schema().overload_name().empty() &&
+         (IsOneOf(op.stem(), kCudnn) || IsOneOf(op.stem(), kFusedAttention));
+}
+
+void CallOp(const OpInfo& op, const CallOptions& options, Stack* stack) {
+  const Asserts asserts = HowItAsserts(op);
+  if (asserts == Asserts::kOnIndices) CheckIndices(op, *stack);
+  const auto call = [&](Stack* arguments) {
+    CallOrRetry(op, options.retry_in_fp32, arguments);
+  };
+  if (options.on_host || asserts == Asserts::kOnValues ||
+      op.stem() == "_assert_async") {
+    CallConverted(
+        op, [](const at::Tensor& tensor) { return tensor.cpu(); }, call, stack);
+  } else {
+    call(stack);
+  }
+}
+
+}  // namespace nanhound::replay

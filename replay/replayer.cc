@@ -1,0 +1,134 @@
+#include "replay/replayer.h"
+
+#include <exception>
+#include <optional>
+#include <utility>
+
+#include "absl/memory/memory.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "proto/status_macros.h"
+#include "proto/text.h"
+#include "replay/judge.h"
+#include "replay/origin_check.h"
+#include "replay/program.h"
+#include "replay/side_by_side.h"
+#include "replay/slice.h"
+
+namespace nanhound::replay {
+namespace {
+
+template <typename Function>
+auto WithoutExceptions(Function function) -> decltype(function()) {
+  std::string message;
+  try {
+    return function();
+  } catch (const c10::Error& error) {
+    message = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    message = error.what();
+  }
+  return absl::AbortedError(absl::StrCat(
+      "the replay failed: ", Printable(message.substr(0, message.find('\n')))));
+}
+
+bool HasTensors(const pb::Slice& slice) {
+  bool loads = false;
+  for (const pb::Op& op : slice.ops()) {
+    for (const pb::Tensor* tensor : AllTensors(op)) {
+      if (tensor->blob() != 0) return true;
+    }
+    loads |= !op.loads().empty();
+  }
+  return !loads;
+}
+
+std::optional<std::string> WhyNothingToReplay(const pb::Finding& finding) {
+  const pb::Slice& slice = finding.slice();
+  if (!slice.ops().empty()) {
+    if (HasTensors(slice)) return std::nullopt;
+    return "the trace holds no tensors, as with --no-tensors or when the "
+           "device "
+           "died before they were saved";
+  }
+  if (finding.kind() == pb::KIND_PROGRAM_ERROR) {
+    return "the program raised outside any op";
+  }
+  if (finding.outside_dispatcher()) {
+    return "a kernel outside the dispatcher wrote the value; if it is compiled "
+           "code, run again with --eager";
+  }
+  if (finding.received()) {
+    return "the value came from another process, whose trace is missing";
+  }
+  if (!slice.cuts().empty()) return Printable(absl::StrJoin(slice.cuts(), " "));
+  return "the trace holds no slice for this finding, as with --no-tensors";
+}
+
+}  // namespace
+
+struct Replayer::State {
+  std::unique_ptr<Program> program;
+  std::optional<Judge> judge;
+};
+
+Replayer::Replayer(const pb::Finding& finding, const TraceReader& trace)
+    : finding_(finding), trace_(trace), state_(std::make_unique<State>()) {}
+
+Replayer::~Replayer() = default;
+
+absl::StatusOr<std::unique_ptr<Replayer>> Replayer::Create(
+    const pb::Finding& finding, const TraceReader& trace,
+    const std::string& device) {
+  if (const auto reason = WhyNothingToReplay(finding)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("there is nothing to replay: ", *reason));
+  }
+  auto replayer = absl::WrapUnique(new Replayer(finding, trace));
+  NANHOUND_ASSIGN_OR_RETURN(
+      replayer->state_->program, WithoutExceptions([&] {
+        ApplySettings(trace.header().environment());
+        ApplySettings(finding.environment());
+        return Program::Create(
+            finding.slice(), trace, device,
+            finding.damage().type() == pb::Damage::DEVICE_ASSERT);
+      }));
+  return replayer;
+}
+
+std::string Replayer::device() const { return state_->program->device().str(); }
+
+bool Replayer::device_differs() const {
+  return state_->program->device_differs();
+}
+
+absl::StatusOr<std::vector<RunResult>> Replayer::Compare(
+    const std::vector<std::string>& what_ifs) {
+  return WithoutExceptions([&] {
+    return RunSideBySide(*state_->program, what_ifs,
+                         [](int, const std::vector<Execution*>&) {});
+  });
+}
+
+absl::StatusOr<OriginCheck> Replayer::CheckOriginAlone(
+    const std::vector<std::string>& what_ifs) {
+  return WithoutExceptions([&]() -> absl::StatusOr<OriginCheck> {
+    const pb::Slice alone = OriginAlone(slice());
+    NANHOUND_ASSIGN_OR_RETURN(
+        const std::unique_ptr<Program> origin,
+        Program::Create(alone, trace_, device(), state_->program->asserted()));
+    return CheckOrigin(*origin, what_ifs);
+  });
+}
+
+absl::StatusOr<Trial> Replayer::Try(const PrecisionPlan& plan) {
+  return WithoutExceptions([&]() -> absl::StatusOr<Trial> {
+    if (!state_->judge) {
+      NANHOUND_ASSIGN_OR_RETURN(Judge judge, Judge::Create(*state_->program));
+      state_->judge.emplace(std::move(judge));
+    }
+    return state_->judge->Try(plan);
+  });
+}
+
+}  // namespace nanhound::replay

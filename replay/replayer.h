@@ -1,0 +1,52 @@
+#ifndef NANHOUND_REPLAY_REPLAYER_H_
+#define NANHOUND_REPLAY_REPLAYER_H_
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "proto/trace.pb.h"
+#include "proto/trace_reader.h"
+#include "replay/precision_plan.h"
+#include "replay/results.h"
+
+namespace nanhound::replay {
+
+// Runs the slice of one finding. Its users need no LibTorch and meet no
+// exception. The finding and the trace must outlive it. Not thread-safe.
+class Replayer {
+ public:
+  // Fails, saying why, if there is nothing to replay or the slice is invalid,
+  // refused or cannot run here. See Program::Create() for `device`.
+  static absl::StatusOr<std::unique_ptr<Replayer>> Create(
+      const pb::Finding& finding, const TraceReader& trace,
+      const std::string& device);
+
+  ~Replayer();
+
+  const pb::Finding& finding() const { return finding_; }
+  const pb::Slice& slice() const { return finding_.slice(); }
+  std::string device() const;
+  bool device_differs() const;
+
+  // See RunSideBySide(), CheckOrigin() and Judge::Try().
+  absl::StatusOr<std::vector<RunResult>> Compare(
+      const std::vector<std::string>& what_ifs);
+  absl::StatusOr<OriginCheck> CheckOriginAlone(
+      const std::vector<std::string>& what_ifs);
+  absl::StatusOr<Trial> Try(const PrecisionPlan& plan);
+
+ private:
+  struct State;
+
+  Replayer(const pb::Finding& finding, const TraceReader& trace);
+
+  const pb::Finding& finding_;
+  const TraceReader& trace_;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace nanhound::replay
+
+#endif  // NANHOUND_REPLAY_REPLAYER_H_
