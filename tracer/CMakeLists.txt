@@ -1,0 +1,30 @@
+# The parts that need no LibTorch.
+add_library(nanhound_provenance STATIC provenance.cc region.cc)
+target_link_libraries(nanhound_provenance PUBLIC nanhound_proto absl::inlined_vector)
+
+add_library(nanhound_tracer SHARED
+  c_api.cc coroner.cc coverage.cc cupti.cc device.cc diagnosis.cc environment.cc evidence.cc
+  failure_facts.cc fixer.cc generators.cc history.cc hook.cc judge.cc keeper.cc launch_log.cc
+  locks.cc native_loop.cc op_kind.cc pass_rules.cc places.cc recorder.cc reporter.cc
+  slice_choice.cc slice_encoder.cc stack_capture.cc storage_table.cc subclasses.cc
+  thread_context.cc trace_output.cc tracer.cc tracker.cc verdicts.cc version.cc window.cc)
+target_link_libraries(nanhound_tracer PRIVATE
+  nanhound_provenance nanhound_ops nanhound_kernels absl::node_hash_map absl::hash ${CMAKE_DL_LIBS})
+if(NANHOUND_WITH_CUDA)
+  target_link_libraries(nanhound_tracer PRIVATE ${TORCH_ROOT}/lib/libc10_cuda.so CUDA::cudart)
+  find_path(CUPTI_INCLUDE cupti.h REQUIRED HINTS ${CUDAToolkit_INCLUDE_DIRS}
+    ${CUDAToolkit_LIBRARY_ROOT}/extras/CUPTI/include ${TORCH_ROOT}/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/include)
+  target_include_directories(nanhound_tracer SYSTEM PRIVATE ${CUPTI_INCLUDE})
+endif()
+set_target_properties(nanhound_tracer PROPERTIES OUTPUT_NAME nanhound)
+# Nearly every file parses LibTorch's tensor header, which takes most of the time.
+target_precompile_headers(nanhound_tracer PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>
+  <ATen/core/function_schema.h> <proto/trace.pb.h> <absl/container/flat_hash_map.h>)
+
+add_library(nanhound_preload SHARED preload.cc)
+target_compile_definitions(nanhound_preload PRIVATE NANHOUND_TORCH_VERSION="${TORCH_VERSION}")
+target_link_libraries(nanhound_preload PRIVATE ${CMAKE_DL_LIBS})
+
+install(TARGETS nanhound_tracer nanhound_preload DESTINATION nanhound/lib)
+install(DIRECTORY include DESTINATION nanhound)
+install(FILES ../cmake/nanhoundConfig.cmake DESTINATION nanhound/lib/cmake/nanhound)

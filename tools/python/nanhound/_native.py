@@ -1,0 +1,123 @@
+"""The tracer's C API, through ctypes. tracer/c_api.cc has the contracts."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import json
+import linecache
+import os
+from collections.abc import Callable
+from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+import torch
+
+from nanhound import _process
+
+_PACKAGE = os.path.dirname(os.path.abspath(__file__))
+_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the nanhound source folder or git URL>"
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "start": (c_char_p, c_char_p),
+    "stop": (None,),
+    "hook_thread": (None,),
+    "dispatch_key": (c_char_p,),
+    "run_id": (c_char_p,),
+    "connect": (None, c_char_p, c_void_p, c_void_p),
+    "module_id": (c_uint32, c_char_p, c_char_p),
+    "set_module": (c_uint32, c_int64),
+    "set_activity": (c_int, c_int),
+    "check": (None, c_void_p, c_int, c_char_p, c_void_p),
+    "watch": (None, c_void_p, c_int, c_char_p),
+    "end_step": (None,),
+    "note_loss": (None, c_double),
+    "take_incident": (c_char_p,),
+    "miss": (None, c_char_p, c_char_p, c_uint64),
+    "release_memory": (None,),
+    "pause": (None, c_int),
+    "become_worker": (None,),
+    "leave_cupti": (None,),
+    "report_exception": (None, c_char_p, c_char_p),
+    "pass_rule_ops": (c_char_p,),
+}
+# These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
+_QUICK = ("set_module", "set_activity", "module_id", "watch", "take_incident")
+
+
+class Unavailable(RuntimeError):
+    """The tracer cannot run in this process."""
+
+
+class Damage(enum.IntEnum):
+    """As in proto/trace.proto."""
+
+    LOSS = 1
+    PARAMETER = 2
+    OPTIMIZER_STATE = 3
+    BUFFER = 4
+    MODULE_OUTPUT = 9
+
+
+class Activity(enum.IntEnum):
+    """As in tracer/thread_context.h."""
+
+    NONE = 0
+    OPTIMIZER = 1
+    OPTIMIZER_WITH_CLOSURE = 2
+    SCALING_LOSS = 3
+    SEEDING_BACKWARD = 4
+
+
+class Tracer:
+    """Has each C function as a method, without its `nanhound_` prefix."""
+
+    def __init__(self, path: str) -> None:
+        patient, quick = ctypes.CDLL(path), ctypes.PyDLL(path)
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(quick if name in _QUICK else patient, f"nanhound_{name}")
+            function.restype, function.argtypes = result, arguments
+            setattr(self, name, function)
+        self._answer = ctypes.create_string_buffer(0)
+        self._callbacks = (
+            ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(self._answering(_source_line)),
+            ctypes.CFUNCTYPE(c_void_p)(self._answering(lambda: json.dumps(_process.header()))),
+        )
+        self.connect(os.fsencode("\n".join(_process.library_folders())), *self._callbacks)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(name)
+
+    def _answering(self, question: Callable[..., str]) -> Callable[..., int | None]:
+        def callback(*arguments: object) -> int | None:
+            try:
+                self._answer = ctypes.create_string_buffer(encode(question(*arguments)))
+            except Exception:
+                return None
+            return ctypes.addressof(self._answer)
+
+        return callback
+
+
+def encode(text: str) -> bytes:
+    return text.encode(errors="replace")
+
+
+def _source_line(file: bytes, line: int) -> str:
+    return linecache.getline(os.fsdecode(file), line)
+
+
+@functools.cache
+def tracer() -> Tracer:
+    try:
+        with open(os.path.join(_PACKAGE, "build_facts.json"), encoding="utf-8") as file:
+            built_for = json.load(file)["torch"]
+        if built_for != str(torch.__version__):
+            raise Unavailable(
+                f"nanhound was built for torch {built_for}, and this is torch {torch.__version__}. "
+                f"Rebuild it with: {_REBUILD}"
+            )
+        return Tracer(os.path.join(_PACKAGE, "lib", "libnanhound.so"))
+    except OSError as error:
+        raise Unavailable(f"{error}. Reinstall nanhound with: {_REBUILD}") from error

@@ -1,0 +1,110 @@
+"""`with nanhound.trace():`, for notebooks and tests."""
+
+from __future__ import annotations
+
+import glob
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from nanhound._findings import Finding, Run, TraceError, load
+
+_NUMERIC_KINDS = ("overflow", "inf", "nan", "bad_input")
+
+
+class Incident(RuntimeError):
+    """A non-finite value did damage in a traced block. Its text is the report."""
+
+    def __init__(self, finding: Finding) -> None:
+        super().__init__(finding.report())
+        self.finding = finding
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RuntimeError, self.args
+
+
+@dataclass
+class Trace:
+    """What a traced block left behind. Both are None until it has ended, and if it ran no op."""
+
+    path: Path | None = None
+    run: Run | None = None
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        return self.run.findings if self.run else ()
+
+
+@contextmanager
+def trace(
+    output: str | os.PathLike[str] = "nanhound-out",
+    *,
+    keep_going: bool = False,
+    stop_at: Literal["damage", "first"] = "damage",
+    scan: Literal["fast", "every"] = "fast",
+    fix: str | os.PathLike[str] | None = None,
+    fp16_range: bool = False,
+    tensors: bool = True,
+    window_bytes: int | None = None,
+    slice_bytes: int | None = None,
+    history_every: int | None = None,
+) -> Iterator[Trace]:
+    """Traces the block into a new run in `output`. The options are those of `nanhound run`.
+
+    A numeric incident raises Incident, unless `keep_going`. Any other exception passes through, and is saved as
+    a finding. A block inside another, or under `nanhound run`, takes over until it ends.
+    """
+    from nanhound import _session
+
+    if stop_at not in ("damage", "first") or scan not in ("fast", "every"):
+        raise ValueError("stop_at must be 'damage' or 'first', and scan must be 'fast' or 'every'")
+    sizes = {"window_bytes": window_bytes, "slice_bytes": slice_bytes, "history_every": history_every}
+    for name, size in sizes.items():
+        if size is not None and size < 0:
+            raise ValueError(f"{name} must not be negative")
+    folder = os.path.abspath(output)
+    options = {
+        "output_dir": folder,
+        "keep_going": keep_going,
+        "stop_at_first": stop_at == "first",
+        "scan_every": scan == "every",
+        "fix_file": os.path.abspath(fix) if fix is not None else "",
+        "fp16_range": fp16_range,
+        "no_tensors": not tensors,
+        **{name: size for name, size in sizes.items() if size is not None},
+    }
+    outer = _session.options()
+    _session.stop()
+    result = Trace()
+    error: BaseException | None = None
+    try:
+        run_id = _session.start(options)
+        try:
+            yield result
+        except BaseException as raised:
+            error = raised
+        _session.stop(error)
+    finally:
+        if outer is not None:
+            _session.start(outer)
+
+    _read(result, folder, run_id)
+    first = result.findings[0] if result.findings else None
+    stops = first and not keep_going and first.severity == "incident" and first.kind in _NUMERIC_KINDS
+    if first and stops and (error is None or isinstance(error, Exception)):
+        raise Incident(first).with_traceback(error and error.__traceback__) from None
+    if error is not None:
+        raise error
+
+
+def _read(result: Trace, folder: str, run_id: str) -> None:
+    for path in glob.glob(os.path.join(glob.escape(folder), f"{run_id}-*-{os.getpid()}.trace")):
+        result.path = Path(path)
+        try:
+            result.run = load(path)
+        except TraceError as problem:
+            warnings.warn(f"nanhound could not read its trace: {problem}", stacklevel=4)

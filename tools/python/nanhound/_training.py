@@ -1,0 +1,231 @@
+"""Tells the tracer what the training loop is doing: modules, losses, optimizers and GradScalers."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nanhound._names import Names, handle
+from nanhound._native import Activity, Damage, Tracer, encode
+from nanhound._patching import is_compiling, uncompiled, wrap
+from nanhound._steps import StepCounter
+
+Original = Callable[..., Any]
+
+# Tensors seldom change places, and naming them all takes a millisecond or so.
+_STEPS_BETWEEN_WATCHES = 100
+
+
+def _in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _float_tensors(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        if value.is_floating_point() or value.is_complex():
+            yield value
+    elif depth and isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _float_tensors(item, depth - 1)
+
+
+def _identity(optimizer: Any) -> int:
+    """The same for an optimizer and its wrappers."""
+    groups = getattr(optimizer, "param_groups", ())
+    return next((id(parameter) for group in groups for parameter in group["params"]), id(optimizer))
+
+
+class TrainingHooks:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._names = Names(tracer)
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._scaler_types: weakref.WeakSet[type] = weakref.WeakSet()
+        self.begin(max_steps=0, keep_last_loss=False)
+        self._hook_modules()
+        self._hook_backward()
+        self._hook_optimizers()
+        self._hook_scaler_type(torch.amp.GradScaler)
+
+    def begin(self, max_steps: int, keep_last_loss: bool) -> None:
+        self._active = True
+        self._max_steps = max_steps
+        self._keep_last_loss = keep_last_loss
+        self._loss_was_scaled = False
+        self._saw_backward = False
+        self._steps = 0
+        self._counter = StepCounter(self._end_step)
+        self._optimizer_steps: dict[int, int] = {}
+        self._names.forget_models()
+
+    def end(self) -> None:
+        self._active = False
+
+    def _raise_incident(self) -> None:
+        if message := self._tracer.take_incident():
+            raise RuntimeError(message.decode(errors="replace"))
+
+    def _end_step(self) -> None:
+        self._tracer.end_step()
+        self._steps += 1
+        self._raise_incident()
+        if self._steps == self._max_steps:
+            raise SystemExit(0)
+
+    def _hook_modules(self) -> None:
+        names, ids, set_module = self._names, self._names.module_ids, self._tracer.set_module
+
+        @uncompiled
+        def find(module: nn.Module) -> int:
+            # One that is made on the fly inside another counts as that one.
+            return int(set_module(-1)) or names.learn(module)
+
+        @wrap(nn.Module, "__call__")
+        def call(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._active:
+                return original(module, *args, **kwargs)
+            outer = set_module(ids.get(id(module)) or find(module))
+            try:
+                result = original(module, *args, **kwargs)
+            finally:
+                set_module(outer)
+            if not outer and not self._saw_backward:
+                self._check_output(module, result)
+            return result
+
+        @uncompiled
+        def on_submodule(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+            if not is_compiling() and child is not None:
+                names.note_parent(parent, child)
+
+        @uncompiled
+        def on_buffer(module: nn.Module, name: str, new: torch.Tensor | None) -> None:
+            if is_compiling() or not self._active:
+                return
+            old = module._buffers.get(name)
+            if old is not None and new is not None and new is not old and new.is_floating_point():
+                self._tracer.watch(handle(new), Damage.BUFFER, names.buffer_name(module, name))
+                self._tracer.check(handle(new), Damage.BUFFER, names.buffer_name(module, name), handle(old))
+
+        nn.modules.module.register_module_module_registration_hook(on_submodule)
+        nn.modules.module.register_module_buffer_registration_hook(on_buffer)
+
+    @uncompiled
+    def _check_output(self, module: nn.Module, result: object) -> None:
+        if not _in_backward():
+            for tensor in _float_tensors(result):
+                self._tracer.check(handle(tensor), Damage.MODULE_OUTPUT, encode(type(module).__name__), None)
+
+    def _hook_backward(self) -> None:
+        @wrap(torch.autograd, "backward")
+        def backward(original: Original, /, *args: Any, **kwargs: Any) -> None:
+            if not self._active or _in_backward():
+                original(*args, **kwargs)
+                return
+            self._check_losses(args[0] if args else kwargs.get("tensors"))
+            self._doing(Activity.SEEDING_BACKWARD, original, *args, **kwargs)
+
+    @uncompiled
+    def _check_losses(self, tensors: object) -> None:
+        self._saw_backward = True
+        was_scaled, self._loss_was_scaled = self._loss_was_scaled, False
+        for tensor in _float_tensors(tensors):
+            # Anything larger comes with a gradient, as in a pipeline stage, and is no loss.
+            if tensor.numel() == 1:
+                self._tracer.check(handle(tensor), Damage.LOSS, b"", None)
+                if not was_scaled:
+                    self._note_loss(tensor)
+        self._raise_incident()
+
+    def _note_loss(self, loss: object) -> None:
+        if self._keep_last_loss and isinstance(loss, torch.Tensor) and loss.numel() == 1:
+            self._tracer.note_loss(loss.item().real)
+
+    def _doing(self, activity: Activity, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._tracer.set_activity(activity)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._tracer.set_activity(outer)
+
+    def _enter_step(self, optimizer: Any) -> None:
+        if self._steps == 0:
+            self._counter.expect({_identity(known) for known in self._optimizers})
+        self._counter.enter(_identity(optimizer))
+
+    def _hook_optimizers(self) -> None:
+        @wrap(Optimizer, "__init__")
+        def construct(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            if type(optimizer).__hash__ is not None:
+                self._optimizers.add(optimizer)
+
+        @uncompiled
+        def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            if is_compiling() or not self._active:
+                return
+            self._enter_step(optimizer)
+            if self._optimizer_steps.get(_identity(optimizer), 0) % _STEPS_BETWEEN_WATCHES == 0:
+                self._names.watch_parameters(optimizer)
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            self._tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
+
+        @uncompiled
+        def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+            if is_compiling() or not self._active:
+                return
+            self._tracer.set_activity(Activity.NONE)
+            key = _identity(optimizer)
+            steps = self._optimizer_steps.get(key, 0)
+            self._optimizer_steps[key] = steps + 1
+            if steps % _STEPS_BETWEEN_WATCHES == 0:
+                self._names.watch_state(optimizer, is_new=steps == 0)
+            self._counter.leave(key)
+
+        register_optimizer_step_pre_hook(before)
+        register_optimizer_step_post_hook(after)
+
+    def _hook_scaler_type(self, scaler_type: type) -> None:
+        """Subclasses, such as FSDP's, override these methods without calling them."""
+        if scaler_type in self._scaler_types:
+            return
+        self._scaler_types.add(scaler_type)
+
+        def construct(original: Original, scaler: Any, /, *args: Any, **kwargs: Any) -> None:
+            original(scaler, *args, **kwargs)
+            self._hook_scaler_type(type(scaler))
+
+        def scale(original: Original, scaler: Any, /, outputs: Any) -> Any:
+            if not self._active:
+                return original(scaler, outputs)
+            self._note_loss(outputs)
+            self._loss_was_scaled = True
+            return self._doing(Activity.SCALING_LOSS, original, scaler, outputs)
+
+        def unscale(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            return self._doing(Activity.OPTIMIZER, original, *args, **kwargs)
+
+        def step(original: Original, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            if not self._active or not scaler.is_enabled():
+                return original(scaler, optimizer, *args, **kwargs)
+            self._enter_step(optimizer)
+            self._counter.await_scaler()
+            result = self._doing(Activity.OPTIMIZER, original, scaler, optimizer, *args, **kwargs)
+            self._counter.leave(_identity(optimizer))
+            return result
+
+        def update(original: Original, /, *args: Any, **kwargs: Any) -> None:
+            self._doing(Activity.OPTIMIZER, original, *args, **kwargs)
+            if self._active:
+                self._counter.scaler_updated()
+
+        hooks: dict[str, Original] = {"__init__": construct, "scale": scale, "unscale_": unscale, "step": step}
+        for name, hook in {**hooks, "update": update}.items():
+            if name in vars(scaler_type):
+                wrap(scaler_type, name)(hook)

@@ -1,0 +1,71 @@
+#ifndef NANHOUND_TRACER_CORONER_H_
+#define NANHOUND_TRACER_CORONER_H_
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "proto/trace.pb.h"
+#include "tracer/judge.h"
+#include "tracer/reporter.h"
+#include "tracer/verdicts.h"
+#include "tracer/window.h"
+
+namespace nanhound {
+
+// Finds the cause when an error ends the program: an op that raised, a kernel
+// that asserted, or an exception outside any op. Guarded by the Tracer's lock.
+// The pointees must outlive it.
+class Coroner {
+ public:
+  Coroner(Verdicts* verdicts, Window* window, const Judge* judge,
+          Reporter* reporter)
+      : verdicts_(verdicts),
+        window_(window),
+        judge_(judge),
+        reporter_(reporter) {}
+
+  // Queues a look at the indices of a GPU op that may assert. If a NaN may have
+  // reached it, this waits for the open verdicts; and if the op is then bound to
+  // assert, it copies the finding to the host while the context still lives.
+  void BeforeOp(const std::shared_ptr<Op>& op, Arguments arguments);
+  void AfterOp(Op& op);
+
+  // The op raised. That is an incident only if the exception ends the program.
+  void NoteFailure(const std::shared_ptr<Op>& op, Arguments arguments);
+
+  // Call it once, when Verdicts::health() has gone bad.
+  void ReportLostDevice();
+
+  // `exception` has the stack, and the type and message in its failure.
+  // `messages` are those of the exception and of all that led to it.
+  void ReportException(pb::Finding exception, const std::string& messages,
+                       int64_t step);
+
+ private:
+  struct Failure {
+    std::weak_ptr<Op> op;  // A caught error must not keep tensors alive.
+    Context context;
+    pb::Failure facts;
+  };
+
+  void QueueGuards(Op& op, Arguments arguments);
+  Report PrepareFailure(const std::shared_ptr<Op>& op, pb::Failure facts,
+                        pb::Damage::Type type);
+  void ReportUnknownKernel();
+  void ReportProgramError(pb::Finding exception, int64_t step);
+
+  Verdicts* const verdicts_;
+  Window* const window_;
+  const Judge* const judge_;
+  Reporter* const reporter_;
+  std::deque<Failure> failures_;  // The latest few.
+  std::optional<Report> will_;
+  uint64_t will_sequence_ = 0;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_CORONER_H_

@@ -1,0 +1,80 @@
+#ifndef NANHOUND_TRACER_EVIDENCE_H_
+#define NANHOUND_TRACER_EVIDENCE_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "absl/container/flat_hash_set.h"
+#include "tracer/tape.h"
+
+namespace nanhound {
+
+// One output of one op.
+struct OutputRef {
+  const Operand& operand() const { return op->outputs[output]; }
+
+  std::shared_ptr<Op> op;
+  size_t output = 0;
+};
+
+// The ops around a birth, held beyond the window in case it does damage.
+struct Evidence {
+  std::shared_ptr<Birth> birth;
+  uint64_t site = 0;
+  uint64_t review = 0;  // How many reviews came before it.
+  std::shared_ptr<Op> origin;
+  std::vector<std::shared_ptr<Op>> ancestors;
+  std::vector<OutputRef> descendants;  // The first few, in order.
+  int64_t descendant_bytes = 0;
+  // The first place where a finite result may have been changed by it.
+  Chain vanished_chain;
+  OutputRef vanished_at;
+};
+
+// Holds a bounded amount of Evidence. Guarded by the Tracer's lock.
+class EvidenceLocker {
+ public:
+  // Called as the locker lets go of a birth that did no damage.
+  using OnHarmless = std::function<void(const Evidence&)>;
+
+  // A birth holds about `slice_bytes` before it, and as much after it.
+  EvidenceLocker(int64_t slice_bytes, OnHarmless on_harmless)
+      : slice_bytes_(slice_bytes), on_harmless_(std::move(on_harmless)) {}
+
+  // Sets whether the new birth is habitual, and keeps its op and ancestors.
+  void Open(const std::shared_ptr<Birth>& birth,
+            const std::shared_ptr<Op>& origin);
+  void AddDescendant(const Birth& birth, const OutputRef& descendant);
+
+  // Lets go of the births that are not `live`.
+  void Review(const absl::flat_hash_set<const Birth*>& live);
+  // Lets go of the one least likely to matter. False if there is none.
+  bool ReleaseOne();
+
+  bool empty() const { return held_.empty(); }
+
+ private:
+  void Release(size_t index);
+  void NoteHarmless(Evidence& evidence);
+
+  const int64_t slice_bytes_;
+  const OnHarmless on_harmless_;
+  std::vector<std::shared_ptr<Evidence>> held_;  // Oldest first.
+  absl::flat_hash_set<uint64_t> harmless_sites_;
+  uint64_t reviews_ = 0;
+};
+
+// Calls `visit` with each computed value that a read of `value` sees.
+template <typename Visit>
+void ForEachWrite(const Value& value, Visit&& visit) {
+  if (value.entry == Entry::kComputed) visit(value);
+  for (const auto& source : value.sources) {
+    if (source->entry == Entry::kComputed) visit(*source);
+  }
+}
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_EVIDENCE_H_

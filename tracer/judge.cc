@@ -1,0 +1,306 @@
+#include "tracer/judge.h"
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "proto/dtype.h"
+#include "proto/text.h"
+#include "tracer/formats.h"
+#include "tracer/places.h"
+#include "tracer/version.h"
+
+namespace nanhound {
+namespace {
+
+constexpr uint64_t kMostOpsBetweenReviews = 4096;
+constexpr int kSkipsThatAreDamage = 3;
+// If an overflow outlasts a scale this low, the scale is not its cause.
+constexpr double kHopelessScale = 1e-3;
+constexpr size_t kHarmlessSitesNamed = 3;
+
+pb::Damage DamageAt(const Context& context, Role role, const Value& value) {
+  pb::Damage damage;
+  damage.set_type(role.type);
+  damage.set_step(context.step);
+  damage.set_name(Places::Get().Name(role.name));
+  *damage.mutable_site() = Places::Get().SiteOf(context);
+  *damage.mutable_census() = ToProto(value.census);
+  return damage;
+}
+
+Chain WorstOf(const Value& value) {
+  return value.chains() ? value.chains()->Worst() : nullptr;
+}
+
+bool IsReal(const Chain& chain) {
+  return chain && chain->birth->strength == Strength::kReal;
+}
+
+bool IsHopeless(const Op& update) {
+  const absl::StatusOr<at::Tensor> scale = Restore(update.inputs.front());
+  return scale.ok() && scale->item<double>() < kHopelessScale;
+}
+
+}  // namespace
+
+Judge::Judge(const pb::Options& options, StorageTable* storages,
+             const Verdicts* verdicts, Reporter* reporter, History* history)
+    : stop_at_first_(options.stop_at_first()),
+      fp16_range_(options.fp16_range()),
+      storages_(storages),
+      verdicts_(verdicts),
+      reporter_(reporter),
+      history_(history),
+      locker_(reporter->slice_bytes(),
+              [this](const Evidence& evidence) { OnHarmless(evidence); }),
+      tracker_(&locker_) {
+  reporter_->add_ignored = [this](pb::Finding* finding) {
+    AddIgnored(finding);
+  };
+}
+
+void Judge::OnSettled(const std::shared_ptr<Op>& op) {
+  tracker_.Follow(op);
+  const OpKind* kind = op->kind();
+  if (kind == nullptr) {
+    JudgeCheck(*op);
+  } else {
+    for (size_t i = 0; i < op->outputs.size(); ++i) {
+      if (op->outputs[i].value->chains()) JudgeOutput(op, i);
+      if (fp16_range_) JudgeRange(op, i);
+    }
+    if (op->sends) JudgeSending(*op);
+    if (kind->unscales) NoteGradients(*op);
+    if (kind->updates_scale) JudgeSkippedStep(*op);
+    if (op->sampled) history_->Add(*op);
+  }
+  if (op->context.step > step_ ||
+      ++ops_since_review_ >= kMostOpsBetweenReviews) {
+    step_ = op->context.step;
+    Review();
+  }
+}
+
+void Judge::JudgeCheck(const Op& check) {
+  if (check.check.type == pb::Damage::LOSS) {
+    saw_backward_ = true;
+    nan_output_.reset();
+  }
+  for (const Operand& input : check.inputs) {
+    if (!input.value || !input.value->chains()) continue;
+    Case found{.chain = WorstOf(*input.value),
+               .damage = DamageAt(check.context, check.check, *input.value),
+               .end = {.damaged = input.value}};
+    const Birth& birth = *found.chain->birth;
+    switch (check.check.type) {
+      case pb::Damage::NONE:
+        break;
+      case pb::Damage::LOSS:
+        // A half-precision loss can overflow as GradScaler multiplies it.
+        if (!birth.scaled || birth.context.phase == pb::BACKWARD) {
+          Save(std::move(found));
+        }
+        break;
+      case pb::Damage::MODULE_OUTPUT:
+        found.chain = input.value->taint->chains[kNan];
+        if (saw_backward_ || !IsReal(found.chain)) break;
+        found.chain->birth->damaging = true;
+        if (!nan_output_) nan_output_ = reporter_->Prepare(std::move(found));
+        break;
+      default:
+        if (IsReal(found.chain) && birth.entry == Entry::kComputed &&
+            !(input.replaced && input.replaced->dirty())) {
+          Save(std::move(found));
+        }
+    }
+  }
+}
+
+void Judge::JudgeOutput(const std::shared_ptr<Op>& op, size_t index) {
+  const Operand& output = op->outputs[index];
+  const Chain chain = WorstOf(*output.value);
+  const Birth& birth = *chain->birth;
+  // Copying a checkpoint into place is not computing.
+  const bool loaded = birth.entry != Entry::kComputed && op->kind()->copies &&
+                      op->context.phase != pb::OPTIMIZER;
+  const bool spoils = output.in_place && output.value->is_float &&
+                      output.role.type != pb::Damage::NONE && IsReal(chain) &&
+                      !loaded && !(output.replaced && output.replaced->dirty());
+  if (!spoils && !(stop_at_first_ && !reporter_->saved_incident())) return;
+  Save({.chain = chain,
+        .damage = DamageAt(op->context, spoils ? output.role : Role(),
+                           *output.value),
+        .end = {.damaged = output.value}});
+}
+
+void Judge::JudgeRange(const std::shared_ptr<Op>& op, size_t index) {
+  const auto beyond = [](const Operand& operand) {
+    return operand.value && operand.value->census.max_abs > kFloat16Largest;
+  };
+  const Operand& output = op->outputs[index];
+  // Only the op that crosses the line is named, and not GradScaler's own.
+  if (!beyond(output) || output.dtype == at::kDouble || op->scales_loss ||
+      op->kind()->updates_scale ||
+      std::any_of(op->inputs.begin(), op->inputs.end(), beyond) ||
+      reporter_->CountRepeat(pb::WARNING, Places::Get().SiteKey(op->context),
+                             op->context.step)) {
+    return;
+  }
+  reporter_->Save(
+      reporter_->Prepare({.severity = pb::WARNING,
+                          .kind = pb::KIND_FP16_RANGE,
+                          .damage = DamageAt(op->context, {}, *output.value),
+                          .end = {.last = op}}));
+}
+
+void Judge::JudgeSending(const Op& op) {
+  for (const Operand& input : op.inputs) {
+    const Chain chain = input.value ? WorstOf(*input.value) : nullptr;
+    if (!IsReal(chain) || chain->birth->scaled ||
+        chain->birth->entry == Entry::kReceived) {
+      continue;
+    }
+    Save({.severity = pb::SENT,
+          .chain = chain,
+          .damage =
+              DamageAt(op.context, {pb::Damage::LEFT_PROCESS}, *input.value),
+          .end = {.damaged = input.value}});
+  }
+}
+
+void Judge::NoteGradients(const Op& op) {
+  // The inputs, since an op that only checks them is no part of the fault.
+  for (const Operand& input : op.inputs) {
+    const Chain chain = input.value ? WorstOf(*input.value) : nullptr;
+    if (Worse(skipped_.chain, chain) == skipped_.chain) continue;
+    skipped_.chain = chain;
+    skipped_.gradient = input.value;
+  }
+}
+
+void Judge::JudgeSkippedStep(const Op& op) {
+  const Chain chain = std::exchange(skipped_.chain, nullptr);
+  const std::shared_ptr<Value> gradient = std::move(skipped_.gradient);
+  if (!chain) {
+    skipped_.in_a_row = 0;
+    return;
+  }
+  Birth& birth = *chain->birth;
+  std::optional<Diagnosis> diagnosis;
+  if (birth.scaled && skipped_.in_a_row < kSkipsThatAreDamage) {
+    diagnosis = Diagnose(birth);
+    if (!diagnosis->fails_when_wide && !IsHopeless(op)) {
+      if (skipped_.probes++ == 0) skipped_.first_probe = birth.context.step;
+      skipped_.last_probe = birth.context.step;
+      skipped_.in_a_row = 0;
+      return;
+    }
+  }
+  birth.damaging = true;
+  if (++skipped_.in_a_row < kSkipsThatAreDamage) return;
+  Case found{
+      .chain = chain,
+      .diagnosis = std::move(diagnosis),
+      .damage = DamageAt(op.context, {pb::Damage::SKIPPED_STEPS}, *gradient),
+      .end = {.damaged = gradient}};
+  found.damage.set_skipped_steps(skipped_.in_a_row);
+  Save(std::move(found));
+}
+
+void Judge::Save(Case found) {
+  Birth& birth = *found.chain->birth;
+  birth.damaging |= found.severity == pb::INCIDENT;
+  if (reporter_->CountRepeat(found.severity,
+                             Places::Get().SiteKey(birth.context),
+                             found.damage.step())) {
+    return;
+  }
+  reporter_->Save(reporter_->Prepare(std::move(found)));
+}
+
+void Judge::Review() {
+  ops_since_review_ = 0;
+  absl::flat_hash_set<const Birth*> live;
+  const auto note = [&](const Value& value) {
+    if (!value.taint) return;
+    for (const Chain& chain : value.taint->chains) {
+      if (chain) live.insert(chain->birth.get());
+    }
+  };
+  if (!locker_.empty()) {
+    if (skipped_.chain) live.insert(skipped_.chain->birth.get());
+    storages_->ForEachLiveValue(note);
+    for (const auto& op : verdicts_->ops()) {
+      for (const Operand& input : op->inputs) {
+        if (!input.value) continue;
+        note(*input.value);
+        for (const auto& source : input.value->sources) note(*source);
+      }
+    }
+  }
+  locker_.Review(live);
+}
+
+void Judge::OnHarmless(const Evidence& evidence) {
+  const Birth& birth = *evidence.birth;
+  if (birth.scaled) return;
+  if (harmless_.size() < kHarmlessSitesNamed &&
+      !harmless_.contains(evidence.site)) {
+    const pb::Site site = Places::Get().SiteOf(birth.context);
+    harmless_[evidence.site] =
+        absl::StrCat("harmless ", birth.infinite ? "infinities" : "NaNs",
+                     " from ", site.op(), " at ", Place(site.frame()));
+  }
+  if (!evidence.vanished_chain || birth.entry != Entry::kComputed ||
+      reporter_->CountRepeat(pb::WARNING, evidence.site, birth.context.step)) {
+    return;
+  }
+  // A site that has shown only poles so far is looked at ever more rarely.
+  const bool surely_overflow =
+      birth.infinite && !birth.context.own.op->has_poles;
+  if (!std::has_single_bit(++vanishings_[evidence.site]) && !surely_overflow) {
+    return;
+  }
+  Diagnosis diagnosis = Diagnose(birth);
+  if (diagnosis.kind != pb::KIND_OVERFLOW) return;
+  const OutputRef& end = evidence.vanished_at;
+  reporter_->Save(reporter_->Prepare(
+      {.severity = pb::WARNING,
+       .chain = evidence.vanished_chain,
+       .diagnosis = std::move(diagnosis),
+       .damage = DamageAt(end.op->context, {pb::Damage::VANISHED},
+                          *end.operand().value),
+       .end = {.last = end.op, .last_output = end.output}}));
+}
+
+void Judge::Finish() {
+  if (nan_output_ && !reporter_->saved_incident()) {
+    reporter_->Save(*std::exchange(nan_output_, std::nullopt));
+  }
+  locker_.Review({});
+}
+
+void Judge::AddIgnored(pb::Finding* finding) const {
+  if (skipped_.probes == 1) {
+    finding->add_ignored(
+        absl::StrCat("GradScaler's overflow in step ", skipped_.first_probe));
+  } else if (skipped_.probes > 1) {
+    finding->add_ignored(absl::StrCat("GradScaler's overflows in steps ",
+                                      skipped_.first_probe, "-",
+                                      skipped_.last_probe));
+  }
+  if (const uint64_t count = tracker_.constants()) {
+    finding->add_ignored(absl::StrCat(count, " deliberate constant",
+                                      count == 1 ? "" : "s",
+                                      ", such as a -inf mask"));
+  }
+  const std::string own = absl::StrCat(finding->site().op(), " at ",
+                                       Place(finding->site().frame()));
+  for (const auto& [site, phrase] : harmless_) {
+    if (!phrase.ends_with(own)) finding->add_ignored(phrase);
+  }
+}
+
+}  // namespace nanhound

@@ -1,0 +1,180 @@
+#include "tracer/keeper.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace nanhound {
+namespace {
+
+constexpr int64_t kLargestBorrowedCopy = 16 << 20;
+// Smaller copies of one op share an allocation.
+constexpr int64_t kLargestSharedCopy = 1 << 20;
+// A recipe pins its op, and that op's own recipes, so both are kept short.
+constexpr uint64_t kFarthestRecipe = 16;
+constexpr int kDeepestRecipe = 3;
+
+int64_t Padded(const Extent& extent) {
+  return (extent.begin % 16 + extent.bytes() + 15) / 16 * 16;
+}
+
+}  // namespace
+
+void Keeper::Hold(StorageState& state, const c10::Storage& storage,
+                  Operand& operand, bool needs_census) {
+  Ledger* ledger = &(*ledgers_)[SlotOf(operand.device)];
+  if (!operand.borrowed) {
+    operand.version = state.version.lock();
+    if (!operand.version) {
+      state.version = operand.version =
+          std::make_shared<Version>(ledger, storage);
+    }
+    return;
+  }
+  const Target target{&state, &storage, &operand, operand.value->region};
+  std::vector<Plan> plan{{.target = &target,
+                          .undo = {target.region.extent},
+                          .wants_copy = true}};
+  if (target.region.extent.bytes() <= kLargestBorrowedCopy) MakeCopies(plan);
+  if (!plan[0].undo.copy && needs_census) {
+    operand.version = std::make_shared<Version>(ledger, storage);
+    verdicts_->Request(operand);
+    verdicts_->Submit();
+  }
+  operand.version = std::make_shared<Version>(ledger, std::move(plan[0].undo));
+}
+
+void Keeper::BeforeWrites(Op& op, const std::vector<Target>& targets,
+                          bool may_copy) {
+  std::vector<Plan> plans;
+  plans.reserve(targets.size());
+  for (const Target& target : targets) {
+    Plan plan{&target, target.state->version.lock(), {target.region.extent}};
+    if (!plan.version) continue;
+    const bool needed =
+        target.argument->value || target.state->IsOnTape(plan.undo.extent);
+    plan.wants_copy = may_copy && needed && !UseRecipe(op, plan);
+    plans.push_back(std::move(plan));
+  }
+  MakeCopies(plans);
+  for (const Plan& plan : plans) {
+    if (!plan.undo.copy) ScanBeforeItIsGone(plan);
+  }
+  verdicts_->Submit();
+  // Two targets may share a storage, and each must end its newest version.
+  for (Plan& plan : plans) {
+    std::weak_ptr<Version>& newest = plan.target->state->version;
+    if (const std::shared_ptr<Version> version = newest.lock()) {
+      plan.version = version->Supersede(std::move(plan.undo));
+      newest = plan.version;
+    }
+  }
+}
+
+bool Keeper::UseRecipe(Op& op, Plan& plan) {
+  const Value* value = plan.target->argument->value.get();
+  if (value == nullptr || value->entry != Entry::kComputed ||
+      !value->region.dense()) {
+    return false;
+  }
+  std::shared_ptr<Op> producer = value->producer.lock();
+  if (!producer || !producer->kind()->repeatable || producer->random ||
+      producer->promoted || producer->partly_traced ||
+      producer->pin_depth >= kDeepestRecipe ||
+      producer->context.step != op.context.step ||
+      op.sequence - producer->sequence > kFarthestRecipe) {
+    return false;
+  }
+  plan.undo.recipe = producer;
+  plan.undo.recipe_output = value->output;
+  op.pin_depth = std::max<int>(op.pin_depth, producer->pin_depth + 1);
+  if (op.pins.empty() || op.pins.back() != producer) {
+    op.pins.push_back(std::move(producer));
+  }
+  return true;
+}
+
+void Keeper::MakeCopies(std::vector<Plan>& plans) {
+  // Each round serves the plans of one device; nearly always, all of them.
+  for (auto first = plans.begin(); first != plans.end(); ++first) {
+    if (!first->wants_copy) continue;
+    const c10::Device device = first->target->argument->device;
+    const Stream stream = first->target->argument->stream;
+    std::vector<Plan*> group;
+    int64_t wanted = 0;
+    for (auto plan = first; plan != plans.end(); ++plan) {
+      if (!plan->wants_copy || plan->target->argument->device != device) {
+        continue;
+      }
+      plan->wants_copy = false;
+      group.push_back(&*plan);
+      wanted += Padded(plan->undo.extent);
+    }
+
+    int64_t room = window_->MakeRoom(device, wanted);
+    Ledger* ledger = &(*ledgers_)[SlotOf(device)];
+    int64_t shared_bytes = 0;
+    std::vector<Plan*> sharing;
+    for (Plan* plan : group) {
+      const int64_t bytes = Padded(plan->undo.extent);
+      if (bytes > room) continue;
+      room -= bytes;
+      plan->undo.copy_offset = plan->undo.extent.begin % 16;
+      if (bytes > kLargestSharedCopy) {
+        plan->undo.copy = Copy::Allocate(ledger, device, bytes);
+      } else {
+        plan->undo.copy_offset += std::exchange(shared_bytes, shared_bytes + bytes);
+        sharing.push_back(plan);
+      }
+    }
+    if (!sharing.empty()) {
+      const auto shared = Copy::Allocate(ledger, device, shared_bytes);
+      for (Plan* plan : sharing) plan->undo.copy = shared;
+    }
+
+    std::vector<CopyItem> items;
+    for (Plan* plan : group) {
+      Undo& undo = plan->undo;
+      if (!undo.copy) continue;
+      undo.stream = stream;
+      items.push_back(
+          {static_cast<char*>(undo.copy->storage().mutable_data()) +
+               undo.copy_offset,
+           static_cast<const char*>(plan->target->storage->data()) +
+               undo.extent.begin,
+           static_cast<uint64_t>(undo.extent.bytes())});
+      coverage_->copied_bytes += undo.extent.bytes();
+    }
+    Scanner* scanner = verdicts_->ScannerFor(device);
+    if (scanner == nullptr || !scanner->Copy(items, stream).ok()) {
+      for (Plan* plan : group) plan->undo.copy = nullptr;
+      items.clear();
+    }
+    if (items.size() < group.size()) {
+      coverage_->Miss("inputs of in-place ops that there was no room to keep",
+                      "they are still checked; --window gives more room",
+                      group.size() - items.size());
+    }
+  }
+}
+
+void Keeper::ScanBeforeItIsGone(const Plan& plan) {
+  const Operand& argument = *plan.target->argument;
+  const bool has_recipe = !plan.undo.recipe.expired();
+  for (const auto& value : plan.target->state->writes()) {
+    if (value->state != Value::State::kOpen ||
+        !value->region.extent.Overlaps(plan.undo.extent)) {
+      continue;
+    }
+    const std::shared_ptr<Op> producer = value->producer.lock();
+    if (!producer) continue;
+    // With a witness, it is recomputed only in the rare case that that is dirty.
+    if (has_recipe && !producer->scan_all && value == argument.value &&
+        (argument.passed_on || value->witness)) {
+      continue;
+    }
+    verdicts_->Request(producer->outputs[value->output]);
+  }
+  if (!has_recipe && argument.value) verdicts_->Request(argument);
+}
+
+}  // namespace nanhound

@@ -1,0 +1,71 @@
+#include "tracer/op_kind.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <mutex>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/hash/hash.h"
+#include "proto/ops/word_set.h"
+#include "proto/text.h"
+#include "tracer/locks.h"
+
+namespace nanhound {
+namespace {
+
+constexpr char kCopies[] = "_to_copy copy clone _pin_memory lift_fresh_copy";
+constexpr char kRearranges[] =
+    "cat stack index index_select gather embedding take masked_select flip "
+    "roll repeat constant_pad_nd";
+constexpr char kDiscards[] =
+    "where masked_fill masked_select index index_select gather index_put "
+    "_index_put_impl index_fill scatter tril triu threshold_backward "
+    "nll_loss_forward nll_loss2d_forward";
+constexpr char kTakesMasks[] =
+    "_softmax _safe_softmax _masked_softmax exp logsumexp maximum max amax "
+    "clamp clamp_min _scaled_dot_product_efficient_attention "
+    "_scaled_dot_product_cudnn_attention "
+    "_scaled_dot_product_flash_attention_for_cpu";
+constexpr char kAdds[] = "add addmm baddbmm sum mean where masked_fill";
+constexpr char kPoles[] =
+    "div floor_divide addcdiv reciprocal rsqrt pow log log2 log10 log1p xlogy "
+    "special_xlog1py logit logit_backward atanh lgamma digamma polygamma "
+    "erfinv special_ndtri _linalg_slogdet linalg_solve_triangular "
+    "linalg_inv_ex _linalg_solve_ex _ctc_loss _fused_adam _fused_adamw "
+    "_fused_adagrad";
+constexpr char kRepeatable[] =
+    "mm addmm bmm convolution native_batch_norm cudnn_batch_norm "
+    "native_group_norm native_layer_norm";
+
+}  // namespace
+
+const OpKind& OpKind::Of(const c10::OperatorHandle& op) {
+  static auto& kinds = *new absl::flat_hash_map<const void*, const OpKind*>;
+  const c10::FunctionSchema& schema = op.schema();
+  const std::lock_guard lock(TableMutex());
+  const OpKind*& kind = kinds[&schema];
+  // A library that is unloaded gives its addresses to the next one.
+  if (kind == nullptr ||
+      (!kind->info.is_aten() && kind->info.schema() != schema)) {
+    kind = new OpKind(op);
+  }
+  return *kind;
+}
+
+OpKind::OpKind(const c10::OperatorHandle& op)
+    : info(op),
+      family(absl::HashOf(OpFamily(info.name()))),
+      asserts(HowItAsserts(info)),
+      pass_rule(info),
+      copies(IsOneOf(info.stem(), kCopies)),
+      moves_data(copies || IsOneOf(info.stem(), kRearranges)),
+      discards(IsOneOf(info.stem(), kDiscards)),
+      takes_masks(IsOneOf(info.stem(), kTakesMasks)),
+      keeps_sign(moves_data || IsOneOf(info.stem(), kAdds)),
+      has_poles(!info.is_aten() || IsOneOf(info.stem(), kPoles)),
+      repeatable(info.is_aten() &&
+                 (info.is_pointwise() || IsOneOf(info.stem(), kRepeatable))),
+      unscales(info.stem() == "_amp_foreach_non_finite_check_and_unscale"),
+      updates_scale(info.stem() == "_amp_update_scale") {}
+
+}  // namespace nanhound

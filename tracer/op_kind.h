@@ -1,0 +1,36 @@
+#ifndef NANHOUND_TRACER_OP_KIND_H_
+#define NANHOUND_TRACER_OP_KIND_H_
+
+#include <cstdint>
+
+#include "proto/ops/index_bounds.h"
+#include "proto/ops/op_info.h"
+#include "tracer/pass_rules.h"
+
+namespace nanhound {
+
+// What the tracer knows of an operator. One per overload, never freed.
+struct OpKind {
+  // Thread-safe.
+  static const OpKind& Of(const c10::OperatorHandle& op);
+
+  explicit OpKind(const c10::OperatorHandle& op);
+
+  OpInfo info;
+  uint64_t family;  // The same for `add`, `add_` and their overloads.
+  Asserts asserts;
+  PassRule pass_rule;
+  bool copies;        // Its output is its input, perhaps in another dtype.
+  bool moves_data;    // It only rearranges elements.
+  bool discards;      // What it drops does not affect its result.
+  bool takes_masks;   // It treats -inf as it would any huge negative number.
+  bool keeps_sign;    // It never turns an infinity into the other one.
+  bool has_poles;     // It can be infinite without overflowing.
+  bool repeatable;    // Run again, it gives the same bits.
+  bool unscales;      // GradScaler's check of the gradients.
+  bool updates_scale;  // GradScaler's last op of a step.
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_OP_KIND_H_

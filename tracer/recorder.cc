@@ -1,0 +1,360 @@
+#include "tracer/recorder.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/match.h"
+#include "tracer/device.h"
+#include "tracer/formats.h"
+
+namespace nanhound {
+namespace {
+
+using State = Value::State;
+
+Region RegionOf(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const auto size = static_cast<int16_t>(impl.itemsize());
+  const auto dtype = static_cast<int16_t>(tensor.scalar_type());
+  if (!impl.is_non_overlapping_and_dense()) {
+    return Region::Of({impl.sizes().data(), impl.sizes().size()},
+                      {impl.strides().data(), impl.strides().size()},
+                      impl.storage_offset(), size, dtype);
+  }
+  const int64_t begin = impl.storage_offset() * size;
+  return {{begin, begin + impl.numel() * size}, size, dtype, {{impl.numel(), 1}}};
+}
+
+// Nothing if there are no elements to trace.
+std::optional<Region> TracedRegionOf(const at::Tensor& tensor) {
+  if (!IsPlain(tensor) || tensor.numel() == 0) return std::nullopt;
+  Region region = RegionOf(tensor);
+  if (region.extent.end > static_cast<int64_t>(tensor.storage().nbytes())) {
+    return std::nullopt;
+  }
+  return region;
+}
+
+Operand Describe(const at::Tensor& tensor, size_t slot, int position) {
+  Operand operand{.position = position,
+                  .slot = static_cast<uint16_t>(slot),
+                  .dtype = tensor.scalar_type()};
+  operand.opaque = !IsPlain(tensor);
+  if (operand.opaque) return operand;
+  operand.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
+  operand.shape.insert(operand.shape.end(), tensor.strides().begin(),
+                       tensor.strides().end());
+  operand.offset = tensor.storage_offset();
+  operand.device = tensor.device();
+  operand.stream = CurrentStream(operand.device);
+  operand.conjugate = tensor.is_conj();
+  operand.negative = tensor.is_neg();
+  operand.borrowed = !tensor.storage().resizable();
+  return operand;
+}
+
+void Locate(const at::Tensor& tensor, const StorageState& state,
+            const Region& region, Operand& operand) {
+  operand.storage = state.id();
+  operand.role = state.RoleOf(region.extent);
+  operand.address =
+      static_cast<const char*>(tensor.storage().data()) + region.extent.begin;
+}
+
+std::shared_ptr<Value> NewValue(Region region, Entry entry,
+                                const Context& context) {
+  auto value = std::make_shared<Value>();
+  value->region = std::move(region);
+  value->entry = entry;
+  value->is_float = FormatOf(value->dtype()).has_value();
+  value->state = !value->is_float            ? State::kKnown
+                 : entry == Entry::kComputed ? State::kOpen
+                                             : State::kLazy;
+  value->step = context.step;
+  // Whatever appears from nowhere during backward may be a gradient.
+  value->gradient = context.phase == pb::BACKWARD;
+  return value;
+}
+
+void AddConstant(const c10::IValue& argument, Census* constants) {
+  double number = 0;
+  if (argument.isDouble()) {
+    number = argument.toDouble();
+  } else if (argument.isTensor() && argument.toTensor().defined() &&
+             argument.toTensor().scalar_type() == at::kDouble) {
+    number = *argument.toTensor().const_data_ptr<double>();
+  }
+  constants->nan += std::isnan(number) ? 1 : 0;
+  constants->pos_inf += number == INFINITY ? 1 : 0;
+  constants->neg_inf += number == -INFINITY ? 1 : 0;
+}
+
+bool IsListOfTensors(const c10::IValue& value) {
+  if (!value.isList()) return false;
+  const auto items = value.toListRef();
+  return !items.empty() &&
+         (items[0].isTensor() || items[0].isNone() || items[0].isTensorList());
+}
+
+// Anything else might keep a process group or a Python object alive.
+bool IsSafeToKeep(const c10::IValue& value) {
+  if (value.isList()) {
+    return value.toListRef().empty() || IsSafeToKeep(value.toListRef()[0]);
+  }
+  return value.isNone() || value.isInt() || value.isBool() ||
+         value.isDouble() || value.isTensor() || value.isDevice() ||
+         value.isString() || value.isComplexDouble() || value.isGenerator();
+}
+
+// A collective's schema marks no write, but its names tell.
+Access AccessOf(const OpInfo& info, size_t slot, Arguments arguments) {
+  if (info.type() != OpInfo::Type::kCollective) {
+    return info.AccessTo(slot, arguments);
+  }
+  const std::string& name = info.schema().arguments()[slot].name();
+  return {.reads = !absl::StartsWith(name, "output") &&
+                   !absl::StartsWith(info.stem(), "c10d::recv"),
+          .writes = !absl::StartsWith(name, "input") &&
+                    info.stem() != "c10d::send"};
+}
+
+bool Writes(const OpInfo& info) {
+  return info.may_write() || info.type() == OpInfo::Type::kCollective;
+}
+
+// Calls `visit(tensor, input)` for each tensor argument that the op writes.
+template <typename Visit>
+void ForEachWritten(Op& op, Arguments arguments, Visit&& visit) {
+  const OpInfo& info = op.kind()->info;
+  auto input = op.inputs.begin();
+  for (size_t slot = 0; Writes(info) && slot < arguments.size(); ++slot) {
+    if (input == op.inputs.end() || input->slot != slot) continue;
+    const bool writes = AccessOf(info, slot, arguments).writes;
+    ForEachTensor(arguments[slot], [&](const at::Tensor& tensor, int) {
+      if (writes) visit(tensor, *input);
+      ++input;
+    });
+  }
+}
+
+// Such an output is filled after the op returns.
+bool IsAsynchronousDownload(const Op& op, const Operand& output) {
+  if (!op.kind()->copies || !output.device.is_cpu()) return false;
+  const auto flag = op.kind()->info.Find("non_blocking");
+  return flag && op.arguments[*flag].toBool() &&
+         !op.inputs.back().device.is_cpu();
+}
+
+// Sets what a computed value takes over from the op's inputs.
+void Inherit(const Op& op, const Operand& output) {
+  Value& value = *output.value;
+  value.place = op.context.own.stack != 0 ? op.context.own : op.context.forward;
+  value.place.op = op.kind();
+  value.dtype_by_autocast = op.context.autocast;
+  // Long parallel lists would make this quadratic, and hold one dtype anyway.
+  if (op.kind()->info.is_foreach()) return;
+  bool reads_floats = false;
+  bool gradient = false;
+  for (auto input = op.inputs.rbegin(); input != op.inputs.rend(); ++input) {
+    if (!input->value) continue;
+    const Value& from = *input->value;
+    reads_floats |= from.is_float;
+    gradient |= from.gradient;
+    if (!value.is_float && output.dtype != at::kBool) {
+      value.from_float |= from.is_float ? op.kind()->copies : from.from_float;
+    }
+    if (input->dtype == output.dtype && from.place.op != nullptr &&
+        (from.entry == Entry::kComputed || from.accounted) &&
+        !(from.dtype_by_autocast && from.place.op->copies)) {
+      value.place = from.place;
+      value.dtype_by_autocast = from.dtype_by_autocast;
+    }
+  }
+  value.gradient =
+      op.seeds_backward || (value.gradient && (gradient || !reads_floats));
+}
+
+}  // namespace
+
+bool IsPlain(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers(
+      {Key::Python, Key::Functionalize, Key::ZeroTensor, Key::Batched,
+       Key::FuncTorchBatched, Key::FuncTorchGradWrapper});
+  const c10::DispatchKeySet keys = tensor.key_set();
+  return keys.has(Key::Dense) && !keys.has_any(kWrappers) &&
+         tensor.has_storage() && CanScan(tensor.device());
+}
+
+void Recorder::RecordArguments(Op& op, Arguments arguments) {
+  const OpInfo& info = op.kind()->info;
+  op.arguments.reserve(arguments.size());
+  size_t tensors = 0;
+  for (const c10::IValue& argument : arguments) {
+    ForEachTensor(argument, [&](const at::Tensor&, int) { ++tensors; });
+  }
+  op.inputs.reserve(tensors);
+  for (size_t slot = 0; slot < arguments.size(); ++slot) {
+    const c10::IValue& argument = arguments[slot];
+    const size_t before = op.inputs.size();
+    if (argument.isTensor() || IsListOfTensors(argument)) {
+      const bool reads = AccessOf(info, slot, arguments).reads;
+      ForEachTensor(argument, [&](const at::Tensor& tensor, int position) {
+        AddInput(op, tensor, slot, position, reads);
+      });
+    }
+    if (IsListOfTensors(argument)) {
+      op.arguments.emplace_back(
+          static_cast<int64_t>(argument.toListRef().size()));
+    } else if (op.inputs.size() == before && IsSafeToKeep(argument)) {
+      AddConstant(argument, &op.constants);
+      op.arguments.push_back(argument);
+    } else {
+      op.partly_traced |= op.inputs.size() == before;
+      op.arguments.emplace_back();
+    }
+  }
+  if (op.partly_traced || op.promoted) return;
+  const uint32_t passed_on = op.kind()->pass_rule.PassedOn(arguments);
+  for (Operand& input : op.inputs) {
+    input.passed_on = input.slot < 32 && (passed_on >> input.slot & 1) != 0 &&
+                      PassRulesHoldFor(input.dtype);
+  }
+}
+
+void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
+                        int position, bool reads) {
+  Operand& operand = op.inputs.emplace_back(Describe(tensor, slot, position));
+  op.partly_traced |= operand.opaque;
+  std::optional<Region> region = TracedRegionOf(tensor);
+  if (!region) return;
+  StorageState& state = storages_->Of(tensor.storage());
+  Locate(tensor, state, *region, operand);
+  if (!reads) return;
+  if (!operand.borrowed) operand.value = state.Find(*region);
+  if (!operand.value) {
+    operand.value = NewValue(*std::move(region), Entry::kUnseen, op.context);
+    state.AddRead(operand.value, /*trusted=*/!operand.borrowed);
+  }
+  // If an op only moves data, its output says enough about its input.
+  keeper_->Hold(state, tensor.storage(), operand,
+                /*needs_census=*/op.kind() == nullptr || !op.kind()->moves_data);
+}
+
+void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
+  std::vector<Keeper::Target> targets;
+  ForEachWritten(op, arguments, [&](const at::Tensor& tensor, Operand& input) {
+    std::optional<Region> region = TracedRegionOf(tensor);
+    if (!region) return;
+    StorageState& state = storages_->Of(tensor.storage());
+    if (input.role.type == pb::Damage::NONE && tensor.requires_grad() &&
+        !tensor.is_view() && tensor.is_leaf()) {
+      input.role.type = pb::Damage::PARAMETER;
+      state.SetRole(region->extent, input.role);
+    }
+    if (input.role.type != pb::Damage::NONE) {
+      input.replaced = input.value ? input.value : state.Find(*region);
+    }
+    targets.push_back({&state, &tensor.storage(), &input, *std::move(region)});
+  });
+  if (!targets.empty()) keeper_->BeforeWrites(op, targets, may_copy);
+}
+
+void Recorder::RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
+                             Arguments results) {
+  const OpInfo& info = op->kind()->info;
+  const bool collective = info.type() == OpInfo::Type::kCollective;
+  // Results come first, since a witness is an op's first float output.
+  uint32_t index = 0;
+  for (size_t slot = 0; !collective && slot < results.size(); ++slot) {
+    const bool is_argument = info.schema().returns()[slot].alias_info();
+    ForEachTensor(results[slot], [&](const at::Tensor& tensor, int position) {
+      ++index;
+      if (is_argument) return;
+      Operand output = Describe(tensor, slot, position);
+      output.index = index - 1;
+      AddOutput(op, tensor, std::move(output), Entry::kComputed);
+    });
+  }
+    ForEachWritten(*op, arguments, [&](const at::Tensor& tensor, Operand& in) {
+      Operand output = Describe(tensor, in.slot, in.position);
+      output.in_place = true;
+      output.replaced = std::move(in.replaced);
+      AddOutput(op, tensor, std::move(output),
+                collective ? Entry::kReceived : Entry::kComputed);
+    });
+}
+
+void Recorder::AddOutput(const std::shared_ptr<Op>& op,
+                         const at::Tensor& tensor, Operand operand,
+                         Entry entry) {
+  std::optional<Region> region = TracedRegionOf(tensor);
+  if (!region) {
+    if (!IsPlain(tensor) && !tensor.key_set().has_backend(
+                                c10::BackendComponent::MetaBit) &&
+        !tensor._is_zerotensor()) {
+      coverage_->Miss(
+          "results that are sparse, nested, quantized or on another device",
+          "a NaN in one is found where it reaches a plain tensor");
+    }
+    return;
+  }
+  StorageState& state = storages_->Of(tensor.storage());
+  Locate(tensor, state, *region, operand);
+  // Some schemas do not say that a result is a view of an argument.
+  if (!operand.in_place && !state.version.expired() &&
+      std::any_of(op->inputs.begin(), op->inputs.end(), [&](const Operand& in) {
+        return in.storage == operand.storage;
+      })) {
+    return;
+  }
+  if (IsAsynchronousDownload(*op, operand)) entry = Entry::kUnseen;
+  operand.value = NewValue(*std::move(region), entry, op->context);
+  Value& value = *operand.value;
+  value.producer = op;
+  value.output = op->outputs.size();
+  state.AddWrite(operand.value);
+  if (entry == Entry::kComputed) {
+    Inherit(*op, operand);
+    op->written_bytes += operand.bytes();
+    keeper_->Hold(state, tensor.storage(), operand, /*needs_census=*/true);
+  } else {
+    value.place = op->context.own;
+  }
+  op->outputs.push_back(std::move(operand));
+}
+
+void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
+                             const at::Tensor& replaced) {
+  AddInput(check, tensor, check.inputs.size(), -1, /*reads=*/true);
+  if (!replaced.defined()) return;
+  if (const std::optional<Region> region = TracedRegionOf(replaced)) {
+    check.inputs.back().replaced =
+        storages_->Of(replaced.storage()).Find(*region);
+  }
+}
+
+void Recorder::RecordAllocation(const Context& context,
+                                const at::Tensor& tensor) {
+  std::optional<Region> region = TracedRegionOf(tensor);
+  if (!region) return;
+  StorageState& state = storages_->Of(tensor.storage());
+  // An `out=` tensor, or one that only passes through, is not new.
+  if (!state.writes().empty() || !state.version.expired()) return;
+  const bool handed_in = context.own.op->info.stem() == "lift_fresh";
+  auto value =
+      NewValue(*std::move(region),
+               handed_in ? Entry::kHandedIn : Entry::kUninitialised, context);
+  value->place = context.own.stack != 0 ? context.own : context.forward;
+  value->place.op = context.own.op;
+  state.AddWrite(std::move(value));
+}
+
+void Recorder::SetRole(const at::Tensor& tensor, Role role) {
+  if (const std::optional<Region> region = TracedRegionOf(tensor)) {
+    storages_->Of(tensor.storage()).SetRole(region->extent, role);
+  }
+}
+
+}  // namespace nanhound

@@ -1,0 +1,56 @@
+#ifndef NANHOUND_TRACER_RECORDER_H_
+#define NANHOUND_TRACER_RECORDER_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <vector>
+
+#include "tracer/coverage.h"
+#include "tracer/keeper.h"
+#include "tracer/storage_table.h"
+#include "tracer/tape.h"
+#include "tracer/verdicts.h"
+
+namespace nanhound {
+
+// Whether its elements lie in a storage that can be scanned.
+bool IsPlain(const at::Tensor& tensor);
+
+// Fills in an Op from the tensors of a call. Guarded by the Tracer's lock. The
+// pointees must outlive it.
+class Recorder {
+ public:
+  Recorder(StorageTable* storages, Keeper* keeper, Coverage* coverage)
+      : storages_(storages), keeper_(keeper), coverage_(coverage) {}
+
+  // Before the op runs; it needs its context and its sequence number.
+  void RecordArguments(Op& op, Arguments arguments);
+  // Then, if it is really going to run.
+  void PrepareWrites(Op& op, Arguments arguments, bool may_copy);
+  // After it has run.
+  void RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
+                     Arguments results);
+
+  // Makes `tensor` an input of a check. It takes the place of `replaced`, if that
+  // is defined.
+  void RecordChecked(Op& check, const at::Tensor& tensor,
+                     const at::Tensor& replaced);
+  // Notes where memory that no op wrote came from.
+  void RecordAllocation(const Context& context, const at::Tensor& tensor);
+  void SetRole(const at::Tensor& tensor, Role role);
+
+ private:
+  void AddInput(Op& op, const at::Tensor& tensor, size_t slot, int position,
+                bool reads);
+  void AddOutput(const std::shared_ptr<Op>& op, const at::Tensor& tensor,
+                 Operand operand, Entry entry);
+
+  StorageTable* const storages_;
+  Keeper* const keeper_;
+  Coverage* const coverage_;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_RECORDER_H_

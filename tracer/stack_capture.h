@@ -1,0 +1,15 @@
+#ifndef NANHOUND_TRACER_STACK_CAPTURE_H_
+#define NANHOUND_TRACER_STACK_CAPTURE_H_
+
+#include <cstdint>
+
+namespace nanhound {
+
+// The calling thread's stack as an id of Places, or 0 if it has no frames: the
+// Python stack, or the native one in a program with no Python. During backward
+// it stops where the autograd engine was entered. It may take the GIL.
+uint32_t CaptureStack(bool in_backward);
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_STACK_CAPTURE_H_

@@ -1,0 +1,122 @@
+#include "tracer/storage_table.h"
+
+#include <algorithm>
+
+#include "tracer/version.h"
+
+namespace nanhound {
+namespace {
+
+constexpr size_t kMostReads = 8;
+constexpr size_t kMostCleanWrites = 32;
+constexpr size_t kMostWrites = 2048;
+
+template <typename Predicate>
+void EraseIf(StorageState::Values& values, Predicate predicate) {
+  values.erase(std::remove_if(values.begin(), values.end(), predicate),
+               values.end());
+}
+
+}  // namespace
+
+std::shared_ptr<Value> StorageState::Find(const Region& region) const {
+  for (auto write = writes_.rbegin(); write != writes_.rend(); ++write) {
+    if ((*write)->region == region) return *write;
+    if ((*write)->region.extent.Overlaps(region.extent)) break;
+  }
+  for (const auto& read : reads_) {
+    if (read->region == region) return read;
+  }
+  return nullptr;
+}
+
+void StorageState::AddRead(const std::shared_ptr<Value>& value, bool trusted) {
+  bool all_computed = trusted;
+  for (auto it = writes_.rbegin(); it != writes_.rend(); ++it) {
+    const Value& write = **it;
+    if (!write.region.extent.Overlaps(value->region.extent)) continue;
+    if (value->sources.empty()) {
+      value->place = write.place;
+      value->dtype_by_autocast = write.dtype_by_autocast;
+      value->gradient = false;
+    }
+    value->sources.push_back(*it);
+    value->from_float |= write.from_float;
+    value->gradient |= write.gradient;
+    all_computed &= write.entry == Entry::kComputed &&
+                    (write.region.dtype == value->region.dtype);
+    if (write.region.Covers(value->region)) {
+      value->accounted = all_computed;
+      break;
+    }
+  }
+  if (!trusted) return;
+  if (reads_.size() == kMostReads) reads_.erase(reads_.begin());
+  reads_.push_back(value);
+}
+
+void StorageState::AddWrite(std::shared_ptr<Value> value) {
+  const Region& region = value->region;
+  EraseIf(reads_, [&](const auto& read) {
+    return read->region.extent.Overlaps(region.extent);
+  });
+  EraseIf(writes_,
+          [&](const auto& write) { return region.Covers(write->region); });
+  // A read that misses a forgotten write is scanned rather than trusted.
+  size_t excess = writes_.size() - std::min(writes_.size(), kMostCleanWrites);
+  EraseIf(writes_, [&](const auto& write) {
+    const bool forget = excess > 0 && write->judged && !write->taint;
+    excess -= forget ? 1 : 0;
+    return forget;
+  });
+  if (writes_.size() == kMostWrites) writes_.erase(writes_.begin());
+  writes_.push_back(std::move(value));
+}
+
+bool StorageState::IsOnTape(const Extent& extent) const {
+  const auto held = [&](const std::shared_ptr<Value>& value) {
+    return value.use_count() > 1 && value->region.extent.Overlaps(extent);
+  };
+  return std::any_of(writes_.begin(), writes_.end(), held) ||
+         std::any_of(reads_.begin(), reads_.end(), held);
+}
+
+void StorageState::SetRole(const Extent& extent, Role role) {
+  std::erase_if(roles_,
+                [&](const auto& entry) { return entry.first == extent; });
+  roles_.emplace_back(extent, role);
+}
+
+Role StorageState::RoleOf(const Extent& extent) const {
+  for (const auto& [where, role] : roles_) {
+    if (where.Overlaps(extent)) return role;
+  }
+  return {};
+}
+
+StorageState& StorageTable::Of(const c10::Storage& storage) {
+  if (states_.size() >= forget_at_) ForgetDead();
+  const auto [entry, added] = states_.try_emplace(
+      storage.unsafeGetStorageImpl(), storage, last_id_ + 1);
+  last_id_ += added ? 1 : 0;
+  return entry->second;
+}
+
+void StorageTable::ForEachLiveValue(
+    absl::FunctionRef<void(const Value&)> visit) {
+  ForgetDead();
+  for (const auto& [storage, state] : states_) {
+    if (!state.version.expired() && HolderCount(*storage) <= 1) continue;
+    for (const auto& value : state.writes_) visit(*value);
+    for (const auto& value : state.reads_) visit(*value);
+  }
+}
+
+void StorageTable::ForgetDead() {
+  absl::erase_if(states_, [](const auto& entry) {
+    return entry.second.owner_.expired();
+  });
+  forget_at_ = states_.size() * 3 / 2 + 256;
+}
+
+}  // namespace nanhound

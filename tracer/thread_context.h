@@ -1,0 +1,48 @@
+// Where the calling thread is in the training loop.
+#ifndef NANHOUND_TRACER_THREAD_CONTEXT_H_
+#define NANHOUND_TRACER_THREAD_CONTEXT_H_
+
+#include <cstdint>
+
+#include "tracer/context.h"
+
+namespace nanhound {
+
+// What the front end says the thread is doing.
+enum class Activity : int {
+  kNone = 0,
+  kOptimizer = 1,
+  kOptimizerWithClosure = 2,  // Forward passes run inside it.
+  kScalingLoss = 3,           // GradScaler.scale().
+  kSeedingBackward = 4,       // backward(), before the engine starts.
+};
+
+struct ThreadState {
+  uint32_t module = 0;
+  Activity activity = Activity::kNone;
+  // An incident may be raised here. Helper threads would only swallow it.
+  bool trains = false;
+  bool in_tracer = false;  // The tracer's own code is running.
+  uint64_t running_op = 0;  // The sequence number of the op being run.
+  uint64_t nodes_seen = 0;
+};
+
+ThreadState& ThisThread();
+
+bool InBackward();
+bool AutocastIsOn();
+
+// The context of an op that is about to run; `op` is null for a mere check. It
+// may take the GIL. The step is left at 0.
+Context CaptureContext(const OpKind* op);
+
+// For an op that needs no context of its own: notes it, if it has just made an
+// autograd node, so that the node's ops can name their forward line.
+void NoteAutogradNode(const OpKind& op);
+
+// Backward ops with no forward op, such as accumulations, get this line.
+void NoteBackwardCall();
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_THREAD_CONTEXT_H_

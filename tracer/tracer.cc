@@ -1,0 +1,383 @@
+#include "tracer/tracer.h"
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <pthread.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <exception>
+#include <mutex>
+#include <utility>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/match.h"
+#include "proto/fix.h"
+#include "proto/status_macros.h"
+#include "tracer/generators.h"
+#include "tracer/launch_log.h"
+#include "tracer/python_api.h"
+#include "tracer/thread_context.h"
+
+namespace nanhound {
+namespace {
+
+constexpr int kMostFaults = 20;
+constexpr int64_t kWorkerWindowBytes = 32 << 20;
+// A program with no steps gets its file, and a summary, after this many ops.
+constexpr uint64_t kOpsBeforeFirstSummary = 20'000;
+
+// Guarded by TableMutex().
+std::shared_ptr<Tracer>* active = new std::shared_ptr<Tracer>;
+
+std::optional<int64_t> WindowBytes(const pb::Options& options) {
+  if (!options.has_window_bytes()) return std::nullopt;
+  return options.window_bytes();
+}
+
+bool SpeaksOfCuda(const std::string& message) {
+  return absl::StrContains(message, "CUDA error") ||
+         absl::StrContains(message, "_STATUS_") ||
+         absl::StrContains(message, "device-side assert");
+}
+
+}  // namespace
+
+std::shared_ptr<Tracer> Tracer::Active() {
+  const std::lock_guard lock(TableMutex());
+  return *active;
+}
+
+absl::Status Tracer::Start(const pb::Options& options) {
+  // A child must not touch its parent's tape, let alone free its GPU tensors.
+  static const int registered = pthread_atfork(
+      nullptr, nullptr, [] { active = new std::shared_ptr<Tracer>; });
+  static_cast<void>(registered);
+  if (Active()) return absl::FailedPreconditionError("it is tracing already");
+  std::unique_ptr<Fixer> fixer;
+  if (!options.fix_file().empty()) {
+    NANHOUND_ASSIGN_OR_RETURN(const pb::Fix fix, ReadFix(options.fix_file()));
+    fixer = std::make_unique<Fixer>(fix);
+  }
+  auto tracer = std::make_shared<Tracer>(options, std::move(fixer));
+  const std::lock_guard lock(TableMutex());
+  *active = std::move(tracer);
+  return absl::OkStatus();
+}
+
+void Tracer::Stop() {
+  std::shared_ptr<Tracer> tracer;
+  {
+    const std::lock_guard lock(TableMutex());
+    tracer.swap(*active);
+  }
+  if (!tracer) return;
+  tracer->Guarded([&] { tracer->window_.Drain(); });
+  tracer->Guarded([&] { tracer->judge_.Finish(); });
+  const bool lost_device = !tracer->verdicts_.health().ok();
+  tracer->ended_ = false;
+  tracer->Guarded([&] {
+    tracer->ended_ = true;
+    if (tracer->ops_ > 0 || tracer->output_.used()) {
+      tracer->WriteSummary(/*finished=*/true);
+    }
+  });
+  // Freeing a tensor of a dead context can abort the process.
+  if (lost_device) new std::shared_ptr<Tracer>(tracer);
+}
+
+Tracer::Tracer(const pb::Options& options, std::unique_ptr<Fixer> fixer)
+    : options_(options),
+      fixer_(std::move(fixer)),
+      verdicts_(options.verdict_delay(), &coverage_),
+      output_(options, &coverage_),
+      reporter_(options, &output_, &coverage_),
+      history_(options),
+      judge_(options, &storages_, &verdicts_, &reporter_, &history_),
+      window_(WindowBytes(options), &ledgers_, &verdicts_, &judge_, &coverage_),
+      keeper_(&ledgers_, &verdicts_, &window_, &coverage_),
+      recorder_(&storages_, &keeper_, &coverage_),
+      coroner_(&verdicts_, &window_, &judge_, &reporter_),
+      samples_step_(history_.Samples(0, 0)),
+      foreign_launches_before_(LaunchLog::Get().foreign_launches()) {}
+
+void Tracer::Guarded(absl::FunctionRef<void()> action) {
+  ThreadState& thread = ThisThread();
+  if (thread.in_tracer) return;  // A finaliser that the tracer set off.
+  const std::lock_guard lock(mutex_);
+  if (ended_) return;
+  thread.in_tracer = true;
+  const absl::Cleanup leave = [&] { thread.in_tracer = false; };
+  // The tracer's own ops must meet no mode or transform of the program's.
+  const c10::impl::ForceDispatchKeyGuard plain(
+      c10::default_included_set,
+      c10::default_excluded_set |
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  try {
+    action();
+    if (!verdicts_.health().ok() && !ended_) {
+      ended_ = true;
+      coroner_.ReportLostDevice();
+    }
+    if (summarised_findings_ != reporter_.findings()) {
+      WriteSummary(/*finished=*/false);
+      incident_due_ = reporter_.has_incident_to_raise();
+    }
+  } catch (const std::exception& error) {
+    Recover(error.what());
+  }
+}
+
+void Tracer::Recover(const char* cause) {
+  try {
+    coverage_.Fault("some ops went unchecked after a fault in nanhound", cause);
+    verdicts_.Abandon();
+    while (verdicts_.PopSettled()) {
+    }
+    if (++faults_ == kMostFaults) {
+      coverage_.Miss("all later ops: tracing stopped after repeated faults");
+      ++pauses_;
+    }
+  } catch (const std::exception&) {
+    ++pauses_;
+  }
+}
+
+bool Tracer::StandsAside() {
+  if (pauses_ > 0 || ended_) return true;
+  const int gpu = gpu_index_;
+  return gpu >= 0 && IsCapturing(CurrentStream(c10::Device(c10::kCUDA, gpu)));
+}
+
+std::shared_ptr<Op> Tracer::NewOp(const Context& context) {
+  auto op = std::make_shared<Op>();
+  op->sequence = NextSequenceNumber();
+  op->context = context;
+  op->context.step = step_;
+  op->sampled = samples_step_ && !worker_;
+  op->scan_all = op->sampled || options_.scan_every() || options_.fp16_range();
+  return op;
+}
+
+std::shared_ptr<Op> Tracer::Begin(const Context& context, Arguments arguments,
+                                  bool promoted, bool may_copy) {
+  std::shared_ptr<Op> begun;
+  Guarded([&] {
+    const OpInfo& info = context.own.op->info;
+    const Activity activity = ThisThread().activity;
+    std::shared_ptr<Op> op = NewOp(context);
+    op->promoted = promoted;
+    op->scales_loss = activity == Activity::kScalingLoss;
+    op->seeds_backward = activity == Activity::kSeedingBackward &&
+                         context.phase != pb::BACKWARD;
+    op->sends = info.type() == OpInfo::Type::kCollective;
+    distributed_ |= op->sends;
+    op->random = info.IsRandom(arguments);
+    if (op->random) op->generator_state = GeneratorState(arguments);
+    recorder_.RecordArguments(*op, arguments);
+    coroner_.BeforeOp(op, arguments);
+    recorder_.PrepareWrites(*op, arguments, may_copy && !op->sends);
+    begun = std::move(op);
+  });
+  return begun;
+}
+
+void Tracer::End(std::shared_ptr<Op> op, Arguments arguments,
+                 Arguments results) {
+  Guarded([&] {
+    const std::shared_ptr<Op> own = std::move(op);
+    recorder_.RecordOutputs(own, arguments, results);
+    coroner_.AfterOp(*own);
+    // A worker hands a batch over by writing it into shared memory.
+    own->sends |= worker_ && !own->outputs.empty() && own->outputs[0].borrowed;
+    Append(own);
+    if (worker_ && own->sends) window_.Drain();
+  });
+  Discard(std::move(op));
+}
+
+void Tracer::Append(std::shared_ptr<Op> op) {
+  if (!op->outputs.empty() && op->outputs[0].device.is_cuda()) {
+    const c10::Device gpu = op->outputs[0].device;
+    if (gpu_index_.exchange(gpu.index()) < 0) {
+      output_.UseGpu(gpu);
+      if (const absl::Status status = WatchLaunches(); !status.ok()) {
+        coverage_.Miss("the names of kernels, and launches outside any op",
+                       status.message());
+      }
+      // This runs before CUDA shuts down, since it is registered after.
+      if (!ProcessRunsPython()) std::atexit(Stop);
+    }
+  }
+  window_.Append(std::move(op));
+  if (!output_.used() && !worker_ && ops_ >= kOpsBeforeFirstSummary) {
+    WriteSummary(/*finished=*/false);
+  }
+}
+
+void Tracer::Fail(std::shared_ptr<Op> op, const Context& context,
+                  Arguments arguments, const std::string& message) {
+  const bool autocast = AutocastIsOn();
+  Guarded([&] {
+    std::shared_ptr<Op> own = std::move(op);
+    if (!own) {
+      own = NewOp(context);
+      // Their inputs may be gigabytes that the program is about to free.
+      if (!absl::StrContains(message, "out of memory")) {
+        recorder_.RecordArguments(*own, arguments);
+      }
+    }
+    own->error = message;
+    own->autocast_enabled = autocast;
+    if (output_.gpu() && SpeaksOfCuda(message)) {
+      verdicts_.CheckHealth(*output_.gpu());
+    }
+    coroner_.NoteFailure(own, arguments);
+    if (!own->arguments.empty()) Append(own);
+  });
+  Discard(std::move(op));
+}
+
+void Tracer::Discard(std::shared_ptr<Op> op) {
+  if (!op) return;
+  const std::lock_guard lock(mutex_);
+  op.reset();
+}
+
+bool Tracer::Relieve(std::shared_ptr<Op> op, Arguments arguments) {
+  bool relieved = false;
+  Guarded([&] {
+    const at::Tensor state = op ? op->generator_state : at::Tensor();
+    op.reset();
+    relieved = window_.Release();
+    if (!relieved) return;
+    if (state.defined()) RewindGenerator(arguments, state);
+    coverage_.Miss("times the window was given back to an op short of memory",
+                   "the run was slower, and slices may be shorter");
+  });
+  Discard(std::move(op));
+  return relieved;
+}
+
+void Tracer::NoteAllocation(const Context& context, Arguments results) {
+  Guarded([&] {
+    for (const c10::IValue& result : results) {
+      ForEachTensor(result, [&](const at::Tensor& tensor, int) {
+        recorder_.RecordAllocation(context, tensor);
+      });
+    }
+  });
+}
+
+void Tracer::Check(const at::Tensor& tensor, Role role,
+                   const at::Tensor& replaced) {
+  if (StandsAside() || !IsPlain(tensor)) return;
+  const Context context = CaptureContext(nullptr);
+  Guarded([&] {
+    if (worker_) return;
+    std::shared_ptr<Op> check = NewOp(context);
+    check->check = role;
+    recorder_.RecordChecked(*check, tensor, replaced);
+    Append(std::move(check));
+    if (role.type == pb::Damage::LOSS) Settle();
+  });
+}
+
+void Tracer::Settle() {
+  verdicts_.FlushAll();
+  window_.Poll();
+}
+
+void Tracer::Watch(const at::Tensor& tensor, Role role) {
+  Guarded([&] { recorder_.SetRole(tensor, role); });
+}
+
+void Tracer::EndStep() {
+  const bool aside = StandsAside();
+  Guarded([&] {
+    if (!aside) {
+      // When one rank stops, the others soon hang in a collective or are
+      // killed. By then each must have saved what it knows.
+      distributed_ ? window_.Drain() : Settle();
+    }
+    ++step_;
+    const uint64_t written = coverage_.written_bytes;
+    samples_step_ = history_.Samples(
+        step_, written - std::exchange(bytes_before_step_, written));
+    if (std::has_single_bit<uint64_t>(step_) && !aside) {
+      WriteSummary(/*finished=*/false);
+    }
+  });
+}
+
+void Tracer::NoteLoss(double loss) {
+  Guarded([&] { last_loss_ = loss; });
+}
+
+void Tracer::Miss(absl::string_view what, absl::string_view remedy,
+                  uint64_t count) {
+  Guarded([&] { coverage_.Miss(what, remedy, count); });
+}
+
+void Tracer::ReleaseMemory() {
+  if (!StandsAside()) Guarded([&] { window_.Release(); });
+}
+
+void Tracer::Pause() {
+  ReleaseMemory();
+  ++pauses_;
+}
+
+void Tracer::BecomeWorker() {
+  Guarded([&] {
+    worker_ = true;
+    window_.LimitBudget(kWorkerWindowBytes);
+  });
+}
+
+void Tracer::ReportException(pb::Finding exception,
+                             const std::string& messages) {
+  Guarded([&] {
+    if (output_.gpu() && SpeaksOfCuda(messages)) {
+      verdicts_.CheckHealth(*output_.gpu());
+    }
+    window_.Drain();
+    const bool ours = !raised_.empty() && absl::StrContains(messages, raised_);
+    if (ours || !verdicts_.health().ok()) return;
+    coroner_.ReportException(std::move(exception), messages, step_);
+  });
+}
+
+std::optional<std::string> Tracer::TakeIncident() {
+  if (!incident_due_.load(std::memory_order_relaxed)) return std::nullopt;
+  std::optional<std::string> message;
+  Guarded([&] {
+    incident_due_ = false;
+    message = reporter_.TakeIncident();
+    if (message) raised_ = *message;
+  });
+  return message;
+}
+
+void Tracer::WriteSummary(bool finished) {
+  summarised_findings_ = reporter_.findings();
+  Coverage coverage = coverage_;
+  if (const uint64_t launches =
+          LaunchLog::Get().foreign_launches() - foreign_launches_before_) {
+    coverage.Miss("kernels launched outside any op",
+                  "what they write is checked when an op reads it", launches);
+  }
+  pb::Summary summary;
+  summary.set_finished(finished);
+  summary.set_steps(step_);
+  *summary.mutable_coverage() = coverage.ToProto();
+  summary.mutable_coverage()->set_ops(ops_);
+  reporter_.AddRepeats(&summary);
+  history_.Summarise([&](uint64_t site) { return reporter_.IsOrigin(site); },
+                     &summary);
+  if (last_loss_) summary.set_last_loss(*last_loss_);
+  if (fixer_) summary.set_promoted_ops(fixer_->promoted_ops());
+  output_.Write(std::move(summary));
+}
+
+}  // namespace nanhound

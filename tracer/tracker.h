@@ -1,0 +1,49 @@
+#ifndef NANHOUND_TRACER_TRACKER_H_
+#define NANHOUND_TRACER_TRACKER_H_
+
+#include <cstdint>
+#include <memory>
+
+#include "tracer/evidence.h"
+#include "tracer/provenance.h"
+#include "tracer/tape.h"
+
+namespace nanhound {
+
+// The merged taint of what the op's outputs at `position` are computed from.
+Taint TaintOfInputs(const Op& op, int position = -1);
+
+// Applies provenance to settled ops: gives each value its taint, and notes
+// births and the places where they vanish. Guarded by the Tracer's lock.
+class Tracker {
+ public:
+  explicit Tracker(EvidenceLocker* locker) : locker_(locker) {}
+
+  // For each op, in order.
+  void Follow(const std::shared_ptr<Op>& op);
+
+  // The real chain that an op last wrote, and that value. It may be null.
+  const Chain& latest() const { return latest_; }
+  std::shared_ptr<Value> latest_value() const { return latest_value_.lock(); }
+  uint64_t constants() const { return constants_; }
+
+ private:
+  void JudgeInput(const std::shared_ptr<Op>& op, size_t input);
+  Chain BirthOutside(const std::shared_ptr<Op>& op, size_t input);
+  void JudgeOutput(const std::shared_ptr<Op>& op, size_t output);
+  void NoteVanishing(const std::shared_ptr<Op>& op);
+  std::shared_ptr<Birth> Register(Birth birth, const std::shared_ptr<Op>& op);
+
+  EvidenceLocker* const locker_;
+  uint64_t births_ = 0;
+  uint64_t constants_ = 0;
+  bool scaler_in_use_ = false;
+  Chain latest_;
+  std::weak_ptr<Value> latest_value_;
+  uint64_t latest_sequence_ = 0;
+  bool latest_was_read_ = false;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_TRACKER_H_

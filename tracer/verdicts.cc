@@ -1,0 +1,324 @@
+#include "tracer/verdicts.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "tracer/formats.h"
+#include "tracer/version.h"
+
+namespace nanhound {
+namespace {
+
+using State = Value::State;
+
+// A stream can be stuck on a peer that waits for this host to move on.
+constexpr absl::Duration kPatience = absl::Seconds(30);
+constexpr double kCostlyCut = 0.3;
+
+Value& LastWitness(Value& value) {
+  Value* last = &value;
+  while (last->state == State::kOpen && last->witness) {
+    last = last->witness.get();
+  }
+  return *last;
+}
+
+bool Clears(const Value& witness) {
+  return witness.state == State::kKnown && !witness.unknown && !witness.dirty();
+}
+
+bool MayInherit(const Value& value) {
+  return value.taint ||
+         std::any_of(value.sources.begin(), value.sources.end(),
+                     [](const auto& source) { return source->taint != nullptr; });
+}
+
+}  // namespace
+
+Verdicts::Verdicts(int cpu_delay_polls, Coverage* coverage)
+    : cpu_delay_polls_(cpu_delay_polls), coverage_(coverage) {}
+
+Scanner* Verdicts::ScannerFor(c10::Device device) {
+  std::unique_ptr<Scanner>& scanner = scanners_[SlotOf(device)];
+  if (scanner) return scanner.get();
+  if (device.is_cpu()) {
+    scanner = MakeCpuScanner(
+        {cpu_delay_polls_, [](int64_t count, const auto& body) {
+           at::parallel_for(0, count, 1, body);
+         }});
+  } else if (auto made = MakeCudaScanner(device.index()); made.ok()) {
+    scanner = *std::move(made);
+  } else {
+    coverage_->Fault("a GPU could not be scanned", made.status().message());
+  }
+  return scanner.get();
+}
+
+void Verdicts::Add(std::shared_ptr<Op> op) {
+  ++added_;
+  const Operand* first_float = nullptr;
+  for (const Operand& output : op->outputs) {
+    output.value->order = added_;
+    if (first_float == nullptr && output.value->is_float) first_float = &output;
+  }
+  for (const Operand& input : op->inputs) {
+    if (!input.passed_on || !input.value || first_float == nullptr) continue;
+    Value& value = *input.value;
+    if (value.state != State::kOpen || value.witness) continue;
+    // Outputs are in the order of their positions, unless some were empty.
+    const size_t position = std::max(op->PositionOf(input), 0);
+    if (position >= op->outputs.size()) continue;
+    const Operand& output =
+        op->kind()->info.is_foreach() ? op->outputs[position] : *first_float;
+    if (op->PositionOf(output) == op->PositionOf(input) &&
+        output.value->state != State::kLazy && PassRulesHoldFor(output.dtype)) {
+      value.witness = output.value;
+    }
+  }
+  open_bytes_ += op->written_bytes;
+  ops_.push_back(std::move(op));
+}
+
+void Verdicts::Request(const Operand& operand) {
+  Value& value = *operand.value;
+  if (value.state != State::kLazy && value.state != State::kOpen) return;
+  value.witness.reset();
+  absl::StatusOr<at::Tensor> data = Restore(operand, operand.stream);
+  if (!data.ok()) return GiveUp(value);
+  value.state = State::kScanning;
+  auto batch = std::find_if(
+      requested_.begin(), requested_.end(), [&](const Batch& other) {
+        return other.device == operand.device && other.stream == operand.stream;
+      });
+  if (batch == requested_.end()) {
+    batch = requested_.insert(batch, Batch{operand.device, operand.stream});
+  }
+  batch->items.push_back(ScanItemOf(data->const_data_ptr(), value.region));
+  batch->values.push_back(operand.value);
+  batch->restored.push_back(*std::move(data));
+  coverage_->scanned_bytes += operand.bytes();
+}
+
+void Verdicts::Submit() {
+  for (Batch& batch : std::exchange(requested_, {})) {
+    if (Scanner* scanner = ScannerFor(batch.device)) {
+      auto scan = scanner->Scan(batch.items, batch.stream);
+      if (scan.ok()) {
+        batch.scan = *std::move(scan);
+        // The ops that wait for this batch keep its data.
+        batch.restored.clear();
+        in_flight_.push_back(std::move(batch));
+        continue;
+      }
+      CheckHealth(batch.device);
+      if (health_.ok()) {
+        coverage_->Fault("a scan could not be queued", scan.status().message());
+      }
+    }
+    for (const auto& value : batch.values) GiveUp(*value);
+  }
+}
+
+void Verdicts::GiveUp(Value& value) {
+  if (value.state != State::kLazy && health_.ok()) {
+    coverage_->Miss("tensors that were gone before they could be scanned");
+  }
+  value.state = State::kKnown;
+  value.unknown = true;
+  value.witness.reset();
+}
+
+void Verdicts::Flush(size_t end) {
+  const uint64_t last = added_ - (ops_.size() - end);
+  for (; flushed_ < end; ++flushed_) {
+    const Op& op = *ops_[flushed_];
+    open_bytes_ -= op.written_bytes;
+    for (const Operand& output : op.outputs) {
+      const Value& value = *output.value;
+      if (value.state != State::kOpen) continue;
+      if (op.scan_all || !value.witness || value.witness->order > last) {
+        Request(output);
+      }
+    }
+  }
+  Submit();
+}
+
+void Verdicts::FlushSome(bool must) {
+  const size_t open = open_ops();
+  const uint64_t first = added_ - open + 1;
+  // The bytes that need no scan once the op at each index is in the batch.
+  std::vector<int64_t> cleared(open);
+  int64_t written = 0;
+  int64_t scanned = 0;
+  size_t best = 0;
+  double best_share = must ? 2 : kCostlyCut;
+  // The newest op stays open: its outputs have had no chance of a witness.
+  for (size_t i = 0; i + 1 < open; ++i) {
+    const Op& op = *ops_[flushed_ + i];
+    written += op.written_bytes;
+    for (const Operand& output : op.outputs) {
+      const Value& value = *output.value;
+      if (value.state != State::kOpen) continue;
+      scanned += output.bytes();
+      if (value.witness && !op.scan_all) {
+        cleared[value.witness->order - first] += output.bytes();
+      }
+    }
+    scanned -= cleared[i];
+    const double share = static_cast<double>(scanned) / (written + 1);
+    if ((written * 3 >= open_bytes_ || i * 2 >= open) && share <= best_share) {
+      best = i + 1;
+      best_share = share;
+    }
+  }
+  if (best > 0 || must) Flush(best > 0 ? flushed_ + best : ops_.size());
+}
+
+void Verdicts::Collect() {
+  for (auto batch = in_flight_.begin(); batch != in_flight_.end();) {
+    if (!batch->scan->Ready()) {
+      ++batch;
+      continue;
+    }
+    const std::vector<Census>& answer = batch->scan->answer();
+    for (size_t i = 0; i < answer.size(); ++i) {
+      Value& value = *batch->values[i];
+      value.census = answer[i];
+      value.measured = true;
+      value.state = State::kKnown;
+    }
+    batch = in_flight_.erase(batch);
+    waiting_for_scan_ = false;
+  }
+}
+
+std::shared_ptr<Op> Verdicts::PopSettled() {
+  while (flushed_ > 0) {
+    const bool abandoned = added_ - ops_.size() < abandoned_;
+    if (waiting_for_scan_) Collect();
+    // After a failed kernel the ops stay, so that the culprit can be found.
+    if (waiting_for_scan_ || (!health_.ok() && !abandoned)) return nullptr;
+    if (abandoned || Resolve(*ops_.front())) {
+      std::shared_ptr<Op> op = std::move(ops_.front());
+      ops_.pop_front();
+      --flushed_;
+      return op;
+    }
+    Submit();
+    if (in_flight_.empty()) return nullptr;
+    waiting_for_scan_ = true;
+  }
+  return nullptr;
+}
+
+bool Verdicts::Resolve(const Op& op) {
+  for (const Operand& output : op.outputs) {
+    if (!ResolveOutput(*output.value)) return false;
+  }
+  return ResolveInputs(op) && KernelsEnded(op);
+}
+
+bool Verdicts::ResolveOutput(Value& value) {
+  if (value.state != State::kOpen) return value.state != State::kScanning;
+  const Value& witness = LastWitness(value);
+  if (witness.state == State::kScanning) return false;
+  if (!Clears(witness)) {
+    RescanBehindDirtyWitnesses();
+    return value.state == State::kKnown;
+  }
+  std::shared_ptr<Value> keep_alive;
+  for (Value* next = &value; next->state == State::kOpen;
+       next = keep_alive.get()) {
+    next->state = State::kKnown;
+    keep_alive = std::exchange(next->witness, nullptr);
+  }
+  return true;
+}
+
+void Verdicts::RescanBehindDirtyWitnesses() {
+  // A request cuts the value's link, so older values must come first.
+  for (size_t i = 0; i < flushed_; ++i) {
+    for (const Operand& output : ops_[i]->outputs) {
+      if (output.value->state != State::kOpen) continue;
+      const Value& witness = LastWitness(*output.value);
+      if (witness.state != State::kScanning && !Clears(witness)) {
+        Request(output);
+      }
+    }
+  }
+}
+
+bool Verdicts::ResolveInputs(const Op& op) {
+  bool suspect = op.kind() == nullptr || !op.error.empty();
+  for (const Operand& output : op.outputs) {
+    suspect |= output.value->dirty() ||
+               (output.value->from_float && op.kind()->copies);
+  }
+  bool known = true;
+  for (const Operand& input : op.inputs) {
+    if (!input.value) continue;
+    const Value& value = *input.value;
+    if (value.state == State::kLazy &&
+        ((suspect && !value.accounted) || MayInherit(value))) {
+      Request(input);
+    }
+    known &= value.state != State::kScanning;
+  }
+  return known;
+}
+
+bool Verdicts::KernelsEnded(const Op& op) {
+  for (const IndexGuard& guard : op.guards) {
+    if (!guard.check->Ready()) return false;
+    if (guard.check->answer() && op.error.empty()) {
+      CheckHealth(guard.device);
+      if (!health_.ok()) return false;
+    }
+  }
+  return !op.finished || op.finished->Ready();
+}
+
+void Verdicts::WaitForOldest() {
+  absl::Status status;
+  if (!in_flight_.empty()) {
+    status = in_flight_.front().scan->Wait(kPatience);
+  } else {
+    const Op& op = *ops_.front();
+    for (const IndexGuard& guard : op.guards) {
+      status.Update(guard.check->Wait(kPatience));
+    }
+    if (op.finished) status.Update(op.finished->Wait(kPatience));
+  }
+  if (absl::IsAborted(status)) {
+    health_.Update(status);
+  } else if (!status.ok()) {
+    coverage_->Fault("verdicts were given up on", "the device did not answer");
+    Abandon();
+  }
+}
+
+void Verdicts::Abandon() {
+  Collect();
+  for (const Batch& batch : in_flight_) {
+    for (const auto& value : batch.values) GiveUp(*value);
+  }
+  in_flight_.clear();
+  for (const auto& op : ops_) {
+    for (const Operand& output : op->outputs) {
+      if (output.value->state == State::kOpen) GiveUp(*output.value);
+    }
+  }
+  waiting_for_scan_ = false;
+  flushed_ = ops_.size();
+  open_bytes_ = 0;
+  abandoned_ = added_;
+}
+
+void Verdicts::CheckHealth(c10::Device device) {
+  if (health_.ok()) health_ = SynchronizeDevice(device);
+}
+
+}  // namespace nanhound

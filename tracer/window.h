@@ -1,0 +1,79 @@
+#ifndef NANHOUND_TRACER_WINDOW_H_
+#define NANHOUND_TRACER_WINDOW_H_
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+
+#include "tracer/coverage.h"
+#include "tracer/device.h"
+#include "tracer/tape.h"
+#include "tracer/verdicts.h"
+#include "tracer/version.h"
+
+namespace nanhound {
+
+using Ledgers = std::array<Ledger, kDeviceSlots>;
+
+// Keeps ops on the tape for as long as a byte budget allows: first until their
+// verdicts are in, then as the possible ancestors of a birth in the same step.
+// Guarded by the Tracer's lock.
+class Window {
+ public:
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    // Called for each op, in order, once its verdicts are in.
+    virtual void OnSettled(const std::shared_ptr<Op>& op) = 0;
+    // Lets go of some ops that it holds. False if it holds none.
+    virtual bool ReleaseSome() = 0;
+  };
+
+  // The pointees must outlive it. With no `budget`, each device gets a tenth of
+  // its memory.
+  Window(std::optional<int64_t> budget, Ledgers* ledgers, Verdicts* verdicts,
+         Listener* listener, Coverage* coverage);
+
+  // Takes an op that has run. It waits only if the window is over its budget,
+  // and then only for the oldest verdicts.
+  void Append(std::shared_ptr<Op> op);
+
+  // Settles the ops whose verdicts are in.
+  void Poll();
+  // For an op that was popped from the verdicts by hand.
+  void Settle(std::shared_ptr<Op> op);
+  // Settles every op, unless the device is lost.
+  void Drain();
+  // Also frees all that is held. False if nothing was.
+  bool Release();
+
+  // Frees what it must for copies of `bytes`, and says how many bytes fit.
+  int64_t MakeRoom(c10::Device device, int64_t bytes);
+
+  void LimitBudget(int64_t bytes) { wanted_budget_ = bytes; }
+
+ private:
+  struct Account {
+    int64_t budget = 0;  // 0 until the device is first used.
+    int64_t unswept = 0;  // Bytes allocated since the ledger was last exact.
+  };
+
+  void Sweep(c10::Device device, int64_t room);
+  int64_t BudgetFor(c10::Device device, int64_t held);
+  void EvictOldest();
+
+  std::optional<int64_t> wanted_budget_;
+  Ledgers* const ledgers_;
+  Verdicts* const verdicts_;
+  Listener* const listener_;
+  Coverage* const coverage_;
+  std::array<Account, kDeviceSlots> accounts_;
+  std::deque<std::shared_ptr<Op>> settled_;
+  int64_t settled_bytes_ = 0;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_WINDOW_H_
