@@ -29,7 +29,7 @@ std::optional<std::string> DecodeText(absl::string_view bytes) {
   }
   absl::ConsumePrefix(&bytes, "\xef\xbb\xbf");
   if (!IsUtf8(bytes)) return std::nullopt;
-  return std::string(bytes);
+  return std::make_optional<std::string>(bytes);
 }
 
 absl::Status NotAFix(const std::string& path, absl::string_view reason) {

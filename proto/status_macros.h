@@ -5,12 +5,11 @@
 
 #include "absl/status/status.h"
 
-#define NANHOUND_RETURN_IF_ERROR(expression)                       \
-  do {                                                             \
-    if (absl::Status nanhound_status = (expression);               \
-        !nanhound_status.ok()) {                                   \
-      return nanhound_status;                                      \
-    }                                                              \
+#define NANHOUND_RETURN_IF_ERROR(expression)                                  \
+  do {                                                                        \
+    if (absl::Status nanhound_status = (expression); !nanhound_status.ok()) { \
+      return nanhound_status;                                                 \
+    }                                                                         \
   } while (false)
 
 #define NANHOUND_JOIN_TOKENS(a, b) a##b

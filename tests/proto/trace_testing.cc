@@ -13,7 +13,7 @@ namespace nanhound {
 
 testing::Matcher<absl::Status> FailsWith(const std::string& words) {
   return testing::ResultOf(
-      [](const absl::Status& status) { return std::string(status.message()); },
+      [](const absl::Status& status) { return absl::StrCat(status.message()); },
       testing::HasSubstr(words));
 }
 
