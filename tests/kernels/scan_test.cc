@@ -47,7 +47,8 @@ TEST_P(ScannerTest, JudgesEvery8BitPatternAloneAndInEveryLane) {
     std::vector<ScanItem> items;
     for (int i = 0; i < 256 * 16; ++i) {
       items.push_back({buffer.data() + 16 * i, format, {{16, 1}}});
-      if (i % 16 == 0) items.push_back({buffer.data() + 16 * i, format, {{1, 1}}});
+      if (i % 16 == 0)
+        items.push_back({buffer.data() + 16 * i, format, {{1, 1}}});
     }
     ExpectReferenceAnswers(items, buffer, contents);
   }
