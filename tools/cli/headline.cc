@@ -8,11 +8,11 @@ namespace {
 
 std::string Named(absl::string_view noun, const std::string& name,
                   absl::string_view unnamed) {
-  return name.empty() ? std::string(unnamed) : absl::StrCat(noun, " ", name);
+  return name.empty() ? absl::StrCat(unnamed) : absl::StrCat(noun, " ", name);
 }
 
 std::string OrElse(const std::string& text, absl::string_view fallback) {
-  return text.empty() ? std::string(fallback) : text;
+  return text.empty() ? absl::StrCat(fallback) : text;
 }
 
 std::string FailedOp(const pb::Finding& finding) {

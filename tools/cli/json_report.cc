@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <variant>
 
+#include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 #include "proto/text.h"
 #include "tools/cli/headline.h"
@@ -60,7 +61,7 @@ Json FindingJson(const Run& run, const RunFinding& found) {
   json.update(MessageJson(finding.site()));
   json.update(MessageJson(finding));
   json.erase("site");
-  json["kind"] = std::string(Name(finding.kind()));
+  json["kind"] = absl::StrCat(Name(finding.kind()));
   json["rank"] = found.trace->header().rank();
   json["receiving_ranks"] = found.receiving_ranks;
   json["count"] = found.count;

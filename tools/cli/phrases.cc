@@ -86,7 +86,7 @@ std::string ShellWord(absl::string_view word) {
   const bool plain = std::all_of(word.begin(), word.end(), [](char c) {
     return absl::ascii_isalnum(c) || absl::StrContains("_-+./:=,@", c);
   });
-  if (plain && !word.empty()) return std::string(word);
+  if (plain && !word.empty()) return absl::StrCat(word);
   return absl::StrCat("'", absl::StrReplaceAll(word, {{"'", "'\\''"}}), "'");
 }
 

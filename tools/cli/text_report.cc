@@ -89,8 +89,8 @@ std::string FurtherFindingsText(const Run& run) {
   std::vector<Lines> rows;
   for (size_t i = kFindingsInFull; i < run.findings.size(); ++i) {
     const pb::Finding& finding = run.findings[i].finding;
-    rows.push_back({absl::StrCat(i), std::string(Name(finding.severity())),
-                    std::string(Name(finding.kind())),
+    rows.push_back({absl::StrCat(i), absl::StrCat(Name(finding.severity())),
+                    absl::StrCat(Name(finding.kind())),
                     absl::StrCat("step ", finding.step()),
                     OpAtPlace(finding.site())});
   }

@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <fstream>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
@@ -26,9 +27,10 @@ namespace fs = std::filesystem;
 
 fs::path FindProgram(const std::string& name) {
   if (absl::StrContains(name, '/')) return name;
-  const std::string search_path = Variable("PATH");
-  for (const absl::string_view folder : absl::StrSplit(search_path, ':')) {
-    fs::path candidate = fs::path(std::string(folder)) / name;
+  const std::vector<std::string> folders =
+      absl::StrSplit(Variable("PATH"), ':');
+  for (const std::string& folder : folders) {
+    fs::path candidate = fs::path(folder) / name;
     if (access(candidate.c_str(), X_OK) == 0) return candidate;
   }
   return name;
