@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "proto/text.h"
 #include "tracer/failure_facts.h"
 #include "tracer/launch_log.h"
@@ -22,6 +23,19 @@ bool SpeaksOfNan(const std::string& text) {
       "(^|[^a-z]|is)(nans?|infs?|infinity|finite)($|[^a-z])|converge",
       std::regex::icase);
   return std::regex_search(text, words);
+}
+
+// Python keeps an op's first line, but renames types such as CPUHalfType in it.
+bool Quotes(absl::string_view text, absl::string_view message) {
+  const absl::string_view line = message.substr(0, message.find('\n'));
+  size_t at = 0;
+  for (absl::string_view word : absl::StrSplit(line, ' ')) {
+    if (absl::StrContains(word, "Type")) continue;
+    at = text.find(word, at);
+    if (at == absl::string_view::npos) return false;
+    at += word.size();
+  }
+  return at > 0;
 }
 
 const Operand* GpuInput(const Op& op) {
@@ -214,12 +228,7 @@ void Coroner::ReportException(pb::Finding exception,
                               const std::string& messages, int64_t step) {
   for (auto failure = failures_.rbegin(); failure != failures_.rend();
        ++failure) {
-    // Python may add to an op's message, but keeps its first line.
-    const std::string& message = failure->facts.message();
-    const std::string first_line = message.substr(0, message.find('\n'));
-    if (first_line.empty() || !absl::StrContains(messages, first_line)) {
-      continue;
-    }
+    if (!Quotes(messages, failure->facts.message())) continue;
     failure->facts.set_exception_type(exception.failure().exception_type());
     if (const std::shared_ptr<Op> op = failure->op.lock()) {
       reporter_->Save(PrepareFailure(op, failure->facts, pb::Damage::OP_ERROR));

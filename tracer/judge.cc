@@ -49,6 +49,7 @@ Judge::Judge(const pb::Options& options, StorageTable* storages,
              const Verdicts* verdicts, Reporter* reporter, History* history)
     : stop_at_first_(options.stop_at_first()),
       fp16_range_(options.fp16_range()),
+      save_every_op_(options.save_every_op()),
       storages_(storages),
       verdicts_(verdicts),
       reporter_(reporter),
@@ -70,6 +71,11 @@ void Judge::OnSettled(const std::shared_ptr<Op>& op) {
     for (size_t i = 0; i < op->outputs.size(); ++i) {
       if (op->outputs[i].value->chains()) JudgeOutput(op, i);
       if (fp16_range_) JudgeRange(op, i);
+    }
+    if (save_every_op_ && !op->outputs.empty()) {
+      reporter_->Save(reporter_->Prepare({.severity = pb::WARNING,
+                                          .kind = pb::KIND_UNSPECIFIED,
+                                          .end = {.last = op}}));
     }
     if (op->sends) JudgeSending(*op);
     if (kind->unscales) NoteGradients(*op);
@@ -128,7 +134,7 @@ void Judge::JudgeOutput(const std::shared_ptr<Op>& op, size_t index) {
   const bool spoils = output.in_place && output.value->is_float &&
                       output.role.type != pb::Damage::NONE && IsReal(chain) &&
                       !loaded && !(output.replaced && output.replaced->dirty());
-  if (!spoils && !(stop_at_first_ && !reporter_->saved_incident())) return;
+  if (!spoils && !stop_at_first_) return;
   Save({.chain = chain,
         .damage = DamageAt(op->context, spoils ? output.role : Role(),
                            *output.value),

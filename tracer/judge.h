@@ -57,6 +57,7 @@ class Judge : public Window::Listener {
 
   const bool stop_at_first_;
   const bool fp16_range_;
+  const bool save_every_op_;
   StorageTable* const storages_;
   const Verdicts* const verdicts_;
   Reporter* const reporter_;

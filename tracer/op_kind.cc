@@ -6,6 +6,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/hash/hash.h"
+#include "absl/strings/match.h"
 #include "proto/ops/word_set.h"
 #include "proto/text.h"
 #include "tracer/locks.h"
@@ -63,6 +64,9 @@ OpKind::OpKind(const c10::OperatorHandle& op)
       takes_masks(IsOneOf(info.stem(), kTakesMasks)),
       keeps_sign(moves_data || IsOneOf(info.stem(), kAdds)),
       has_poles(!info.is_aten() || IsOneOf(info.stem(), kPoles)),
+      attends(absl::StrContains(info.stem(), "_attention")),
+      has_scratch(attends && (info.Find("dropout_p") || info.Find("dropout")) &&
+                  !absl::StrContains(info.stem(), "backward")),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || IsOneOf(info.stem(), kRepeatable))),
       unscales(info.stem() == "_amp_foreach_non_finite_check_and_unscale"),

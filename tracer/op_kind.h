@@ -26,6 +26,10 @@ struct OpKind {
   bool takes_masks;   // It treats -inf as it would any huge negative number.
   bool keeps_sign;    // It never turns an infinity into the other one.
   bool has_poles;     // It can be infinite without overflowing.
+  // Fused attention. It never passes a mask's -inf on, and all but the first
+  // result of its forward pass are scratch, which kernels pad with infinities.
+  bool attends;
+  bool has_scratch;
   bool repeatable;    // Run again, it gives the same bits.
   bool unscales;      // GradScaler's check of the gradients.
   bool updates_scale;  // GradScaler's last op of a step.

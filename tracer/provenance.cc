@@ -18,15 +18,20 @@ bool SameClasses(const Hop& a, const Hop& b) {
   return a.integer == b.integer && (a.census.nan > 0) == (b.census.nan > 0);
 }
 
+// Lower is more to blame. While GradScaler's probing overflows, it alone is
+// reason enough for the gradients to be non-finite.
+std::tuple<int, bool, bool> Standing(const Birth& birth) {
+  return {-static_cast<int>(birth.strength), !birth.scaled, birth.habitual};
+}
+
 // The chain that accounts for NaN in an output, if one does.
 Chain CauseOfNan(const Taint& inputs) {
   const Chain& nan = inputs.chains[kNan];
   const Chain& infinite = Worse(inputs.chains[kPosInf], inputs.chains[kNegInf]);
   if (!IsReal(infinite)) return nan;
   // An infinity may or may not have turned into NaN, while a NaN surely passed.
-  const bool nan_explains =
-      IsReal(nan) && (!nan->birth->habitual || infinite->birth->habitual);
-  return nan_explains ? nan : infinite;
+  return nan && Standing(*nan->birth) <= Standing(*infinite->birth) ? nan
+                                                                    : infinite;
 }
 
 }  // namespace
@@ -58,8 +63,7 @@ bool Holds(const Census& census, Class of) {
 const Chain& Worse(const Chain& a, const Chain& b) {
   if (!a || !b) return a ? a : b;
   const auto rank = [](const Birth& birth) {
-    return std::tuple(-static_cast<int>(birth.strength), birth.habitual,
-                      birth.serial);
+    return std::pair(Standing(birth), birth.serial);
   };
   return rank(*b->birth) < rank(*a->birth) ? b : a;
 }

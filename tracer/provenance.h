@@ -90,7 +90,8 @@ struct Taint {
 bool Holds(const Census& census, Class of);
 
 // Of two chains, either of which may be null, the one more to blame: the
-// stronger, then the one from a site not known to be harmless, then the older.
+// stronger, then the one that may be GradScaler's probing, then the one from a
+// site not known to be harmless, then the older.
 const Chain& Worse(const Chain& a, const Chain& b);
 
 Chain Begin(std::shared_ptr<Birth> birth, const Hop& hop);

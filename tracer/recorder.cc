@@ -312,6 +312,10 @@ void Recorder::AddOutput(const std::shared_ptr<Op>& op,
   if (IsAsynchronousDownload(*op, operand)) entry = Entry::kUnseen;
   operand.value = NewValue(*std::move(region), entry, op->context);
   Value& value = *operand.value;
+  if (op->kind()->has_scratch && !op->outputs.empty()) {
+    value.is_float = false;
+    value.state = State::kKnown;
+  }
   value.producer = op;
   value.output = op->outputs.size();
   state.AddWrite(operand.value);

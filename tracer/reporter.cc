@@ -142,6 +142,8 @@ Reporter::Reporter(const pb::Options& options, TraceOutput* output,
       coverage_(coverage) {}
 
 bool Reporter::CountRepeat(pb::Severity severity, uint64_t site, int64_t step) {
+  // The run is being stopped, and what else goes wrong meanwhile is noise.
+  if (severity == pb::INCIDENT && has_incident_to_raise()) return true;
   const auto found = saved_.find({severity, site});
   if (found != saved_.end()) {
     // One fault may damage many values in a step.
@@ -241,11 +243,11 @@ void Reporter::AddSlice(Case& found, Draft* draft) {
   }
   found.encoding.save_tensors = why_no_tensors == nullptr;
   // The origin's own tensors are saved even where other ops compute them.
-  request.budget = IsLost(origin.inputs.empty() ? c10::kCPU
-                                                : origin.inputs[0].device)
-                       ? 0
-                       : std::max<int64_t>(slice_bytes_ - own_bytes,
-                                           slice_bytes_given_ ? 0 : slice_bytes_);
+  request.budget = slice_bytes_given_ ? slice_bytes_ - own_bytes : slice_bytes_;
+  const bool lost = std::any_of(
+      origin.inputs.begin(), origin.inputs.end(),
+      [](const Operand& input) { return IsLost(input.device); });
+  if (lost || found.kind == pb::KIND_UNSPECIFIED) request.budget = -1;
   pb::Slice& slice = *draft->finding.mutable_slice() =
       EncodeSlice(ChooseSlice(request), origin, found.encoding, &draft->blobs);
   for (pb::Op& op : *slice.mutable_ops()) AddText(op.mutable_site());

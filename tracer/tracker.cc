@@ -138,7 +138,10 @@ void Tracker::JudgeOutput(const std::shared_ptr<Op>& op, size_t output) {
   const Operand& operand = op->outputs[output];
   Value& value = *operand.value;
   const OpKind& kind = *op->kind();
-  const Taint inputs = TaintOfInputs(*op, op->PositionOf(operand));
+  Taint inputs = TaintOfInputs(*op, op->PositionOf(operand));
+  if (kind.attends && value.census.pos_inf + value.census.neg_inf > 0) {
+    inputs.chains[kNegInf] = nullptr;
+  }
   const Hop hop{op->context, value.census, !value.is_float, op->promoted};
   Taint taint;
   if (value.is_float) {

@@ -25,7 +25,11 @@ _state = _State()
 def _hooks() -> TrainingHooks:
     tracer = _native.tracer()
     _bystanders.install(tracer)
-    return TrainingHooks(tracer)
+    hooks = TrainingHooks(tracer)
+    # Under `nanhound run`, torch has only just been imported.
+    if "runner_pid" not in (_state.options or {}):
+        hooks.adopt_existing()
+    return hooks
 
 
 def options() -> dict[str, Any] | None:

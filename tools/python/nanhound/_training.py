@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -63,6 +64,17 @@ class TrainingHooks:
         self._counter = StepCounter(self._end_step)
         self._optimizer_steps: dict[int, int] = {}
         self._names.forget_models()
+
+    def adopt_existing(self) -> None:
+        """For hooks that went in after the program had built its models."""
+        for thing in gc.get_objects():
+            if issubclass(type(thing), Optimizer):
+                self._note_optimizer(thing)
+            elif issubclass(type(thing), torch.amp.GradScaler):
+                self._hook_scaler_type(type(thing))
+            elif issubclass(type(thing), nn.Module):
+                for child in filter(lambda child: child is not None, vars(thing).get("_modules", {}).values()):
+                    self._names.note_parent(thing, child)
 
     def end(self) -> None:
         self._active = False
@@ -154,6 +166,10 @@ class TrainingHooks:
         finally:
             self._tracer.set_activity(outer)
 
+    def _note_optimizer(self, optimizer: Optimizer) -> None:
+        if type(optimizer).__hash__ is not None:
+            self._optimizers.add(optimizer)
+
     def _enter_step(self, optimizer: Any) -> None:
         if self._steps == 0:
             self._counter.expect({_identity(known) for known in self._optimizers})
@@ -163,8 +179,7 @@ class TrainingHooks:
         @wrap(Optimizer, "__init__")
         def construct(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
-            if type(optimizer).__hash__ is not None:
-                self._optimizers.add(optimizer)
+            self._note_optimizer(optimizer)
 
         @uncompiled
         def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

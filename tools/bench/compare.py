@@ -1,0 +1,86 @@
+"""Measure nanhound against a bare run and today's checkers, all in one go.
+
+python compare.py gpu       # step time and memory of train_step.py's workloads
+python compare.py cpu       # ResNet-18, batch 32
+python compare.py startup   # time added to `import torch`
+python compare.py soak      # memory and step time over 100,000 steps
+"""
+
+import argparse
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+HERE = Path(__file__).parent
+WORKLOADS = ["gpt2", "llama_1b", "resnet50", "mask_rcnn", "tiny_gpt"]
+PEERS = ["anomaly", "hf", "dispatch_mode"]
+NANHOUND = shutil.which("nanhound", path=Path(sys.executable).parent) or "nanhound"
+
+
+def execute(arguments: list[Any], traced: bool, flags: list[str]) -> list[dict[str, Any]]:
+    """Runs Python and returns its JSON lines."""
+    with tempfile.TemporaryDirectory() as folder:
+        prefix = [NANHOUND, "run", "-o", folder, *flags, "--"] if traced else []
+        output = subprocess.run([*prefix, sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True)
+    return [json.loads(line) for line in output.stdout.splitlines() if line.startswith("{")]
+
+
+def compare_steps(script: list[Any], peers: list[str], options: argparse.Namespace) -> None:
+    rows: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
+    # Bare and traced runs alternate, so that a drift of the machine meets both.
+    for tool in ["bare", "nanhound"] * options.repeats + peers:
+        peer = ["--peer", tool] if tool in peers else []
+        for row in execute([*script, *peer], tool == "nanhound", options.flags):
+            rows[row["workload"]][tool].append(row)
+    print("workload", "bare ms", "nanhound", *peers, "extra GiB at peak", sep=" | ")
+    for workload, tools in rows.items():
+        step = {tool: statistics.median(row["step_ms"] for row in runs) for tool, runs in tools.items()}
+        ratios = [f"{step[tool] / step['bare']:.2f}" for tool in ("nanhound", *peers)]
+        extra = tools["nanhound"][0]["peak_gib"] - tools["bare"][0]["peak_gib"]
+        print(workload, f"{step['bare']:.1f}", *ratios, f"{extra:.2f}", sep=" | ", flush=True)
+
+
+def compare_startup(options: argparse.Namespace) -> None:
+    seconds: dict[bool, list[float]] = {False: [], True: []}
+    for traced in [False, True] * 3 * options.repeats:
+        start = time.perf_counter()
+        execute(["-c", "import torch; torch.ones(1)"], traced, options.flags)
+        seconds[traced].append(time.perf_counter() - start)
+    bare, traced_time = statistics.median(seconds[False]), statistics.median(seconds[True])
+    print(f"start-up: bare {bare:.2f} s, nanhound adds {traced_time - bare:.2f} s")
+
+
+def compare_soak(options: argparse.Namespace) -> None:
+    bare, traced = (execute([HERE / "host_step.py", "soak"], traced, options.flags) for traced in (False, True))
+    print("steps | bare us | nanhound us | bare MiB | nanhound MiB")
+    for a, b in zip(bare, traced, strict=True):
+        print(a["steps"], a["step_us"], b["step_us"], a["resident_mib"], b["resident_mib"], sep=" | ")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="+", choices=["gpu", "cpu", "startup", "soak"])
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
+    parser.add_argument("--flags", type=str.split, default=[], help="for `nanhound run`, such as --flags='--scan every'")
+    options = parser.parse_args()
+    if "gpu" in options.parts:
+        compare_steps([HERE / "train_step.py", *options.workloads], options.peers, options)
+    if "cpu" in options.parts:
+        compare_steps([HERE / "host_step.py", "resnet18"], [], options)
+    if "startup" in options.parts:
+        compare_startup(options)
+    if "soak" in options.parts:
+        compare_soak(options)
+
+
+if __name__ == "__main__":
+    main()
