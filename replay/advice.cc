@@ -78,19 +78,7 @@ absl::string_view ShortName(absl::string_view op) {
   return name;
 }
 
-// "At norm.py:12 in blocks.0.norm (called from train.py:30)".
-std::string Where(const pb::Site& site) {
-  const std::string frame = Place(site.frame());
-  const std::string source = Place(site.source());
-  std::string where = frame.empty() ? source : frame;
-  where = where.empty() ? "In the program" : absl::StrCat("At ", where);
-  if (!site.module().empty())
-    absl::StrAppend(&where, " in ", Printable(site.module()));
-  if (!frame.empty() && !source.empty() && frame != source) {
-    absl::StrAppend(&where, " (called from ", source, ")");
-  }
-  return where;
-}
+std::string Where(const pb::Site& site) { return "At " + FullPlace(site); }
 
 std::string Listed(std::vector<std::string> words) {
   std::string last = std::move(words.back());

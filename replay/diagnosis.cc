@@ -211,8 +211,9 @@ std::vector<std::string> NotesOn(const pb::Slice& slice,
   for (const std::string& op : ops) {
     notes.push_back(absl::StrCat(op, " has no fp32 kernel, and ran as it is."));
   }
+  std::set<std::string> errors;
   for (const RunResult& run : runs) {
-    if (!run.failure) continue;
+    if (!run.failure || !errors.insert(run.failure->message).second) continue;
     notes.push_back(absl::StrCat("The ", run.name, " run ends at op ",
                                  run.failure->op, ": ", run.failure->message));
   }

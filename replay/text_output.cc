@@ -21,6 +21,7 @@ namespace {
 
 constexpr size_t kLabelWidth = 11;
 constexpr size_t kLineWidth = 100;
+constexpr size_t kPlaceWidth = 28;
 constexpr int kRowsAroundMark = 5;
 constexpr int kUnabridgedRows = 30;
 
@@ -90,25 +91,33 @@ Row RunCells(const RunResult& run, size_t op, bool is_reference) {
   if (op >= run.ops.size())
     return {"", "", "", op == run.ops.size() ? "raises" : ""};
   const Stats& stats = run.ops[op];
-  if (!absl::StrContains(stats.dtype, "float") &&
-      !absl::StrContains(stats.dtype, "complex")) {
-    return {is_reference ? "" : stats.dtype, "", "", ""};
+  const bool is_float = absl::StrContains(stats.dtype, "float") ||
+                        absl::StrContains(stats.dtype, "complex");
+  if (!is_float || (stats.max_abs == 0 && stats.non_finite() > 0)) {
+    return {stats.dtype, "", "", Faults(stats)};
   }
-  return {is_reference ? "" : stats.dtype, Number(stats.max_abs, 5),
+  return {stats.dtype, Number(stats.max_abs, 5),
           is_reference ? "" : Number(stats.relative_error, 2), Faults(stats)};
+}
+
+// A library's line says less than the module that it is in.
+std::string ShortPlace(const pb::Site& site) {
+  const bool by_module = !site.frame().user() && !site.module().empty();
+  std::string place =
+      by_module ? Printable(site.module()) : Place(site.source());
+  if (place.size() <= kPlaceWidth) return place;
+  return "..." + ValidUtf8(place.substr(place.size() - kPlaceWidth + 3));
+}
+
+std::string OpInFull(const pb::Site& site) {
+  return absl::StrCat(Printable(site.op()), " at ", FullPlace(site));
 }
 
 Row OpRow(const pb::Slice& slice, const Diagnosis& diagnosis, int op) {
   const pb::Site& site = slice.ops(op).site();
   std::string name = Printable(absl::StripPrefix(site.op(), "aten::"));
   if (site.phase() == pb::BACKWARD) name += " (backward)";
-  const std::string place =
-      Place(site.frame().file().empty() ? site.source() : site.frame());
-  Row row = {op == OriginIndex(slice)
-                 ? (op == diagnosis.divergence ? "origin, diverges" : "origin")
-             : op == diagnosis.divergence ? "diverges"
-                                          : "",
-             absl::StrCat(op), name, Printable(site.module()), place};
+  Row row = {absl::StrCat(op), name, ShortPlace(site)};
   for (size_t run = 0; run < diagnosis.runs.size(); ++run) {
     const Row cells = RunCells(diagnosis.runs[run], op, run == kReferenceRun);
     row.push_back("|");
@@ -116,11 +125,15 @@ Row OpRow(const pb::Slice& slice, const Diagnosis& diagnosis, int op) {
     row.insert(row.end(), cells.begin() + (run == kRecordedRun ? 0 : 1),
                cells.end());
   }
+  std::vector<std::string> marks;
+  if (op == OriginIndex(slice)) marks.emplace_back("origin");
+  if (op == diagnosis.divergence) marks.emplace_back("diverges");
+  if (!marks.empty()) row.push_back("<- " + absl::StrJoin(marks, ", "));
   return row;
 }
 
 std::string OpTable(const pb::Slice& slice, const Diagnosis& diagnosis) {
-  std::vector<Row> rows = {{"", "#", "op", "", "where"}};
+  std::vector<Row> rows = {{"#", "op", "where"}};
   for (size_t run = 0; run < diagnosis.runs.size(); ++run) {
     const std::string& name = diagnosis.runs[run].name;
     rows[0].push_back("|");
@@ -150,11 +163,7 @@ std::string OpTable(const pb::Slice& slice, const Diagnosis& diagnosis) {
 }
 
 std::string OriginText(const pb::Slice& slice, const OriginCheck& check) {
-  const pb::Site& site = OriginOf(slice).site();
-  std::string text =
-      Entry("origin",
-            absl::StrCat(OpAtPlace(site), site.module().empty() ? "" : " in ",
-                         Printable(site.module())));
+  std::string text = Entry("origin", OpInFull(OriginOf(slice).site()));
   if (!check.skipped.empty()) {
     return text + Entry("", absl::StrCat(
                                 "It was not run alone: ", check.skipped, "."));
@@ -220,10 +229,7 @@ std::string BisectionText(const Bisection& bisection,
   text += Entry("reason", bisection.reason);
   absl::string_view label = bisection.verified ? "sites" : "guess";
   for (const pb::Site& site : bisection.fix.fp32_sites()) {
-    text +=
-        Entry(std::exchange(label, ""),
-              absl::StrCat(OpAtPlace(site), site.module().empty() ? "" : " in ",
-                           Printable(site.module())));
+    text += Entry(std::exchange(label, ""), OpInFull(site));
   }
   label = "advice";
   for (const std::string& sentence : bisection.advice) {

@@ -1,5 +1,7 @@
 #include "replay/commands.h"
 
+#include <ATen/Context.h>
+
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -136,6 +138,36 @@ TEST_F(CommandsTest, TorchvisionsOpsLoadWithoutPython) {
        Values({0, 0, 0, 1, 1}, at::kFloat).view({1, 5}), 1.0, 1, 1, 2, false});
   EXPECT_THAT(ReplayCommand(Json()).out,
               HasSubstr(R"("verdict":"mixed dtypes")"));
+}
+
+TEST_F(CommandsTest, AGpuTraceRunsOnWhateverThisMachineHas) {
+  RecordLostEpsilon(*this);
+  PretendGpu();
+  EXPECT_THAT(ReplayCommand(Json()).out,
+              AllOf(HasSubstr(R"("reproduced":true,"fp32_cures":true)"),
+                    HasSubstr(at::hasCUDA() ? R"("device_differs":false)"
+                                            : R"("device_differs":true)")));
+}
+
+class GpuCommandsTest : public CommandsTest {
+ protected:
+  void SetUp() override {
+    if (!at::hasCUDA()) GTEST_SKIP() << "there is no GPU";
+  }
+};
+
+TEST_F(GpuCommandsTest, AnOverflowIsBisected) {
+  RecordOverflow(*this);
+  PretendGpu();
+  EXPECT_THAT(BisectCommand(Text()).out, HasSubstr("running 2 sites"));
+}
+
+TEST_F(GpuCommandsTest, ABadIndexLeavesTheDeviceAlive) {
+  Origin(pb::KIND_OP_ERROR, "aten::embedding",
+         {Half({1, 2}).view({2, 1}), Values({5}, at::kLong)});
+  PretendGpu();
+  EXPECT_THAT(ReplayCommand(Text()).out, HasSubstr("came in with the data"));
+  EXPECT_EQ(Half({1, 2}).cuda().sum().item().toDouble(), 3);
 }
 
 }  // namespace
