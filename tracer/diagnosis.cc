@@ -175,9 +175,10 @@ void DiagnoseOutput(const Birth& birth, const Op& op, Diagnosis* diagnosis) {
         !IsFinite(Workable(*wide).to(output.dtype)) ||
         (!birth.constant && !op.kind()->has_poles && element.inputs_finite());
     if (birth.infinite || too_large) diagnosis->kind = pb::KIND_OVERFLOW;
-  } else if (birth.infinite && op.kind()->info.stem() == "pow" &&
-             !HasZeroOperand(element)) {
-    diagnosis->kind = pb::KIND_OVERFLOW;  // Beyond even fp64.
+  } else if (birth.infinite && op.kind()->outgrows_fp64) {
+    diagnosis->kind = HasZeroOperand(element) ? pb::KIND_INF : pb::KIND_OVERFLOW;
+  } else if (birth.infinite && output.dtype != at::kDouble) {
+    diagnosis->kind = pb::KIND_INF;
   }
   diagnosis->fails_when_wide =
       !std::isfinite(truth) && diagnosis->kind != pb::KIND_OVERFLOW;

@@ -34,6 +34,9 @@ constexpr char kPoles[] =
     "erfinv special_ndtri _linalg_slogdet linalg_solve_triangular "
     "linalg_inv_ex _linalg_solve_ex _ctc_loss _fused_adam _fused_adamw "
     "_fused_adagrad";
+constexpr char kGrowsFast[] =
+    "exp exp2 expm1 sinh cosh pow ldexp prod cumprod i0 special_i1 "
+    "special_erfcx linalg_matrix_exp _linalg_det linalg_vector_norm";
 constexpr char kRepeatable[] =
     "mm addmm bmm convolution native_batch_norm cudnn_batch_norm "
     "native_group_norm native_layer_norm";
@@ -62,10 +65,13 @@ OpKind::OpKind(const c10::OperatorHandle& op)
       moves_data(copies || IsOneOf(info.stem(), kRearranges)),
       discards(IsOneOf(info.stem(), kDiscards)),
       takes_masks(IsOneOf(info.stem(), kTakesMasks)),
-      keeps_sign(moves_data || IsOneOf(info.stem(), kAdds)),
+      adds(moves_data || IsOneOf(info.stem(), kAdds)),
+      outgrows_fp64(IsOneOf(info.stem(), kGrowsFast)),
       has_poles(!info.is_aten() || IsOneOf(info.stem(), kPoles)),
-      attends(absl::StrContains(info.stem(), "_attention")),
-      has_scratch(attends && (info.Find("dropout_p") || info.Find("dropout")) &&
+      mask(info.Find("attn_bias") ? info.Find("attn_bias")
+                                  : info.Find("attn_mask")),
+      has_scratch(absl::StrContains(info.stem(), "_attention") &&
+                  info.Find("dropout_p") &&
                   !absl::StrContains(info.stem(), "backward")),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || IsOneOf(info.stem(), kRepeatable))),

@@ -24,11 +24,12 @@ struct OpKind {
   bool moves_data;    // It only rearranges elements.
   bool discards;      // What it drops does not affect its result.
   bool takes_masks;   // It treats -inf as it would any huge negative number.
-  bool keeps_sign;    // It never turns an infinity into the other one.
+  bool adds;  // See OpFacts.
+  bool outgrows_fp64;  // It can overflow fp64 on inputs that fit fp32.
   bool has_poles;     // It can be infinite without overflowing.
-  // Fused attention. It never passes a mask's -inf on, and all but the first
-  // result of its forward pass are scratch, which kernels pad with infinities.
-  bool attends;
+  // Fused attention's mask argument, whose infinities it never passes on.
+  std::optional<size_t> mask;
+  // All results but the first are scratch, which kernels pad with infinities.
   bool has_scratch;
   bool repeatable;    // Run again, it gives the same bits.
   bool unscales;      // GradScaler's check of the gradients.

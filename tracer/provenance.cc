@@ -99,12 +99,15 @@ Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
   for (const Class of : {kPosInf, kNegInf}) {
     if (!Holds(hop.census, of)) continue;
     const Class other = of == kPosInf ? kNegInf : kPosInf;
-    const Chain flipped = op.keeps_sign ? nullptr : inputs.chains[other];
+    Chain flipped = inputs.chains[other];
+    if (op.adds && (!IsReal(flipped) || flipped->birth->habitual)) {
+      flipped = nullptr;
+    }
     const Chain& same = inputs.chains[of];
     if (same) {
       taint.chains[of] = Extend(same, hop);
     } else if (Holds(op.constants, of) ||
-               (!op.keeps_sign && Holds(op.constants, other))) {
+               (!op.adds && Holds(op.constants, other))) {
       taint.chains[of] = bear(Strength::kConstant, of, nullptr);
     } else if (!flipped) {
       taint.chains[of] = bear(Strength::kReal, of, nullptr);

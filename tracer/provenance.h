@@ -99,7 +99,9 @@ Chain Extend(const Chain& chain, const Hop& hop);
 
 struct OpFacts {
   Census constants;         // Its non-finite scalar arguments.
-  bool keeps_sign = false;  // It never turns an infinity into the other one.
+  // It is how masks are applied, so a mask does not account for the opposite
+  // infinity in its output.
+  bool adds = false;
 };
 
 // Makes a birth at the op; `from` is the constant that it was made from, if any.

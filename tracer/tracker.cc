@@ -42,9 +42,10 @@ bool EndsHarmlessly(const Op& op, const Operand& input, const Link& link) {
 
 }  // namespace
 
-Taint TaintOfInputs(const Op& op, int position) {
+Taint TaintOfInputs(const Op& op, int position, std::optional<size_t> except) {
   Taint taint;
   for (const Operand& input : op.inputs) {
+    if (input.slot == except) continue;
     if (input.value && input.value->chains() && op.Joins(input, position)) {
       taint.Merge(*input.value->chains());
     }
@@ -138,18 +139,17 @@ void Tracker::JudgeOutput(const std::shared_ptr<Op>& op, size_t output) {
   const Operand& operand = op->outputs[output];
   Value& value = *operand.value;
   const OpKind& kind = *op->kind();
-  Taint inputs = TaintOfInputs(*op, op->PositionOf(operand));
-  if (kind.attends && value.census.pos_inf + value.census.neg_inf > 0) {
-    inputs.chains[kNegInf] = nullptr;
-  }
+  const bool infinite = value.census.pos_inf + value.census.neg_inf > 0;
+  const Taint inputs = TaintOfInputs(*op, op->PositionOf(operand),
+                                     infinite ? kind.mask : std::nullopt);
   const Hop hop{op->context, value.census, !value.is_float, op->promoted};
   Taint taint;
   if (value.is_float) {
     taint = Propagate(
-        inputs, {op->constants, kind.keeps_sign}, hop,
-        [&](Strength strength, bool infinite, const Chain& from) {
+        inputs, {op->constants, kind.adds}, hop,
+        [&](Strength strength, bool born_infinite, const Chain& from) {
           Birth birth{.strength = strength,
-                      .infinite = infinite,
+                      .infinite = born_infinite,
                       .scaled = op->scales_loss ||
                                 (scaler_in_use_ && value.gradient),
                       .context = op->context,

@@ -10,8 +10,10 @@
 
 namespace nanhound {
 
-// The merged taint of what the op's outputs at `position` are computed from.
-Taint TaintOfInputs(const Op& op, int position = -1);
+// The merged taint of what the op's outputs at `position` are computed from,
+// `except` for one argument.
+Taint TaintOfInputs(const Op& op, int position = -1,
+                    std::optional<size_t> except = std::nullopt);
 
 // Applies provenance to settled ops: gives each value its taint, and notes
 // births and the places where they vanish. Guarded by the Tracer's lock.

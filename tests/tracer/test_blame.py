@@ -93,6 +93,15 @@ def test_blames_the_op_that_turns_a_flipped_constant_into_nan(trace, device):
     assert gist(only(result))[1:3] == ("nan", "aten::mul")
 
 
+def test_an_infinity_that_changes_sign_is_no_new_birth(trace, device):
+    weight = leaf(0.0, device=device)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with trace() as result:
+        descend(weight.sqrt().sum(), optimizer)
+    assert weight.item() == -INF
+    assert gist(only(result))[1:4] == ("inf", "aten::div", "backward")
+
+
 def test_a_new_fault_outranks_missing_labels_that_were_always_there(trace, device):
     model = nn.Linear(4, 2).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)

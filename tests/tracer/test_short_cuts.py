@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import torchvision
 import transformers
 from nanhound import _native
-from support import ROOT, descend, gist, only
+from support import ROOT, descend, gist, marks_origin, only
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
@@ -80,7 +80,7 @@ def exercise(device, dtype):
     results.append(F.conv_transpose2d(image, new(4, 4, 1, 1), padding=2))
     for result in results:
         if result.requires_grad and result.dtype.itemsize > 1:
-            result.backward(torch.ones_like(result))
+            result.backward(torch.ones_like(result), retain_graph=True)
     one = torch.ones(1, device=device)
     torch._amp_foreach_non_finite_check_and_unscale_([a.detach().float()], one * 0, one * 0.5)
 
@@ -219,7 +219,7 @@ def test_a_fault_at_a_random_op_is_found_the_same_either_way(trace, device, buil
                 loss = loss_of()
             descend(loss, optimizer)
         stories.append(story(result))
-        assert all(finding.source.text.endswith("# origin") for finding in result.findings)
+        assert all(map(marks_origin, result.findings)), result.findings[0].report()
     assert stories[0] == stories[1]
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         assert only(result).severity == "incident"

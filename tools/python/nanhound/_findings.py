@@ -96,9 +96,9 @@ class Run:
     raw: dict[str, Any] = field(repr=False, compare=False)
 
 
-def load(path: str | os.PathLike[str] = "nanhound-out") -> Run:
-    """Reads a trace file, or the latest run in a folder. Incidents come first, earliest first."""
-    raw = json.loads(_ask("show", "--json", os.path.abspath(path)))
+def load(path: str | os.PathLike[str] = "nanhound-out", *more: str | os.PathLike[str]) -> Run:
+    """Reads a trace file, or the latest run in a folder; several merge. Incidents come first, earliest first."""
+    raw = json.loads(_ask("show", "--json", *map(os.path.abspath, (path, *more))))
     # The files, not the folder, which would stand for a later run once there is one.
     traces = tuple(trace["path"] for trace in raw["traces"])
     gaps = tuple(Gap(gap["what"], gap["count"], gap["remedy"]) for gap in raw["coverage"]["unchecked"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import linecache
 import os
 import sys
@@ -26,7 +27,8 @@ def library_folders() -> list[str]:
     return [os.path.join(folder, "") for folder in folders]
 
 
-def packages() -> dict[str, str]:
+@functools.lru_cache(maxsize=1)
+def _packages(_module_count: int) -> dict[str, str]:
     found = {}
     for name, module in list(sys.modules.items()):
         if "." in name or name.startswith("_") or name in sys.stdlib_module_names:
@@ -39,7 +41,7 @@ def packages() -> dict[str, str]:
 
 
 def environment() -> dict[str, Any]:
-    result: dict[str, Any] = {"packages": packages(), "versions": {"Python": sys.version.split()[0]}}
+    result: dict[str, Any] = {"packages": _packages(len(sys.modules)), "versions": {"Python": sys.version.split()[0]}}
     if torch := sys.modules.get("torch"):
         settings = {f"autocast_dtype_{device}": torch.get_autocast_dtype(device) for device in ("cpu", "cuda")}
         result["settings"] = {name: str(dtype).removeprefix("torch.") for name, dtype in settings.items()}

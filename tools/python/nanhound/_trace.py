@@ -102,9 +102,12 @@ def trace(
 
 
 def _read(result: Trace, folder: str, run_id: str) -> None:
-    for path in glob.glob(os.path.join(glob.escape(folder), f"{run_id}-*-{os.getpid()}.trace")):
-        result.path = Path(path)
-        try:
-            result.run = load(path)
-        except TraceError as problem:
-            warnings.warn(f"nanhound could not read its trace: {problem}", stacklevel=4)
+    # Each inner block has split the trace, and they all have the run's id.
+    paths = glob.glob(os.path.join(glob.escape(folder), f"{run_id}-*.trace"))
+    if not paths:
+        return
+    result.path = Path(min(paths, key=len))
+    try:
+        result.run = load(*paths)
+    except TraceError as problem:
+        warnings.warn(f"nanhound could not read its trace: {problem}", stacklevel=4)

@@ -1,0 +1,147 @@
+"""Runs PyTorch's own OpInfo samples, forward and backward, in fp32 and fp16, with and without nanhound.
+
+Traced results must equal untraced ones bit for bit, and each op that the samples run, saved and replayed alone,
+must give the recorded bits. It needs the build of `make test`.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from nanhound import _session
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves
+
+CHECKER = os.environ.get("NANHOUND_CHECK_ORIGINS", Path(__file__).parent.parent / "build/main/test-bin/check_origins")
+LEAST_ROUND_TRIP_SHARE = 0.98
+
+
+@dataclass
+class Tally:
+    samples: int = 0
+    unsteady: int = 0  # Samples whose untraced results differ from run to run.
+    calls: int = 0
+    changed: set = field(default_factory=set)
+    problems: dict = field(default_factory=lambda: collections.defaultdict(set))  # Empty for an op that round-trips.
+
+    def add(self, other):
+        self.samples += other.samples
+        self.unsteady += other.unsteady
+        self.calls += other.calls
+        self.changed |= other.changed
+        for op, problems in other.problems.items():
+            self.problems[op] |= problems
+
+
+def bits(value):
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    dense = (value if value.layout == torch.strided else value.to_dense()).detach().resolve_conj().resolve_neg()
+    flat = torch.empty(dense.shape, dtype=dense.dtype).copy_(dense).view(-1)
+    return value.dtype, value.shape, flat.view(torch.uint8).numpy().tobytes()
+
+
+def execute(op, sample):
+    torch.manual_seed(1)
+    try:
+        outputs = tree_leaves(op(sample.input, *sample.args, **sample.kwargs))
+        inputs = tree_leaves([sample.input, sample.args, sample.kwargs])
+        ends, starts = ([x for x in xs if isinstance(x, torch.Tensor) and x.requires_grad] for xs in (outputs, inputs))
+        if ends and starts:
+            outputs += torch.autograd.grad(ends, starts, [torch.ones_like(end) for end in ends], allow_unused=True)
+    except Exception as error:
+        return [type(error)]
+    return outputs
+
+
+def results(op, device, dtype, options=None):
+    torch.manual_seed(0)
+    differentiable = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
+    samples = list(op.sample_inputs(device, dtype, requires_grad=differentiable))
+    if options:
+        _session.start(options)
+    outputs = [execute(op, sample) for sample in samples]
+    _session.stop()
+    return [list(map(bits, output)) for output in outputs]
+
+
+class Checker:
+    process = None
+
+    @classmethod
+    def check(cls, path):
+        if cls.process is None or cls.process.poll() is not None:
+            cls.process = subprocess.Popen([CHECKER], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        print(path, file=cls.process.stdin, flush=True)
+        while (line := cls.process.stdout.readline()) != "\n":
+            op, _, problem = line.partition("\t")
+            if not line.endswith("\n"):
+                cls.process.wait()
+                yield op, "replay crashed"
+                return
+            yield op, problem.strip()
+
+
+def sweep_one(job):
+    index, device = job
+    op, tally = op_db[index], Tally()
+    # Their results are whatever the memory held.
+    if "empty" in op.name or op.name.startswith("resize"):
+        return tally
+    for dtype in {torch.float32, torch.float16} & op.supported_dtypes(device):
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            before = results(op, device, dtype)
+            traced = results(op, device, dtype, {"output_dir": folder, "keep_going": True, "save_every_op": True})
+            for number, (expected, found) in enumerate(zip(before, traced, strict=True)):
+                tally.samples += 1
+                if expected == found:
+                    continue
+                if any(results(op, device, dtype)[number] != expected for _ in range(5)):
+                    tally.unsteady += 1
+                else:
+                    tally.changed.add(f"{op.full_name} {dtype}")
+            for path in Path(folder).iterdir():
+                for name, problem in Checker.check(path):
+                    tally.calls += 1
+                    tally.problems[name] |= {problem.rpartition(": ")[2][:100]} - {""}
+    tally.problems = dict(tally.problems)
+    return tally
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="only OpInfos whose name holds one of these")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--sample", type=int, help="only this many OpInfos, chosen with a fixed seed")
+    parser.add_argument("-j", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    chosen = [i for i, op in enumerate(op_db) if not options.words or any(word in op.name for word in options.words)]
+    chosen = random.Random(0).sample(chosen, options.sample or len(chosen))
+    os.environ["OMP_NUM_THREADS"] = "1"
+    total = Tally()
+    with multiprocessing.get_context("spawn").Pool(options.j) as pool:
+        for tally in pool.imap_unordered(sweep_one, [(index, options.device) for index in chosen]):
+            total.add(tally)
+    failing = {op: problems for op, problems in sorted(total.problems.items()) if problems}
+    for op, problems in failing.items():
+        print(f"does not round-trip: {op}: {'; '.join(sorted(problems)[:3])}")
+    for name in sorted(total.changed):
+        print(f"changed by tracing: {name}")
+    share = 1 - len(failing) / len(total.problems)
+    print(f"{len(chosen)} OpInfos, {total.samples} samples: {len(total.changed)} changed, {total.unsteady} unsteady")
+    print(f"{total.calls} calls of {len(total.problems)} ops: {share:.1%} of the ops always round-trip")
+    return 1 if total.changed or share < LEAST_ROUND_TRIP_SHARE else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,118 @@
+"""Code that writes tensors outside the dispatcher."""
+
+import pytest
+from support import gaps, marks_origin, only, run_script
+
+COMPILED = """
+import sys
+
+import torch
+from torch import nn
+
+device, mode, fault = sys.argv[1:]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * x.mean()
+        x = torch.cond(x.sum() > 0, lambda x: x * 2, lambda x: x * 3, (x,)) if mode == "default" else x
+        return self.layer(x).square() + x.abs().log()  # origin
+
+
+torch.manual_seed(0)
+block = Block().to(device)
+model = torch.compile(block, fullgraph=True, mode=mode)
+optimizer = torch.optim.SGD(block.parameters(), lr=1e-3)
+torch._dynamo.config.error_on_recompile = mode == "default"
+for step in range(6):
+    x = torch.randn(4, 8, device=device) * (not (fault == "yes" and step == 4))
+    loss = model(x).mean()  # call
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    print(loss.item())
+"""
+
+
+def test_compiled_code_compiles_whole_and_is_listed_as_unchecked(tmp_path, device):
+    process, run = run_script(tmp_path, COMPILED, device, "default", "no")
+    assert (process.returncode, run.findings) == (0, ()), process.stderr
+    assert "torch.compile" in gaps(run)
+
+
+def test_a_fault_in_compiled_code_is_placed_at_its_call_and_eager_names_the_op(tmp_path, device):
+    process, run = run_script(tmp_path, COMPILED, device, "default", "yes")
+    assert (process.returncode, only(run).step, only(run).raw["outside_dispatcher"]) == (3, 4, True), process.stderr
+    assert only(run).source.text.endswith("# call")
+    assert only(run).op.startswith("triton_") if device == "cuda" else only(run).op == ""
+    _, run = run_script(tmp_path, COMPILED, device, "default", "yes", flags=["--eager"])
+    assert (only(run).op, marks_origin(only(run))) == ("aten::log", True)
+
+
+def test_cuda_graph_trees_keep_working(tmp_path, gpu):
+    source = COMPILED.replace("        self.mean = 0.9 * self.mean + 0.1 * x.mean()\n", "")
+    process, run = run_script(tmp_path, source, gpu, "reduce-overhead", "no")
+    assert (process.returncode, run.findings) == (0, ()), process.stderr
+    assert "CUDA graphs" in gaps(run)
+    assert "fault in nanhound" not in gaps(run)
+
+
+def test_flex_attention_keeps_working(tmp_path, device):
+    source = """
+        import sys
+        import torch
+        from torch.nn.attention.flex_attention import flex_attention
+        q = torch.randn(1, 2, 128, 16, device=sys.argv[1])
+        attend = torch.compile(flex_attention, fullgraph=True) if q.is_cuda else flex_attention
+        causal = attend(q, q, q, lambda score, b, h, i, j: torch.where(i >= j, score, -float("inf")))
+        expected = torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
+        torch.testing.assert_close(causal, expected, atol=1e-2, rtol=1e-2)
+        """
+    process, run = run_script(tmp_path, source, device)
+    assert (process.returncode, run.findings) == (0, ()), process.stderr
+
+
+@pytest.mark.parametrize(
+    ("output", "value", "op"),
+    [("empty_like", 0, "reciprocal"), ("zeros_like", 0, "reciprocal"), ("empty_like", -1, "aten::sqrt")],
+)
+def test_names_a_triton_kernel_unless_it_only_passed_the_value_on(tmp_path, gpu, output, value, op):
+    source = f"""
+        import torch
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def reciprocal(source, target):
+            at = tl.arange(0, 16)
+            tl.store(target + at, 1 / tl.load(source + at))
+
+        x = torch.full((16,), {value}.0, device="cuda").sqrt()  # aten::sqrt
+        y = torch.{output}(x)
+        reciprocal[(1,)](x, y)  # reciprocal
+        (y * torch.ones(1, device="cuda", requires_grad=True)).sum().backward()
+        """
+    _, run = run_script(tmp_path, source)
+    assert (only(run).op, only(run).source.text.split("# ")[-1]) == (op, op)
+
+
+def test_an_extension_that_writes_through_a_pointer_is_not_blamed_on_the_next_op(tmp_path):
+    source = """
+        import ctypes
+        import torch
+
+        def extension(x):
+            y = torch.empty_like(x)
+            ctypes.memset(y.data_ptr(), 0xFF, y.nbytes)
+            return y
+
+        y = extension(torch.ones(4))
+        (y * torch.ones(1, requires_grad=True)).sum().backward()
+        """
+    _, run = run_script(tmp_path, source)
+    assert (only(run).kind, only(run).source.function) == ("bad_input", "extension")

@@ -1,0 +1,114 @@
+"""`nanhound run` on whole programs: start-up, exit, and child processes."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nanhound
+import pytest
+import torch
+from support import ROOT, command, gaps, marks_origin, only, run_script
+
+OVERFLOW = """
+import torch
+def overflow():
+    x = torch.full((4,), 300.0).half().requires_grad_()
+    (x * x).sum().backward()  # origin
+"""
+
+
+def test_an_incident_runs_the_programs_clean_up_and_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("print('customised')")
+    source = OVERFLOW + "try:\n    overflow()\n    print('went on')\nfinally:\n    print('cleaned up')"
+    process, run = run_script(tmp_path, source, env={**os.environ, "PYTHONPATH": str(tmp_path)})
+    assert (process.returncode, process.stdout.split("\n")[-3:]) == (3, ["customised", "cleaned up", ""])
+    assert marks_origin(only(run))
+
+
+def test_a_program_that_dies_before_importing_torch(tmp_path):
+    process, run = run_script(tmp_path, "import numpy\nimport no_such_module  # origin\n")
+    assert (process.returncode, only(run).kind, marks_origin(only(run))) == (1, "program_error", True)
+    assert "numpy" in only(run).raw["environment"]["packages"]
+    assert "no numeric fault" in process.stderr
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_follows_child_processes(tmp_path, method):
+    source = f"""{OVERFLOW}
+if __name__ == "__main__":
+    torch.ones(2).sum()
+    torch.multiprocessing.get_context("{method}").Process(target=overflow).start()
+"""
+    process, run = run_script(tmp_path, source)
+    assert (process.returncode, len(run.raw["traces"]), run.finished) == (3, 2, True)
+    assert marks_origin(only(run))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_names_the_op_in_a_dataloader_worker_that_made_the_bad_input(tmp_path, method):
+    source = f"""
+        import torch
+
+        class Clips(torch.utils.data.Dataset):
+            def __len__(self):
+                return 8
+
+            def __getitem__(self, index):
+                clip = torch.full((4,), index - 5.0)
+                return clip / clip.abs().max()
+
+        if __name__ == "__main__":
+            model = torch.nn.Linear(4, 1)
+            optimizer = torch.optim.SGD(model.parameters())
+            for batch in torch.utils.data.DataLoader(Clips(), 2, num_workers=1, multiprocessing_context="{method}"):
+                model(batch).sum().backward()  # origin
+                optimizer.step()
+        """
+    process, run = run_script(tmp_path, source)
+    assert (process.returncode, only(run).kind, only(run).step) == (3, "bad_input", 2)
+    assert any("aten::div" in note and "script.py:10" in note for note in only(run).raw["notes"])
+
+
+def test_odd_paths_line_ends_and_encodings(tmp_path):
+    folder = tmp_path / "naïve folder 実験"
+    folder.mkdir()
+    source = "# coding: latin-1\n" + OVERFLOW.replace("# origin", "# café") + "overflow()\n"
+    (folder / "mön train.py").write_bytes(source.replace("\n", "\r\n").encode("latin-1"))
+    process = command("run", "-o", folder / "öut put", "--", sys.executable, folder / "mön train.py")
+    finding = only(nanhound.load(folder / "öut put"))
+    assert process.returncode == 3
+    assert (Path(finding.source.file).name, finding.source.text[-6:]) == ("mön train.py", "# café")
+
+
+def test_under_another_torch_it_says_how_to_rebuild_and_the_program_runs(tmp_path):
+    copy = tmp_path / "nanhound"
+    shutil.copytree(Path(nanhound.__file__).parent, copy)
+    facts = json.loads((copy / "build_facts.json").read_text())
+    (copy / "build_facts.json").write_text(json.dumps({**facts, "torch": "1.0.0"}))
+    program = [sys.executable, "-c", "import torch; print(torch.ones(1).item())"]
+    process = command("run", "-o", tmp_path / "out", "--", *program, executable=copy / "bin" / "nanhound")
+    assert (process.returncode, process.stdout) == (0, "1.0\n")
+    assert "built for torch 1.0.0" in process.stderr
+    assert "pip install" in process.stderr
+    assert "could not start" in gaps(nanhound.load(tmp_path / "out"))
+
+
+def test_a_killed_run_keeps_its_finding(tmp_path):
+    source = OVERFLOW + "overflow()\nimport os\nos.kill(os.getpid(), 9)"
+    _, run = run_script(tmp_path, source, flags=["--keep-going"])
+    assert not run.finished
+    assert only(run).inputs()["self"].tolist() == [300] * 4
+
+
+def test_a_libtorch_program_is_traced_unmodified_or_linked(tmp_path):
+    locations = [f"-DSITE_PACKAGES={Path(nanhound.__file__).parent.parent}", f"-DTORCH={Path(torch.__file__).parent}"]
+    subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT / "examples/cpp", "-B", tmp_path, *locations], check=True)
+    subprocess.run(["cmake", "--build", tmp_path], check=True)
+    assert command("run", "-o", tmp_path / "wrapped", "--", tmp_path / "train").returncode == 3
+    assert subprocess.run([tmp_path / "train_linked"], cwd=tmp_path, check=False).returncode == 1
+    for folder in ("wrapped", "nanhound-out"):
+        finding = only(nanhound.load(tmp_path / folder))
+        assert (finding.kind, finding.op, finding.step, marks_origin(finding)) == ("inf", "aten::log", 3, True)
