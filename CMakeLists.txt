@@ -6,6 +6,9 @@ option(NANHOUND_TESTS "Build the tests" OFF)
 option(NANHOUND_FUZZERS "Build the libFuzzer targets (needs clang)" OFF)
 set(NANHOUND_SANITIZE "" CACHE STRING "For example address,undefined or thread")
 set(NANHOUND_PARTS "proto;proto/ops;kernels;tracer;replay;tools" CACHE STRING "The folders to build")
+# Parsing LibTorch's headers is most of the work, so files are compiled in groups.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -22,7 +25,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_SLOPPINESS=pch_defines,time_macros ${CCACHE})
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CCACHE})
 endif()
 

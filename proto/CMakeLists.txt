@@ -10,6 +10,7 @@ endforeach()
 
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
+set_source_files_properties(${schema_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 add_library(nanhound_proto STATIC ${schema_sources}
   file.cc fix.cc frame.cc merge.cc record_codec.cc run.cc text.cc
   trace_folder.cc trace_reader.cc trace_writer.cc utf.cc)

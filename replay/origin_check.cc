@@ -20,7 +20,7 @@ constexpr int64_t kExamples = 5;
 // Rounding swamps elements that are this much smaller than the largest.
 constexpr double kNoiseFloor = 1e-2;
 
-using Number = ElementComparison::Number;
+using NamedNumber = ElementComparison::Number;
 // Each output of the op in one run; empty if it raised.
 using Outputs = std::vector<at::Tensor>;
 
@@ -89,14 +89,14 @@ double ElementAt(at::Tensor tensor, const std::vector<int64_t>& index) {
   return tensor.item().toDouble();
 }
 
-absl::StatusOr<std::vector<Number>> OperandsAt(
+absl::StatusOr<std::vector<NamedNumber>> OperandsAt(
     Program& program, const pb::Output& output, c10::IntArrayRef sizes,
     const std::vector<int64_t>& index) {
   const pb::Op& op = program.slice().ops(0);
   const std::vector<TensorArgument> tensors = TensorArguments(op);
   const int position = output.in_place() ? tensors[output.index()].position
                                          : static_cast<int>(output.index());
-  std::vector<Number> operands;
+  std::vector<NamedNumber> operands;
   for (const pb::Argument& argument : op.arguments()) {
     const bool listed =
         position >= 0 && position < argument.list().items_size();

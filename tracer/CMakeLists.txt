@@ -17,9 +17,6 @@ if(NANHOUND_WITH_CUDA)
   target_include_directories(nanhound_tracer SYSTEM PRIVATE ${CUPTI_INCLUDE})
 endif()
 set_target_properties(nanhound_tracer PROPERTIES OUTPUT_NAME nanhound)
-# Nearly every file parses LibTorch's tensor header, which takes most of the time.
-target_precompile_headers(nanhound_tracer PRIVATE <ATen/core/Tensor.h> <ATen/core/ivalue.h>
-  <ATen/core/function_schema.h> <proto/trace.pb.h> <absl/container/flat_hash_map.h>)
 
 add_library(nanhound_preload SHARED preload.cc)
 target_compile_definitions(nanhound_preload PRIVATE NANHOUND_TORCH_VERSION="${TORCH_VERSION}")

@@ -42,7 +42,8 @@ const char* Problem(const absl::Status& status) {
 }
 
 absl::Status FromJson(const char* json, google::protobuf::Message* message) {
-  const auto status = google::protobuf::util::JsonStringToMessage(json, message);
+  const auto status =
+      google::protobuf::util::JsonStringToMessage(json, message);
   return status.ok() ? absl::OkStatus()
                      : absl::InvalidArgumentError(status.ToString());
 }
@@ -79,7 +80,8 @@ void WithTracer(Action&& action) {
 }
 
 Role RoleOf(int damage, const char* name) {
-  return {static_cast<pb::Damage::Type>(damage), Places::Get().InternName(name)};
+  return {static_cast<pb::Damage::Type>(damage),
+          Places::Get().InternName(name)};
 }
 
 std::terminate_handler next_terminate_handler = nullptr;
@@ -231,7 +233,8 @@ NANHOUND_API void nanhound_release_memory() {
 }
 
 NANHOUND_API void nanhound_pause(int paused) {
-  WithTracer([&](Tracer& tracer) { paused ? tracer.Pause() : tracer.Resume(); });
+  WithTracer(
+      [&](Tracer& tracer) { paused ? tracer.Pause() : tracer.Resume(); });
 }
 
 NANHOUND_API void nanhound_become_worker() {

@@ -39,9 +39,9 @@ bool Quotes(absl::string_view text, absl::string_view message) {
 }
 
 const Operand* GpuInput(const Op& op) {
-  const auto found = std::find_if(
-      op.inputs.begin(), op.inputs.end(),
-      [](const Operand& input) { return !input.device.is_cpu(); });
+  const auto found =
+      std::find_if(op.inputs.begin(), op.inputs.end(),
+                   [](const Operand& input) { return !input.device.is_cpu(); });
   return found == op.inputs.end() ? nullptr : &*found;
 }
 
@@ -49,7 +49,8 @@ const Operand* GpuInput(const Op& op) {
 Chain CauseOfFailure(const Op& op, const pb::Failure& facts) {
   const Taint taint = TaintOfInputs(op);
   Chain chain = taint.chains[kInteger];
-  if (chain && chain->birth->habitual && !facts.has_bad_index()) chain = nullptr;
+  if (chain && chain->birth->habitual && !facts.has_bad_index())
+    chain = nullptr;
   if (!chain && (op.kind()->asserts == Asserts::kOnValues ||
                  SpeaksOfNan(facts.message()))) {
     chain = taint.Worst();
@@ -84,8 +85,8 @@ void Coroner::QueueGuards(Op& op, Arguments arguments) {
     if (scanner == nullptr) continue;
     auto check = scanner->CheckIndices(item, CurrentStream(indices.device()));
     if (!check.ok()) continue;
-    op.guards.push_back({indices.device(), bounds.argument, item.data, bounds.low, bounds.high,
-                         *std::move(check)});
+    op.guards.push_back({indices.device(), bounds.argument, item.data,
+                         bounds.low, bounds.high, *std::move(check)});
   }
 }
 
@@ -180,10 +181,10 @@ void Coroner::ReportLostDevice() {
   if (!culprit) return;
 
   culprit->error = std::string(verdicts_->health().message());
-  Report report =
-      will_ && will_sequence_ == culprit->sequence
-          ? *std::move(will_)
-          : PrepareFailure(culprit, FactsOf(*culprit), pb::Damage::DEVICE_ASSERT);
+  Report report = will_ && will_sequence_ == culprit->sequence
+                      ? *std::move(will_)
+                      : PrepareFailure(culprit, FactsOf(*culprit),
+                                       pb::Damage::DEVICE_ASSERT);
   for (const std::string& kernel :
        LaunchLog::Get().KernelsOf(culprit->sequence)) {
     report.draft.finding.mutable_failure()->add_kernels(kernel);
@@ -257,7 +258,8 @@ void Coroner::ReportProgramError(pb::Finding exception, int64_t step) {
   pb::Damage* damage = exception.mutable_damage();
   damage->set_type(pb::Damage::EXCEPTION);
   damage->set_step(step);
-  *damage->mutable_site() = *exception.mutable_failure()->mutable_site() = *site;
+  *damage->mutable_site() = *exception.mutable_failure()->mutable_site() =
+      *site;
 
   const Chain& chain = judge_->tracker().latest();
   const bool recent = chain && chain->hop.context.step + 1 >= step;

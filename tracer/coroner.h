@@ -28,8 +28,8 @@ class Coroner {
         reporter_(reporter) {}
 
   // Queues a look at the indices of a GPU op that may assert. If a NaN may have
-  // reached it, this waits for the open verdicts; and if the op is then bound to
-  // assert, it copies the finding to the host while the context still lives.
+  // reached it, this waits for the open verdicts; and if the op is then bound
+  // to assert, it copies the finding to the host while the context still lives.
   void BeforeOp(const std::shared_ptr<Op>& op, Arguments arguments);
   void AfterOp(Op& op);
 

@@ -19,9 +19,10 @@ void Coverage::Miss(absl::string_view what, absl::string_view remedy,
                     uint64_t count) {
   auto found = gaps_.find(std::string_view(what.data(), what.size()));
   if (found == gaps_.end()) {
-    const absl::string_view name = gaps_.size() < kMostGaps ? what : "others";
-    found = gaps_.try_emplace(std::string(name)).first;
-    found->second.set_what(ValidUtf8(name));
+    const std::string name =
+        ValidUtf8(gaps_.size() < kMostGaps ? what : "others");
+    found = gaps_.try_emplace(name).first;
+    found->second.set_what(name);
     found->second.set_remedy(ValidUtf8(remedy));
   }
   found->second.set_count(found->second.count() + count);

@@ -1,5 +1,5 @@
-// WatchLaunches() and StopWatchingLaunches(). CUPTI and the driver are loaded at
-// run time, so a missing one costs only the kernels' names.
+// WatchLaunches() and StopWatchingLaunches(). CUPTI and the driver are loaded
+// at run time, so a missing one costs only the kernels' names.
 #include "tracer/launch_log.h"
 
 #ifdef NANHOUND_WITH_CUDA
@@ -27,7 +27,7 @@ struct Cupti {
   decltype(&cuKernelGetParamInfo) kernel_parameter = nullptr;
 };
 
-Cupti& State() {
+Cupti& TheCupti() {
   static Cupti& cupti = *new Cupti;
   return cupti;
 }
@@ -37,7 +37,7 @@ Cupti& State() {
 
 // The runtime launches by a CUkernel in place of the CUfunction.
 bool ParameterSize(CUfunction function, size_t index, size_t* size) {
-  const Cupti& cupti = State();
+  const Cupti& cupti = TheCupti();
   size_t offset = 0;
   return (cupti.function_parameter != nullptr &&
           cupti.function_parameter(function, index, &offset, size) ==
@@ -93,7 +93,7 @@ void CUPTIAPI OnLaunch(void*, CUpti_CallbackDomain, CUpti_CallbackId id,
 }  // namespace
 
 absl::Status WatchLaunches() {
-  Cupti& cupti = State();
+  Cupti& cupti = TheCupti();
   const std::lock_guard lock(cupti.mutex);
   if (cupti.subscriber != nullptr) return absl::OkStatus();
   if (cupti.stepped_aside) {
@@ -127,7 +127,7 @@ absl::Status WatchLaunches() {
 }
 
 bool StopWatchingLaunches() {
-  Cupti& cupti = State();
+  Cupti& cupti = TheCupti();
   const std::lock_guard lock(cupti.mutex);
   cupti.stepped_aside = true;
   if (cupti.subscriber == nullptr) return false;

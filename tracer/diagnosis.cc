@@ -41,10 +41,14 @@ double ValueAt(at::Tensor tensor, const pb::Element& element) {
 }
 
 std::optional<pb::Element> FirstBadElement(const at::Tensor& tensor,
-                                           bool infinite) {
+                                           Class born) {
   const at::Tensor values = Workable(tensor);
-  const at::Tensor bad =
-      (infinite ? values.isinf() : values.isnan()).reshape({-1});
+  at::Tensor bad = born == kNan ? values.isnan() : values.isinf();
+  // An infinity of the other sign may only have been passed on.
+  if (born != kNan && !values.is_complex()) {
+    bad.logical_and_(born == kPosInf ? values.gt(0) : values.lt(0));
+  }
+  bad = bad.reshape({-1});
   int64_t position = bad.view(at::kByte).argmax().item<int64_t>();
   if (!bad[position].item<bool>()) return std::nullopt;
   pb::Element element;
@@ -101,7 +105,7 @@ void BlameOutside(const Birth& birth, std::optional<ForeignLaunch> launch,
                   Diagnosis* diagnosis) {
   diagnosis->outside_dispatcher = true;
   diagnosis->launch = std::move(launch);
-  diagnosis->kind = birth.infinite ? pb::KIND_INF : pb::KIND_NAN;
+  diagnosis->kind = birth.infinite() ? pb::KIND_INF : pb::KIND_NAN;
 }
 
 void DiagnoseInput(const Birth& birth, const Op& op, Diagnosis* diagnosis) {
@@ -112,12 +116,13 @@ void DiagnoseInput(const Birth& birth, const Op& op, Diagnosis* diagnosis) {
     }
   }
   if (const auto tensor = Restore(input); tensor.ok()) {
-    diagnosis->element = FirstBadElement(*tensor, birth.infinite);
+    diagnosis->element = FirstBadElement(*tensor, birth.born);
   }
 }
 
-// Scans come late, and see what a kernel outside the dispatcher wrote meanwhile.
-// So a birth is believed only if the op's inputs and its result bear it out.
+// Scans come late, and see what a kernel outside the dispatcher wrote
+// meanwhile. So a birth is believed only if the op's inputs and its result bear
+// it out.
 bool IsFramed(const Birth& birth, const Op& op, Diagnosis* diagnosis) {
   const Operand& output = op.outputs[birth.operand];
   bool reads_floats = false;
@@ -152,7 +157,7 @@ void DiagnoseOutput(const Birth& birth, const Op& op, Diagnosis* diagnosis) {
   const Operand& output = op.outputs[birth.operand];
   const auto tensor = Restore(output);
   if (!tensor.ok()) return;
-  diagnosis->element = FirstBadElement(*tensor, birth.infinite);
+  diagnosis->element = FirstBadElement(*tensor, birth.born);
   if (IsFramed(birth, op, diagnosis) || !diagnosis->element) return;
   pb::Element& element = *diagnosis->element;
   element.set_inputs_finite(std::none_of(
@@ -170,14 +175,16 @@ void DiagnoseOutput(const Birth& birth, const Op& op, Diagnosis* diagnosis) {
   const double truth = ValueAt(*wide, element);
   element.set_true_value(truth);
   if (std::isfinite(truth)) {
-    // NaN can come of an overflow too: inside the op, or in a dtype with no Inf.
+    // NaN can come of an overflow too: inside the op, or in a dtype with no
+    // Inf.
     const bool too_large =
         !IsFinite(Workable(*wide).to(output.dtype)) ||
         (!birth.constant && !op.kind()->has_poles && element.inputs_finite());
-    if (birth.infinite || too_large) diagnosis->kind = pb::KIND_OVERFLOW;
-  } else if (birth.infinite && op.kind()->outgrows_fp64) {
-    diagnosis->kind = HasZeroOperand(element) ? pb::KIND_INF : pb::KIND_OVERFLOW;
-  } else if (birth.infinite && output.dtype != at::kDouble) {
+    if (birth.infinite() || too_large) diagnosis->kind = pb::KIND_OVERFLOW;
+  } else if (birth.infinite() && op.kind()->outgrows_fp64) {
+    diagnosis->kind =
+        HasZeroOperand(element) ? pb::KIND_INF : pb::KIND_OVERFLOW;
+  } else if (birth.infinite() && output.dtype != at::kDouble) {
     diagnosis->kind = pb::KIND_INF;
   }
   diagnosis->fails_when_wide =
@@ -185,10 +192,11 @@ void DiagnoseOutput(const Birth& birth, const Op& op, Diagnosis* diagnosis) {
 }
 
 pb::Kind KindByName(const Birth& birth) {
-  if (birth.entry != Entry::kComputed || birth.strength == Strength::kConstant) {
+  if (birth.entry != Entry::kComputed ||
+      birth.strength == Strength::kConstant) {
     return pb::KIND_BAD_INPUT;
   }
-  if (!birth.infinite) return pb::KIND_NAN;
+  if (!birth.infinite()) return pb::KIND_NAN;
   return birth.context.own.op->has_poles || birth.strength == Strength::kFlipped
              ? pb::KIND_INF
              : pb::KIND_OVERFLOW;

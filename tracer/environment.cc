@@ -21,10 +21,14 @@ namespace {
 
 // Any other variable may hold a secret.
 constexpr const char* kHarmlessVariables[] = {
-    "CUBLAS_WORKSPACE_CONFIG", "CUDA_LAUNCH_BLOCKING",
-    "CUDA_VISIBLE_DEVICES",    "LOCAL_RANK",
-    "NVIDIA_TF32_OVERRIDE",    "OMP_NUM_THREADS",
-    "PYTORCH_ALLOC_CONF",      "PYTORCH_CUDA_ALLOC_CONF",
+    "CUBLAS_WORKSPACE_CONFIG",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_VISIBLE_DEVICES",
+    "LOCAL_RANK",
+    "NVIDIA_TF32_OVERRIDE",
+    "OMP_NUM_THREADS",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
     "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"};
 
 ProcessDescriber process_describer = nullptr;

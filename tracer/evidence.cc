@@ -63,8 +63,8 @@ void EvidenceLocker::Open(const std::shared_ptr<Birth>& birth,
   if (same_site.size() >= kMostPerSite) Release(same_site[1]);
   if (held_.size() >= kMostBirths) ReleaseOne();
 
-  auto evidence = std::make_shared<Evidence>(
-      Evidence{.birth = birth, .site = site, .review = reviews_, .origin = origin});
+  auto evidence = std::make_shared<Evidence>(Evidence{
+      .birth = birth, .site = site, .review = reviews_, .origin = origin});
   if (birth->entry == Entry::kComputed) {
     evidence->ancestors = Ancestors(*origin, MostOps(*birth), slice_bytes_);
   }

@@ -24,11 +24,11 @@ std::string ArgumentName(const Op& op, const Operand& input) {
 }
 
 bool HasAutocastRule(const OpInfo& info, c10::Device device) {
-  const auto op = c10::Dispatcher::singleton().findSchema(
-      info.schema().operator_name());
-  return op && op->hasKernelForDispatchKey(device.is_cpu()
-                                               ? c10::DispatchKey::AutocastCPU
-                                               : c10::DispatchKey::AutocastCUDA);
+  const auto op =
+      c10::Dispatcher::singleton().findSchema(info.schema().operator_name());
+  return op && op->hasKernelForDispatchKey(
+                   device.is_cpu() ? c10::DispatchKey::AutocastCPU
+                                   : c10::DispatchKey::AutocastCUDA);
 }
 
 void AddDtypes(const Op& op, pb::Failure* failure) {

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <exception>
 #include <memory>
@@ -22,12 +23,21 @@ namespace {
 
 constexpr c10::DispatchKeySet kBelowHook(c10::DispatchKeySet::FULL_AFTER,
                                          kHookKey);
-// Stands for an op that is not on the tape, whose kernels are still not foreign.
+// Stands for an op that is not on the tape, whose kernels are still not
+// foreign.
 constexpr uint64_t kUntracedOp = ~uint64_t{0};
 
 std::string MessageOf(const std::exception& error) {
   const auto* known = dynamic_cast<const c10::Error*>(&error);
   return known ? known->what_without_backtrace() : error.what();
+}
+
+// The op only works out shapes, as while torch.compile traces a function.
+bool IsMakeBelieve(c10::DispatchKeySet keys) {
+  return keys.has_backend(c10::BackendComponent::MetaBit) ||
+         (keys.has(c10::DispatchKey::Python) &&
+          c10::impl::TorchDispatchModeTLS::get_mode(
+              c10::impl::TorchDispatchModeKey::FAKE));
 }
 
 // One call of an op, on its way through the hook.
@@ -108,8 +118,8 @@ class Call {
   bool TraceCompute(Tracer& tracer, const Context& context, bool first_try) {
     const OpInfo& info = kind_->info;
     Fixer* fixer = tracer.fixer();
-    if (fixer && (info.type() != OpInfo::Type::kCompute ||
-                  !AllPlain() || !fixer->Promotes(context, arguments_))) {
+    if (fixer && (info.type() != OpInfo::Type::kCompute || !AllPlain() ||
+                  !fixer->Promotes(context, arguments_))) {
       fixer = nullptr;
     }
     std::shared_ptr<Op> op =
@@ -181,8 +191,8 @@ void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
               Stack* stack) {
   ThreadState& thread = ThisThread();
   Call call(op, keys, stack, &thread);
-  const bool wanted = !thread.in_tracer && !at::in_parallel_region() &&
-                      !keys.has_backend(c10::BackendComponent::MetaBit);
+  const bool wanted =
+      !thread.in_tracer && !at::in_parallel_region() && !IsMakeBelieve(keys);
   const std::shared_ptr<Tracer> tracer = wanted ? Tracer::Active() : nullptr;
   if (!tracer || tracer->StandsAside()) return call.Run();
   call.Trace(*tracer);

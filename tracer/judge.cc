@@ -131,13 +131,16 @@ void Judge::JudgeOutput(const std::shared_ptr<Op>& op, size_t index) {
   // Copying a checkpoint into place is not computing.
   const bool loaded = birth.entry != Entry::kComputed && op->kind()->copies &&
                       op->context.phase != pb::OPTIMIZER;
+  // A mask may be kept in a buffer, but no constant belongs in an update.
+  const bool unwanted = IsReal(chain) || (op->context.phase == pb::OPTIMIZER &&
+                                          op->constants.clean());
   const bool spoils = output.in_place && output.value->is_float &&
-                      output.role.type != pb::Damage::NONE && IsReal(chain) &&
+                      output.role.type != pb::Damage::NONE && unwanted &&
                       !loaded && !(output.replaced && output.replaced->dirty());
   if (!spoils && !stop_at_first_) return;
   Save({.chain = chain,
-        .damage = DamageAt(op->context, spoils ? output.role : Role(),
-                           *output.value),
+        .damage =
+            DamageAt(op->context, spoils ? output.role : Role(), *output.value),
         .end = {.damaged = output.value}});
 }
 
@@ -256,7 +259,7 @@ void Judge::OnHarmless(const Evidence& evidence) {
       !harmless_.contains(evidence.site)) {
     const pb::Site site = Places::Get().SiteOf(birth.context);
     harmless_[evidence.site] =
-        absl::StrCat("harmless ", birth.infinite ? "infinities" : "NaNs",
+        absl::StrCat("harmless ", birth.infinite() ? "infinities" : "NaNs",
                      " from ", site.op(), " at ", Place(site.frame()));
   }
   if (!evidence.vanished_chain || birth.entry != Entry::kComputed ||
@@ -265,7 +268,7 @@ void Judge::OnHarmless(const Evidence& evidence) {
   }
   // A site that has shown only poles so far is looked at ever more rarely.
   const bool surely_overflow =
-      birth.infinite && !birth.context.own.op->has_poles;
+      birth.infinite() && !birth.context.own.op->has_poles;
   if (!std::has_single_bit(++vanishings_[evidence.site]) && !surely_overflow) {
     return;
   }

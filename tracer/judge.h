@@ -38,7 +38,7 @@ class Judge : public Window::Listener {
   struct SkippedSteps {
     Chain chain;  // What has reached the gradients of this step.
     std::shared_ptr<Value> gradient;
-    int in_a_row = 0;    // Over births that a lower scale does not remove.
+    int in_a_row = 0;     // Over births that a lower scale does not remove.
     uint64_t probes = 0;  // Over those that it does.
     int64_t first_probe = 0;
     int64_t last_probe = 0;
@@ -70,7 +70,7 @@ class Judge : public Window::Listener {
   SkippedSteps skipped_;
   // An incident only if the program ends without calling backward().
   std::optional<Report> nan_output_;
-  absl::flat_hash_map<uint64_t, uint64_t> vanishings_;  // By site.
+  absl::flat_hash_map<uint64_t, uint64_t> vanishings_;   // By site.
   absl::flat_hash_map<uint64_t, std::string> harmless_;  // The first few sites.
 };
 

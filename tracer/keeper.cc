@@ -31,9 +31,8 @@ void Keeper::Hold(StorageState& state, const c10::Storage& storage,
     return;
   }
   const Target target{&state, &storage, &operand, operand.value->region};
-  std::vector<Plan> plan{{.target = &target,
-                          .undo = {target.region.extent},
-                          .wants_copy = true}};
+  std::vector<Plan> plan{
+      {.target = &target, .undo = {target.region.extent}, .wants_copy = true}};
   if (target.region.extent.bytes() <= kLargestBorrowedCopy) MakeCopies(plan);
   if (!plan[0].undo.copy && needs_census) {
     operand.version = std::make_shared<Version>(ledger, storage);
@@ -122,7 +121,8 @@ void Keeper::MakeCopies(std::vector<Plan>& plans) {
       if (bytes > kLargestSharedCopy) {
         plan->undo.copy = Copy::Allocate(ledger, device, bytes);
       } else {
-        plan->undo.copy_offset += std::exchange(shared_bytes, shared_bytes + bytes);
+        plan->undo.copy_offset +=
+            std::exchange(shared_bytes, shared_bytes + bytes);
         sharing.push_back(plan);
       }
     }
@@ -136,12 +136,11 @@ void Keeper::MakeCopies(std::vector<Plan>& plans) {
       Undo& undo = plan->undo;
       if (!undo.copy) continue;
       undo.stream = stream;
-      items.push_back(
-          {static_cast<char*>(undo.copy->storage().mutable_data()) +
-               undo.copy_offset,
-           static_cast<const char*>(plan->target->storage->data()) +
-               undo.extent.begin,
-           static_cast<uint64_t>(undo.extent.bytes())});
+      items.push_back({static_cast<char*>(undo.copy->storage().mutable_data()) +
+                           undo.copy_offset,
+                       static_cast<const char*>(plan->target->storage->data()) +
+                           undo.extent.begin,
+                       static_cast<uint64_t>(undo.extent.bytes())});
       coverage_->copied_bytes += undo.extent.bytes();
     }
     Scanner* scanner = verdicts_->ScannerFor(device);
@@ -167,7 +166,8 @@ void Keeper::ScanBeforeItIsGone(const Plan& plan) {
     }
     const std::shared_ptr<Op> producer = value->producer.lock();
     if (!producer) continue;
-    // With a witness, it is recomputed only in the rare case that that is dirty.
+    // With a witness, it is recomputed only in the rare case that that is
+    // dirty.
     if (has_recipe && !producer->scan_all && value == argument.value &&
         (argument.passed_on || value->witness)) {
       continue;

@@ -34,8 +34,10 @@ __attribute__((constructor)) void StartIfLibTorch() {
   void* c10 = options ? dlopen("libc10.so", RTLD_LAZY | RTLD_NOLOAD) : nullptr;
   if (c10 == nullptr) return;
   if (!IsTheTorchBuiltFor(c10)) {
-    std::fputs("nanhound: not tracing: it was built for torch "
-               NANHOUND_TORCH_VERSION ", and this program has another\n", stderr);
+    std::fputs(
+        "nanhound: not tracing: it was built for torch " NANHOUND_TORCH_VERSION
+        ", and this program has another\n",
+        stderr);
     return;
   }
   void* tracer = dlopen("libnanhound.so", RTLD_NOW);
@@ -72,7 +74,8 @@ extern "C" __attribute__((visibility("default"))) int pthread_create(
       dlsym(RTLD_NEXT, "pthread_create"));
   auto* start = nanhound::hook_thread == nullptr
                     ? nullptr
-                    : new (std::nothrow) nanhound::ThreadStart{routine, argument};
+                    : new (std::nothrow)
+                          nanhound::ThreadStart{routine, argument};
   if (start == nullptr) return create(thread, attributes, routine, argument);
   const int error = create(thread, attributes, nanhound::RunHooked, start);
   if (error != 0) delete start;

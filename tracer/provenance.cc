@@ -91,7 +91,7 @@ Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
   std::array<Chain, 3> born;
   const auto bear = [&](Strength strength, Class of, const Chain& from) {
     Chain& chain = born[static_cast<int>(strength)];
-    if (!chain) chain = Begin(midwife(strength, of != kNan, from), hop);
+    if (!chain) chain = Begin(midwife(strength, of, from), hop);
     return chain;
   };
 

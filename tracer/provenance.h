@@ -37,10 +37,12 @@ enum class Strength : uint8_t {
 };
 
 struct Birth {
+  bool infinite() const { return born != kNan; }
+
   uint64_t serial = 0;  // Rises with time.
   Strength strength = Strength::kReal;
   Entry entry = Entry::kComputed;
-  bool infinite = false;  // An infinity was born, and not only NaN.
+  Class born = kNan;      // Of several that were born together, an infinity.
   bool habitual = false;  // Its site has given birth harmlessly before.
   bool scaled = false;    // It may be GradScaler's probing.
   bool damaging = false;
@@ -98,15 +100,16 @@ Chain Begin(std::shared_ptr<Birth> birth, const Hop& hop);
 Chain Extend(const Chain& chain, const Hop& hop);
 
 struct OpFacts {
-  Census constants;         // Its non-finite scalar arguments.
+  Census constants;  // Its non-finite scalar arguments.
   // It is how masks are applied, so a mask does not account for the opposite
   // infinity in its output.
   bool adds = false;
 };
 
-// Makes a birth at the op; `from` is the constant that it was made from, if any.
+// Makes a birth at the op; `from` is the constant that it was made from, if
+// any.
 using Midwife = absl::FunctionRef<std::shared_ptr<Birth>(
-    Strength strength, bool infinite, const Chain& from)>;
+    Strength strength, Class born, const Chain& from)>;
 
 // The taint of a float output whose census is in `hop`, given the merged taint
 // of the inputs that it was computed from.

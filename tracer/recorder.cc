@@ -23,7 +23,8 @@ Region RegionOf(const at::Tensor& tensor) {
                       impl.storage_offset(), size, dtype);
   }
   const int64_t begin = impl.storage_offset() * size;
-  return {{begin, begin + impl.numel() * size}, size, dtype, {{impl.numel(), 1}}};
+  return {
+      {begin, begin + impl.numel() * size}, size, dtype, {{impl.numel(), 1}}};
 }
 
 // Nothing if there are no elements to trace.
@@ -115,8 +116,8 @@ Access AccessOf(const OpInfo& info, size_t slot, Arguments arguments) {
   const std::string& name = info.schema().arguments()[slot].name();
   return {.reads = !absl::StartsWith(name, "output") &&
                    !absl::StartsWith(info.stem(), "c10d::recv"),
-          .writes = !absl::StartsWith(name, "input") &&
-                    info.stem() != "c10d::send"};
+          .writes =
+              !absl::StartsWith(name, "input") && info.stem() != "c10d::send"};
 }
 
 bool Writes(const OpInfo& info) {
@@ -144,6 +145,17 @@ bool IsAsynchronousDownload(const Op& op, const Operand& output) {
   const auto flag = op.kind()->info.Find("non_blocking");
   return flag && op.arguments[*flag].toBool() &&
          !op.inputs.back().device.is_cpu();
+}
+
+// Some backends fill a collective's output only as the program waits for it, by
+// copying from a buffer of their own.
+bool DeliversCollective(const Op& op, const Value* target) {
+  if (target == nullptr || target->entry != Entry::kReceived ||
+      !op.kind()->copies) {
+    return false;
+  }
+  const Value* source = op.inputs.back().value.get();
+  return source && source->entry == Entry::kUnseen && source->sources.empty();
 }
 
 // Sets what a computed value takes over from the op's inputs.
@@ -238,8 +250,9 @@ void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
     state.AddRead(operand.value, /*trusted=*/!operand.borrowed);
   }
   // If an op only moves data, its output says enough about its input.
-  keeper_->Hold(state, tensor.storage(), operand,
-                /*needs_census=*/op.kind() == nullptr || !op.kind()->moves_data);
+  keeper_->Hold(
+      state, tensor.storage(), operand,
+      /*needs_census=*/op.kind() == nullptr || !op.kind()->moves_data);
 }
 
 void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
@@ -277,13 +290,13 @@ void Recorder::RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
       AddOutput(op, tensor, std::move(output), Entry::kComputed);
     });
   }
-    ForEachWritten(*op, arguments, [&](const at::Tensor& tensor, Operand& in) {
-      Operand output = Describe(tensor, in.slot, in.position);
-      output.in_place = true;
-      output.replaced = std::move(in.replaced);
-      AddOutput(op, tensor, std::move(output),
-                collective ? Entry::kReceived : Entry::kComputed);
-    });
+  ForEachWritten(*op, arguments, [&](const at::Tensor& tensor, Operand& in) {
+    Operand output = Describe(tensor, in.slot, in.position);
+    output.in_place = true;
+    output.replaced = std::move(in.replaced);
+    AddOutput(op, tensor, std::move(output),
+              collective ? Entry::kReceived : Entry::kComputed);
+  });
 }
 
 void Recorder::AddOutput(const std::shared_ptr<Op>& op,
@@ -291,8 +304,8 @@ void Recorder::AddOutput(const std::shared_ptr<Op>& op,
                          Entry entry) {
   std::optional<Region> region = TracedRegionOf(tensor);
   if (!region) {
-    if (!IsPlain(tensor) && !tensor.key_set().has_backend(
-                                c10::BackendComponent::MetaBit) &&
+    if (!IsPlain(tensor) &&
+        !tensor.key_set().has_backend(c10::BackendComponent::MetaBit) &&
         !tensor._is_zerotensor()) {
       coverage_->Miss(
           "results that are sparse, nested, quantized or on another device",
@@ -309,6 +322,7 @@ void Recorder::AddOutput(const std::shared_ptr<Op>& op,
       })) {
     return;
   }
+  if (DeliversCollective(*op, state.Find(*region).get())) return;
   if (IsAsynchronousDownload(*op, operand)) entry = Entry::kUnseen;
   operand.value = NewValue(*std::move(region), entry, op->context);
   Value& value = *operand.value;

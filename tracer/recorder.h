@@ -32,8 +32,8 @@ class Recorder {
   void RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
                      Arguments results);
 
-  // Makes `tensor` an input of a check. It takes the place of `replaced`, if that
-  // is defined.
+  // Makes `tensor` an input of a check. It takes the place of `replaced`, if
+  // that is defined.
   void RecordChecked(Op& check, const at::Tensor& tensor,
                      const at::Tensor& replaced);
   // Notes where memory that no op wrote came from.

@@ -173,8 +173,8 @@ Report Reporter::Prepare(Case found) {
     const auto& operands = op.outputs.empty() ? op.inputs : op.outputs;
     report.site = Places::Get().SiteKey(op.context);
     finding.set_kind(found.kind);
-    DescribeOrigin(op.context, operands.empty() ? at::kFloat : operands[0].dtype,
-                   &finding);
+    DescribeOrigin(op.context,
+                   operands.empty() ? at::kFloat : operands[0].dtype, &finding);
   }
   if (found.end.origin && found.end.origin->kind() != nullptr) {
     AddSlice(found, &report.draft);
@@ -200,8 +200,9 @@ void Reporter::DescribeBirth(Case& found, pb::Finding* finding) {
   if (const char* note = NoteOn(birth, diagnosis)) finding->add_notes(note);
   if (birth.constant) {
     const pb::Site site = Places::Get().SiteOf(*birth.constant);
-    finding->add_notes(absl::StrCat("Its input held a deliberate infinity, from ",
-                                    site.op(), " at ", Place(site.frame()), "."));
+    finding->add_notes(
+        absl::StrCat("Its input held a deliberate infinity, from ", site.op(),
+                     " at ", Place(site.frame()), "."));
   }
   if (diagnosis.outside_dispatcher) {
     finding->set_outside_dispatcher(true);
@@ -213,7 +214,8 @@ void Reporter::DescribeBirth(Case& found, pb::Finding* finding) {
 
   const std::shared_ptr<Op> op = birth.op.lock();
   if (!op) {
-    finding->add_notes("The op's tensors were no longer held, so none are saved.");
+    finding->add_notes(
+        "The op's tensors were no longer held, so none are saved.");
     return;
   }
   found.end.origin = op;
@@ -244,9 +246,9 @@ void Reporter::AddSlice(Case& found, Draft* draft) {
   found.encoding.save_tensors = why_no_tensors == nullptr;
   // The origin's own tensors are saved even where other ops compute them.
   request.budget = slice_bytes_given_ ? slice_bytes_ - own_bytes : slice_bytes_;
-  const bool lost = std::any_of(
-      origin.inputs.begin(), origin.inputs.end(),
-      [](const Operand& input) { return IsLost(input.device); });
+  const bool lost =
+      std::any_of(origin.inputs.begin(), origin.inputs.end(),
+                  [](const Operand& input) { return IsLost(input.device); });
   if (lost || found.kind == pb::KIND_UNSPECIFIED) request.budget = -1;
   pb::Slice& slice = *draft->finding.mutable_slice() =
       EncodeSlice(ChooseSlice(request), origin, found.encoding, &draft->blobs);

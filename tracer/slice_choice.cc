@@ -12,7 +12,7 @@
 namespace nanhound {
 namespace {
 
-constexpr size_t kMostOps = 2500;
+constexpr size_t kMostSliceOps = 2500;
 // Replay has to hold what the ops write, too.
 constexpr int64_t kWrittenPerSavedByte = 4;
 // The rest of the budget is kept for the origin's ancestors.
@@ -129,9 +129,10 @@ class Chooser {
     if (whole) return added;
 
     choice_.chain_cut = true;
-    choice_.cuts.push_back(absl::StrCat(
-        "The slice ends after ", Describe(*end.op),
-        ", before the damage, so what later ops do with the value is unknown."));
+    choice_.cuts.push_back(absl::StrCat("The slice ends after ",
+                                        Describe(*end.op),
+                                        ", before the damage, so what later "
+                                        "ops do with the value is unknown."));
     choice_.sink.reset();
     for (size_t i = 0; i < end.op->outputs.size() && !choice_.sink; ++i) {
       const Operand& output = end.op->outputs[i];
@@ -180,8 +181,8 @@ class Chooser {
   // Drawn numbers are data, and an op on other ranks or on opaque tensors could
   // not be replayed.
   static bool IsWorthComputing(const Op& op) {
-    return !op.partly_traced && (!op.random || op.kind()->info.stem() ==
-                                                   "native_dropout");
+    return !op.partly_traced &&
+           (!op.random || op.kind()->info.stem() == "native_dropout");
   }
 
   static bool IsRealFault(const Value& value) {
@@ -197,9 +198,9 @@ class Chooser {
 
   void NoteCut(const Op& op, const char* why) {
     if (std::exchange(choice_.ancestors_cut, true)) return;
-    choice_.cuts.push_back(absl::StrCat(
-        "The slice is cut at ", Describe(op), ": ", why,
-        ". Precision that was lost before there is unknown."));
+    choice_.cuts.push_back(
+        absl::StrCat("The slice is cut at ", Describe(op), ": ", why,
+                     ". Precision that was lost before there is unknown."));
   }
 
   bool Has(const Part& part) const {
@@ -207,7 +208,8 @@ class Chooser {
     if (member == choice_.members.end()) return false;
     const std::vector<int>& positions = member->second.positions;
     return positions.empty() ||
-           std::binary_search(positions.begin(), positions.end(), part.position);
+           std::binary_search(positions.begin(), positions.end(),
+                              part.position);
   }
 
   bool NeedsLoad(const Part& part, const Operand& input) const {
@@ -229,7 +231,7 @@ class Chooser {
       if (part.op->random || !loads_.contains(output.value.get())) continue;
       saved -= output.bytes();
     }
-    return choice_.members.size() < kMostOps * share &&
+    return choice_.members.size() < kMostSliceOps * share &&
            saved <= request_.budget * share &&
            written <= request_.budget * share * kWrittenPerSavedByte;
   }

@@ -17,7 +17,8 @@ namespace nanhound {
 struct SliceRequest {
   std::shared_ptr<Op> origin;
   int position = -1;  // In the origin's parallel lists.
-  const Birth* birth = nullptr;  // Null if the origin is just an op that failed.
+  const Birth* birth =
+      nullptr;  // Null if the origin is just an op that failed.
   // The chain leads to a damaged value, or into an op that failed or in which
   // it vanished.
   std::shared_ptr<Value> damaged;
@@ -44,8 +45,8 @@ struct SliceChoice {
   std::vector<std::string> cuts;
 };
 
-// Takes the origin, then the chain, then the latest ancestors, from the ops that
-// the window and the evidence still hold. It needs the Tracer's lock.
+// Takes the origin, then the chain, then the latest ancestors, from the ops
+// that the window and the evidence still hold. It needs the Tracer's lock.
 SliceChoice ChooseSlice(const SliceRequest& request);
 
 }  // namespace nanhound

@@ -72,9 +72,9 @@ class Encoder {
         slice_.add_storages()->set_device(operand.device.str());
       }
       const Extent extent = ExtentOf(operand);
-      storage.extent = {
-          std::min(storage.extent.begin, extent.begin / kAlignment * kAlignment),
-          std::max(storage.extent.end, extent.end)};
+      storage.extent = {std::min(storage.extent.begin,
+                                 extent.begin / kAlignment * kAlignment),
+                        std::max(storage.extent.end, extent.end)};
       slice_.mutable_storages(storage.index)->set_bytes(storage.extent.bytes());
     };
     for (const auto& [sequence, member] : choice_.members) {
@@ -121,13 +121,13 @@ class Encoder {
       *encoded->mutable_tensor() = EncodeTensor(output, is_origin || op.random);
       encoded->set_in_place(output.in_place);
       if (output.in_place) {
-        encoded->set_index(
-            std::find_if(inputs.begin(), inputs.end(),
-                         [&](const Operand* input) {
-                           return input->slot == output.slot &&
-                                  input->position == output.position;
-                         }) -
-            inputs.begin());
+        encoded->set_index(std::find_if(inputs.begin(), inputs.end(),
+                                        [&](const Operand* input) {
+                                          return input->slot == output.slot &&
+                                                 input->position ==
+                                                     output.position;
+                                        }) -
+                           inputs.begin());
       } else {
         encoded->set_index(member.positions.empty() ? output.index
                                                     : kept_results++);
@@ -141,7 +141,7 @@ class Encoder {
   std::vector<const Operand*> EncodeArguments(const Member& member, bool save,
                                               pb::Op* out) {
     std::vector<const Operand*> inputs;
-    const at::Tensor placeholder = at::empty({0});
+    at::Tensor placeholder = at::empty({0});
     const Stack stack = RebuildArguments(*member.op, member.positions,
                                          [&](const Operand& input) {
                                            inputs.push_back(&input);
@@ -183,8 +183,8 @@ class Encoder {
     // The ops that compute its other parts must write over the load.
     const int first_writer = storages_[input.storage].first_writer;
     const bool early = some && first_writer >= 0;
-    auto& loads = *slice_.mutable_ops(early ? first_writer : index)
-                       ->mutable_loads();
+    auto& loads =
+        *slice_.mutable_ops(early ? first_writer : index)->mutable_loads();
     loads.Add(EncodeTensor(input, /*save=*/true));
     if (loads.rbegin()->blob() == 0) slice_.set_inputs_lost(true);
     if (early) {

@@ -42,8 +42,9 @@ void WalkPythonFrames(Visit&& visit) {
   void* frame = PyThreadState_GetFrame(PyGILState_GetThisThreadState());
   for (int depth = 0; frame != nullptr; ++depth) {
     void* code = PyFrame_GetCode(frame);
-    const bool goes_on = depth < kMostFrames &&
-                         visit(frame, code, absl::HashOf(code, position(frame)));
+    const bool goes_on =
+        depth < kMostFrames &&
+        visit(frame, code, absl::HashOf(code, position(frame)));
     void* caller = goes_on ? PyFrame_GetBack(frame) : nullptr;
     Py_DecRef(code);
     Py_DecRef(frame);

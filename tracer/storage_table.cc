@@ -11,6 +11,19 @@ constexpr size_t kMostReads = 8;
 constexpr size_t kMostCleanWrites = 32;
 constexpr size_t kMostWrites = 2048;
 
+using Extents = absl::InlinedVector<Extent, 4>;
+
+Extents Without(const Extents& extents, const Extent& cut) {
+  Extents rest;
+  for (const Extent& extent : extents) {
+    const Extent before{extent.begin, std::min(extent.end, cut.begin)};
+    const Extent after{std::max(extent.begin, cut.end), extent.end};
+    if (before.bytes() > 0) rest.push_back(before);
+    if (after.bytes() > 0) rest.push_back(after);
+  }
+  return rest;
+}
+
 template <typename Predicate>
 void EraseIf(StorageState::Values& values, Predicate predicate) {
   values.erase(std::remove_if(values.begin(), values.end(), predicate),
@@ -32,9 +45,15 @@ std::shared_ptr<Value> StorageState::Find(const Region& region) const {
 
 void StorageState::AddRead(const std::shared_ptr<Value>& value, bool trusted) {
   bool all_computed = trusted;
-  for (auto it = writes_.rbegin(); it != writes_.rend(); ++it) {
+  Extents uncovered = {value->region.extent};
+  for (auto it = writes_.rbegin(); it != writes_.rend() && !uncovered.empty();
+       ++it) {
     const Value& write = **it;
-    if (!write.region.extent.Overlaps(value->region.extent)) continue;
+    if (std::none_of(uncovered.begin(), uncovered.end(), [&](const Extent& e) {
+          return e.Overlaps(write.region.extent);
+        })) {
+      continue;
+    }
     if (value->sources.empty()) {
       value->place = write.place;
       value->dtype_by_autocast = write.dtype_by_autocast;
@@ -44,12 +63,12 @@ void StorageState::AddRead(const std::shared_ptr<Value>& value, bool trusted) {
     value->from_float |= write.from_float;
     value->gradient |= write.gradient;
     all_computed &= write.entry == Entry::kComputed &&
-                    (write.region.dtype == value->region.dtype);
-    if (write.region.Covers(value->region)) {
-      value->accounted = all_computed;
-      break;
+                    write.region.dtype == value->region.dtype;
+    if (write.region.dense() || write.region == value->region) {
+      uncovered = Without(uncovered, write.region.extent);
     }
   }
+  value->accounted = all_computed && uncovered.empty();
   if (!trusted) return;
   if (reads_.size() == kMostReads) reads_.erase(reads_.begin());
   reads_.push_back(value);
@@ -62,10 +81,12 @@ void StorageState::AddWrite(std::shared_ptr<Value> value) {
   });
   EraseIf(writes_,
           [&](const auto& write) { return region.Covers(write->region); });
-  // A read that misses a forgotten write is scanned rather than trusted.
+  // A read that misses a forgotten write is scanned rather than trusted. One
+  // that may hide part of a chain has to stay.
   size_t excess = writes_.size() - std::min(writes_.size(), kMostCleanWrites);
   EraseIf(writes_, [&](const auto& write) {
-    const bool forget = excess > 0 && write->judged && !write->taint;
+    if (write->taint) excess = 0;
+    const bool forget = excess > 0 && write->judged;
     excess -= forget ? 1 : 0;
     return forget;
   });
@@ -113,9 +134,8 @@ void StorageTable::ForEachLiveValue(
 }
 
 void StorageTable::ForgetDead() {
-  absl::erase_if(states_, [](const auto& entry) {
-    return entry.second.owner_.expired();
-  });
+  absl::erase_if(
+      states_, [](const auto& entry) { return entry.second.owner_.expired(); });
   forget_at_ = states_.size() * 3 / 2 + 256;
 }
 

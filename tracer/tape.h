@@ -47,7 +47,8 @@ struct Value {
   bool measured = false;  // It was scanned, so max_abs is right too.
   bool unknown = false;   // It was lost before it could be scanned.
   bool judged = false;    // `taint` is final.
-  bool accounted = false;  // Its sources hold all its bytes, and can be trusted.
+  bool accounted =
+      false;  // Its sources hold all its bytes, and can be trusted.
   bool from_float = false;  // An integer that descends from a cast float.
   bool gradient = false;    // It scales with the loss given to backward().
   bool dtype_by_autocast = false;
@@ -55,7 +56,8 @@ struct Value {
   uint64_t order = 0;   // Its producer's place on the tape.
   int64_t step = 0;
   Census census;
-  // The op that gave it its dtype; if it was not computed, the op it entered by.
+  // The op that gave it its dtype; if it was not computed, the op it entered
+  // by.
   Spot place;
   std::weak_ptr<Op> producer;
   // A later value that would be dirty if this one were.
@@ -85,7 +87,7 @@ struct Operand {
   std::shared_ptr<Version> version;
   absl::InlinedVector<int64_t, 8> shape;  // The sizes, then the strides.
   int64_t offset = 0;
-  uint64_t storage = 0;  // An id; 0 if it has none that can be traced.
+  uint64_t storage = 0;           // An id; 0 if it has none that can be traced.
   const void* address = nullptr;  // Of its first element.
   Stream stream = nullptr;
   Role role;
@@ -138,11 +140,11 @@ struct Op {
   Role check;  // For a check: the damage that a dirty input would be.
   bool promoted = false;
   bool random = false;
-  bool scan_all = false;      // Each output is to be measured.
-  bool sampled = false;       // Its magnitudes go into the history.
-  bool scales_loss = false;   // It ran inside GradScaler.scale().
+  bool scan_all = false;     // Each output is to be measured.
+  bool sampled = false;      // Its magnitudes go into the history.
+  bool scales_loss = false;  // It ran inside GradScaler.scale().
   bool seeds_backward = false;
-  bool sends = false;  // It hands its inputs to another process.
+  bool sends = false;          // It hands its inputs to another process.
   bool partly_traced = false;  // Some argument could not be kept.
   uint8_t pin_depth = 0;
   at::Tensor generator_state;

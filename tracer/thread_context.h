@@ -22,7 +22,7 @@ struct ThreadState {
   Activity activity = Activity::kNone;
   // An incident may be raised here. Helper threads would only swallow it.
   bool trains = false;
-  bool in_tracer = false;  // The tracer's own code is running.
+  bool in_tracer = false;   // The tracer's own code is running.
   uint64_t running_op = 0;  // The sequence number of the op being run.
   uint64_t nodes_seen = 0;
 };

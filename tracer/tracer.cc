@@ -168,8 +168,8 @@ std::shared_ptr<Op> Tracer::Begin(const Context& context, Arguments arguments,
     std::shared_ptr<Op> op = NewOp(context);
     op->promoted = promoted;
     op->scales_loss = activity == Activity::kScalingLoss;
-    op->seeds_backward = activity == Activity::kSeedingBackward &&
-                         context.phase != pb::BACKWARD;
+    op->seeds_backward =
+        activity == Activity::kSeedingBackward && context.phase != pb::BACKWARD;
     op->sends = info.type() == OpInfo::Type::kCollective;
     distributed_ |= op->sends;
     op->random = info.IsRandom(arguments);

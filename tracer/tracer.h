@@ -27,7 +27,8 @@ namespace nanhound {
 // The tensor of a TensorImpl*, which Python gives as `Tensor._cdata`.
 inline at::Tensor TensorFromHandle(void* handle) {
   using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  return at::Tensor(Pointer::reclaim_copy(static_cast<c10::TensorImpl*>(handle)));
+  return at::Tensor(
+      Pointer::reclaim_copy(static_cast<c10::TensorImpl*>(handle)));
 }
 
 // One traced stretch of a process: its tape, its findings and its trace file.
@@ -51,7 +52,8 @@ class Tracer {
   const std::string& run_id() const { return options_.run_id(); }
   Fixer* fixer() const { return fixer_.get(); }
 
-  // Null if the op cannot be traced. Unless `may_copy`, it allocates no tensors.
+  // Null if the op cannot be traced. Unless `may_copy`, it allocates no
+  // tensors.
   std::shared_ptr<Op> Begin(const Context& context, Arguments arguments,
                             bool promoted, bool may_copy);
   void End(std::shared_ptr<Op> op, Arguments arguments, Arguments results);
@@ -64,8 +66,8 @@ class Tracer {
   bool Relieve(std::shared_ptr<Op> op, Arguments arguments);
   void NoteAllocation(const Context& context, Arguments results);
 
-  // A non-finite `tensor` is damage of `role.type`, unless it takes the place of
-  // a `replaced` one that was non-finite too.
+  // A non-finite `tensor` is damage of `role.type`, unless it takes the place
+  // of a `replaced` one that was non-finite too.
   void Check(const at::Tensor& tensor, Role role, const at::Tensor& replaced);
   // From now on, so is an op that makes `tensor` non-finite.
   void Watch(const at::Tensor& tensor, Role role);

@@ -94,19 +94,19 @@ void Tracker::JudgeInput(const std::shared_ptr<Op>& op, size_t input) {
   for (const Class of : {kNan, kPosInf, kNegInf}) {
     if (!Holds(value.census, of)) continue;
     // A reduction across ranks turns opposite infinities into NaN.
-    const Chain inherited =
-        of == kNan && !offered.chains[of] &&
-                Entrance(value).entry == Entry::kReceived
-            ? offered.Worst()
-            : offered.chains[of];
-    if (!inherited && !outside) outside = BirthOutside(op, input);
+    const Chain inherited = of == kNan && !offered.chains[of] &&
+                                    Entrance(value).entry == Entry::kReceived
+                                ? offered.Worst()
+                                : offered.chains[of];
+    if (!inherited && !outside) outside = BirthOutside(op, input, of);
     taint.chains[of] = inherited ? inherited : outside;
   }
   value.judged = true;
   SetTaint(value, taint);
 }
 
-Chain Tracker::BirthOutside(const std::shared_ptr<Op>& op, size_t input) {
+Chain Tracker::BirthOutside(const std::shared_ptr<Op>& op, size_t input,
+                            Class born) {
   const Operand& operand = op->inputs[input];
   const Value& value = *operand.value;
   const Value& entrance = Entrance(value);
@@ -120,7 +120,7 @@ Chain Tracker::BirthOutside(const std::shared_ptr<Op>& op, size_t input) {
     return latest_;
   }
   Birth birth{.entry = entrance.entry,
-              .infinite = value.census.nan == 0,
+              .born = born,
               .scaled = scaler_in_use_ && op->context.phase != pb::FORWARD,
               .context = op->context,
               .census = value.census,
@@ -145,20 +145,20 @@ void Tracker::JudgeOutput(const std::shared_ptr<Op>& op, size_t output) {
   const Hop hop{op->context, value.census, !value.is_float, op->promoted};
   Taint taint;
   if (value.is_float) {
-    taint = Propagate(
-        inputs, {op->constants, kind.adds}, hop,
-        [&](Strength strength, bool born_infinite, const Chain& from) {
-          Birth birth{.strength = strength,
-                      .infinite = born_infinite,
-                      .scaled = op->scales_loss ||
-                                (scaler_in_use_ && value.gradient),
-                      .context = op->context,
-                      .census = value.census,
-                      .dtype = value.region.dtype,
-                      .operand = output};
-          if (from) birth.constant = from->birth->context;
-          return Register(std::move(birth), op);
-        });
+    taint =
+        Propagate(inputs, {op->constants, kind.adds}, hop,
+                  [&](Strength strength, Class born, const Chain& from) {
+                    Birth birth{.strength = strength,
+                                .born = born,
+                                .scaled = op->scales_loss ||
+                                          (scaler_in_use_ && value.gradient),
+                                .context = op->context,
+                                .census = value.census,
+                                .dtype = value.region.dtype,
+                                .operand = output};
+                    if (from) birth.constant = from->birth->context;
+                    return Register(std::move(birth), op);
+                  });
   } else if (value.from_float) {
     const Chain chain = kind.copies ? inputs.Worst() : inputs.chains[kInteger];
     if (chain) taint.chains[kInteger] = Extend(chain, hop);

@@ -31,7 +31,7 @@ class Tracker {
 
  private:
   void JudgeInput(const std::shared_ptr<Op>& op, size_t input);
-  Chain BirthOutside(const std::shared_ptr<Op>& op, size_t input);
+  Chain BirthOutside(const std::shared_ptr<Op>& op, size_t input, Class born);
   void JudgeOutput(const std::shared_ptr<Op>& op, size_t output);
   void NoteVanishing(const std::shared_ptr<Op>& op);
   std::shared_ptr<Birth> Register(Birth birth, const std::shared_ptr<Op>& op);

@@ -30,9 +30,10 @@ bool Clears(const Value& witness) {
 }
 
 bool MayInherit(const Value& value) {
-  return value.taint ||
-         std::any_of(value.sources.begin(), value.sources.end(),
-                     [](const auto& source) { return source->taint != nullptr; });
+  return value.taint || std::any_of(value.sources.begin(), value.sources.end(),
+                                    [](const auto& source) {
+                                      return source->taint != nullptr;
+                                    });
 }
 
 }  // namespace
@@ -44,10 +45,10 @@ Scanner* Verdicts::ScannerFor(c10::Device device) {
   std::unique_ptr<Scanner>& scanner = scanners_[SlotOf(device)];
   if (scanner) return scanner.get();
   if (device.is_cpu()) {
-    scanner = MakeCpuScanner(
-        {cpu_delay_polls_, [](int64_t count, const auto& body) {
-           at::parallel_for(0, count, 1, body);
-         }});
+    scanner =
+        MakeCpuScanner({cpu_delay_polls_, [](int64_t count, const auto& body) {
+                          at::parallel_for(0, count, 1, body);
+                        }});
   } else if (auto made = MakeCudaScanner(device.index()); made.ok()) {
     scanner = *std::move(made);
   } else {

@@ -33,14 +33,15 @@ absl::Status Lost() {
 
 bool IsListOfTensors(const c10::Argument& argument) {
   const auto list = argument.type()->cast<c10::ListType>();
-  return list && list->getElementType()->isSubtypeOf(
-                     *c10::OptionalType::ofTensor());
+  return list &&
+         list->getElementType()->isSubtypeOf(*c10::OptionalType::ofTensor());
 }
 
 }  // namespace
 
 size_t HolderCount(const c10::StorageImpl& storage) {
-  // A Python object for the storage holds it too, but dies with the last tensor.
+  // A Python object for the storage holds it too, but dies with the last
+  // tensor.
   const bool wrapped = storage.pyobj_slot()->load_pyobj() != nullptr;
   return c10::raw::intrusive_ptr::use_count(
              const_cast<c10::StorageImpl*>(&storage)) -
@@ -301,11 +302,10 @@ absl::StatusOr<at::Tensor> Rerun(const Op& op, size_t output,
     info.Call(&stack);
     const c10::IValue& result =
         (wanted.in_place ? arguments : stack).at(wanted.slot);
-    return result.isTensor()
-               ? result.toTensor()
-               : result.toListRef()
-                     .at(position < 0 ? wanted.position : 0)
-                     .toTensor();
+    return result.isTensor() ? result.toTensor()
+                             : result.toListRef()
+                                   .at(position < 0 ? wanted.position : 0)
+                                   .toTensor();
   } catch (const std::exception& error) {
     return absl::UnavailableError(error.what());
   }

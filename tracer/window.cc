@@ -106,7 +106,8 @@ void Window::Sweep(c10::Device device, int64_t room) {
   while (ledger.extra_bytes() > std::max<int64_t>(account.budget - room, 0) &&
          verdicts_->health().ok()) {
     // Some settled ops are spared at first, or a birth would find no ancestors.
-    if (!settled_.empty() && settled_bytes_ > account.budget / 8) {
+    if (!settled_.empty() &&
+        (settled_bytes_ > account.budget / 8 || verdicts_->ops().empty())) {
       EvictOldest();
     } else if (verdicts_->flushed_ops() > 0) {
       verdicts_->WaitForOldest();
@@ -114,8 +115,6 @@ void Window::Sweep(c10::Device device, int64_t room) {
     } else if (verdicts_->open_ops() > 0) {
       verdicts_->FlushSome(/*must=*/true);
       Poll();
-    } else if (!settled_.empty()) {
-      EvictOldest();
     } else if (ledger.extra_bytes() <= account.budget / 2 ||
                !listener_->ReleaseSome()) {
       break;

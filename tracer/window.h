@@ -56,7 +56,7 @@ class Window {
 
  private:
   struct Account {
-    int64_t budget = 0;  // 0 until the device is first used.
+    int64_t budget = 0;   // 0 until the device is first used.
     int64_t unswept = 0;  // Bytes allocated since the ledger was last exact.
   };
 

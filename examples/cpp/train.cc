@@ -1,7 +1,7 @@
 // Fits a positive quantity by its logarithm. At step 3, one target is zero.
 //
-// `nanhound run -- ./train` traces this as it is. Built with NANHOUND_LINKED, it
-// traces itself.
+// `nanhound run -- ./train` traces this as it is. Built with NANHOUND_LINKED,
+// it traces itself.
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/rand.h>
 #include <c10/core/GradMode.h>

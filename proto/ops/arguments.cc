@@ -55,7 +55,7 @@ constexpr Named<c10::MemoryFormat> kMemoryFormatNames[] = {
 template <typename Enum, size_t kCount>
 std::string NameIn(const Named<Enum> (&names)[kCount], Enum value) {
   for (const auto& entry : names) {
-    if (entry.value == value) return std::string(entry.name);
+    if (entry.value == value) return absl::StrCat(entry.name);
   }
   return c10::str(value);
 }
@@ -141,7 +141,7 @@ absl::StatusOr<c10::IValue> DecodeList(const c10::TypePtr& type,
                               Decode(item_type, item_type, item, hooks));
     list.push_back(std::move(value));
   }
-  return c10::IValue(std::move(list));
+  return c10::IValue(list);
 }
 
 absl::StatusOr<c10::IValue> DecodeUnchecked(const c10::TypePtr& type,

@@ -89,7 +89,7 @@ std::string StemOf(absl::string_view op) {
   if (absl::ConsumePrefix(&stem, "aten::")) {
     absl::ConsumePrefix(&stem, "_foreach_");
   }
-  return std::string(stem);
+  return std::string{stem};
 }
 
 OpInfo::OpInfo(const c10::OperatorHandle& op)

@@ -47,9 +47,10 @@ def test_compiled_code_compiles_whole_and_is_listed_as_unchecked(tmp_path, devic
 
 def test_a_fault_in_compiled_code_is_placed_at_its_call_and_eager_names_the_op(tmp_path, device):
     process, run = run_script(tmp_path, COMPILED, device, "default", "yes")
-    assert (process.returncode, only(run).step, only(run).raw["outside_dispatcher"]) == (3, 4, True), process.stderr
+    assert (process.returncode, only(run).step) == (3, 4), process.stderr
     assert only(run).source.text.endswith("# call")
-    assert only(run).op.startswith("triton_") if device == "cuda" else only(run).op == ""
+    # Only a GPU has launch records.
+    assert only(run).op.startswith("triton_") if device == "cuda" else only(run).kind == "bad_input"
     _, run = run_script(tmp_path, COMPILED, device, "default", "yes", flags=["--eager"])
     assert (only(run).op, marks_origin(only(run))) == ("aten::log", True)
 

@@ -106,7 +106,7 @@ with torch.device(device):
     tokens = torch.randint(512, batch)
 mlp = model.model.layers[layers // 2].mlp
 with torch.no_grad():
-    gain = 100 / (0.02 * width**0.5)
+    gain = 150 / (0.02 * width**0.5)
     mlp.gate_proj.weight.mul_(gain)
     mlp.up_proj.weight.mul_(gain)
     mlp.down_proj.weight.div_(gain)

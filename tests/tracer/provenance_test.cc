@@ -14,13 +14,12 @@ constexpr Census kHasNegInf{.neg_inf = 1};
 class ProvenanceTest : public testing::Test {
  protected:
   Taint Op(const Taint& inputs, Census output, OpFacts facts = {}) {
-    return Propagate(inputs, facts, {.census = output},
-                     [&](Strength strength, bool infinite, const Chain&) {
-                       return std::make_shared<Birth>(
-                           Birth{.serial = ++births_,
-                                 .strength = strength,
-                                 .infinite = infinite});
-                     });
+    return Propagate(
+        inputs, facts, {.census = output},
+        [&](Strength strength, Class born, const Chain&) {
+          return std::make_shared<Birth>(
+              Birth{.serial = ++births_, .strength = strength, .born = born});
+        });
   }
   Taint Mask() { return Op({}, kHasNegInf, {.constants = kHasNegInf}); }
 

@@ -78,6 +78,23 @@ def test_follows_a_chain_through_a_buffer_filled_piece_by_piece(trace, device):
     assert marks_origin(only(result))
 
 
+def test_does_not_blame_a_value_that_was_overwritten_piece_by_piece(trace, device):
+    with trace() as result:
+        rows = torch.zeros(50, 4, device=device).log()
+        for row in range(50):
+            rows[row] = torch.full((4,), abs(row - 45.0), device=device).log()  # origin
+        (rows.view(-1)[4:] * leaf(1.0, device=device)).sum().backward()
+    assert marks_origin(only(result))
+
+
+def test_judges_the_infinity_that_was_born_and_not_one_passed_on(trace, device):
+    with trace() as result:
+        mask = torch.full((2,), -INF, device=device).half()
+        mask[1] = 60000
+        (mask + leaf(0.0, 60000.0, device=device))[1].backward()
+    assert (only(result).kind, only(result).raw["element"]["true_value"]) == ("overflow", 120000)
+
+
 def test_a_mask_does_not_account_for_an_overflow(trace, device):
     with trace() as result:
         q = torch.full((1, 4, 8), 100.0, device=device).half().requires_grad_()
@@ -159,6 +176,16 @@ def test_an_overflow_in_optimizer_state_is_damage_though_the_parameter_stays_fin
         descend((weight * 20000).sum(), optimizer)
     assert weight.isfinite().all()
     assert result.findings[0].raw["damage"]["type"] == "optimizer_state"
+
+
+def test_a_nan_that_marks_missing_data_and_leaks_into_a_gradient_is_bad_input(trace, device):
+    weight = leaf(1.0, device=device)
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    with trace() as result:
+        x = torch.ones(2, device=device)
+        x[0].fill_(float("nan"))  # origin
+        descend((weight * x).nansum(), optimizer)
+    assert (only(result).kind, marks_origin(only(result))) == ("bad_input", True)
 
 
 def test_a_buffer_that_is_assigned_anew_can_be_damaged(trace, device):

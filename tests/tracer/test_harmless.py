@@ -12,6 +12,7 @@ import nanhound
 import pytest
 import torch
 import torch.nn.functional as F
+from nanhound import _process
 from support import descend, gaps, only, same_bits
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
@@ -164,6 +165,16 @@ def test_a_folder_that_vanishes_does_not_fail_the_program(tmp_path, capfd):
     assert all(map(same_bits, train("cpu"), found))
     assert result.run is None
     assert capfd.readouterr().err.count("nanhound: warning") == 1
+
+
+def test_an_interrupt_that_lands_inside_the_tracer_reaches_the_program(trace, monkeypatch):
+    def interrupt():
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt), trace():
+        monkeypatch.setattr(_process, "header", interrupt)
+        train("cpu")
 
 
 def test_a_fault_that_repeats_is_one_finding_in_a_small_file(trace):

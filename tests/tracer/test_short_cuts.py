@@ -73,7 +73,16 @@ def exercise(device, dtype):
         weight = affine.clone().requires_grad_()
         results.append(F.batch_norm(source, *statistics[:2], weight, weight, training))
         results.append(torch.native_batch_norm(source, weight, weight, *statistics[2:], training, 0.1, 1e-5)[0])
-    shapes = [(1, 1, 0, 1), (1, 2, 0, 1), (2, 2, 0, 1), (3, 1, 1, 1), (3, 2, 1, 1), (3, 2, 0, 1), (1, 1, 2, 1), (3, 2, 2, 2)]
+    shapes = [
+        (1, 1, 0, 1),
+        (1, 2, 0, 1),
+        (2, 2, 0, 1),
+        (3, 1, 1, 1),
+        (3, 2, 1, 1),
+        (3, 2, 0, 1),
+        (1, 1, 2, 1),
+        (3, 2, 2, 2),
+    ]
     for (kernel, *geometry), groups in itertools.product(shapes, (1, 4)):
         for source in (image, image.contiguous(memory_format=torch.channels_last)):
             results.append(F.conv2d(source, new(4, 4 // groups, kernel, kernel), new(4), *geometry, groups))
@@ -149,7 +158,11 @@ def story(result):
 
 @pytest.mark.parametrize("script", sorted((ROOT / "tests/cases").glob("*/*.py")), ids=lambda path: path.stem)
 def test_a_case_has_the_same_findings_either_way(trace, device, script, monkeypatch):
-    if device == "cuda" and script.stem in ("label_out_of_range", "inplace_normalise_bad_index", "focal_loss_bad_index"):
+    if device == "cuda" and script.stem in (
+        "label_out_of_range",
+        "inplace_normalise_bad_index",
+        "focal_loss_bad_index",
+    ):
         pytest.skip("a device-side assert would end this process; see test_device_asserts.py")
     monkeypatch.setattr(sys, "argv", [str(script), device])
     stories = []

@@ -70,7 +70,9 @@ def main() -> None:
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
-    parser.add_argument("--flags", type=str.split, default=[], help="for `nanhound run`, such as --flags='--scan every'")
+    parser.add_argument(
+        "--flags", type=str.split, default=[], help="for `nanhound run`, such as --flags='--scan every'"
+    )
     options = parser.parse_args()
     if "gpu" in options.parts:
         compare_steps([HERE / "train_step.py", *options.workloads], options.peers, options)

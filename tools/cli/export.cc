@@ -21,7 +21,7 @@ namespace {
 
 constexpr char kInputs[] = "inputs.safetensors";
 constexpr char kOutputs[] = "outputs.safetensors";
-constexpr char kScript[] = "repro.py";
+constexpr char kScriptName[] = "repro.py";
 
 // Tells the user of each tensor that it leaves out.
 std::vector<SavedTensor> WithValues(const TraceReader& trace,
@@ -55,7 +55,7 @@ absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
   }
   const std::filesystem::path folder = flags.folder;
   NANHOUND_RETURN_IF_ERROR(PrepareFolder(folder));
-  for (const char* name : {kInputs, kOutputs, kScript}) {
+  for (const char* name : {kInputs, kOutputs, kScriptName}) {
     if (std::filesystem::exists(symlink_status(folder / name))) {
       return absl::AlreadyExistsError(
           absl::StrCat((folder / name).string(),
@@ -72,9 +72,9 @@ absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
   std::string message = absl::StrCat("wrote the tensors of ", op->site().op(),
                                      " to ", flags.folder);
   if (!flags.tensors_only) {
-    NANHOUND_RETURN_IF_ERROR(WritePrivateFile(folder / kScript, script));
+    NANHOUND_RETURN_IF_ERROR(WritePrivateFile(folder / kScriptName, script));
     absl::StrAppend(&message, "; reproduce it with: python ",
-                    ShellWord((folder / kScript).string()));
+                    ShellWord((folder / kScriptName).string()));
   }
   std::cout << "nanhound: " << Printable(message) << "\n";
   return 0;

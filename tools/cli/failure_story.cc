@@ -118,8 +118,11 @@ Lines EarlierFaultLines(const Run& run, const RunFinding& found) {
     return {absl::StrCat("a numeric fault came before this error: finding ",
                          FindingNumber(run, other), ", at step ",
                          other.finding.step(), ","),
-            absl::StrCat(CausePhrase(other.finding),
-                         ". There may be two problems.")};
+            absl::StrCat(
+                CausePhrase(other.finding),
+                other.trace->header().rank() == found.trace->header().rank()
+                    ? ". There may be two problems."
+                    : ". That was on another rank, which then stopped.")};
   }
   const uint64_t ops = found.trace->summary().coverage().ops();
   if (ops == 0 && found.finding.kind() == pb::KIND_PROGRAM_ERROR) {

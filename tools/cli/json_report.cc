@@ -14,7 +14,7 @@
 namespace nanhound {
 namespace {
 
-struct ValueJson {
+struct ElementJson {
   Json operator()(double value) const { return NumberJson(value); }
   Json operator()(std::complex<double> value) const {
     return Json::array({NumberJson(value.real()), NumberJson(value.imag())});
@@ -116,7 +116,7 @@ std::string JsonTensor(const SavedTensor& saved, const TensorValues& values) {
   json["stored_sizes"] = StoredSizes(saved.tensor);
   Json& list = json["values"] = Json::array();
   for (size_t i = 0; i < values.size(); ++i) {
-    list.push_back(std::visit(ValueJson(), values[i]));
+    list.push_back(std::visit(ElementJson(), values[i]));
   }
   return Dump(json);
 }

@@ -79,6 +79,7 @@ class Tracer:
             function = getattr(quick if name in _QUICK else patient, f"nanhound_{name}")
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
+        self.interruption: BaseException | None = None
         self._answer = ctypes.create_string_buffer(0)
         self._callbacks = (
             ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(self._answering(_source_line)),
@@ -94,6 +95,10 @@ class Tracer:
             try:
                 self._answer = ctypes.create_string_buffer(encode(question(*arguments)))
             except Exception:
+                return None
+            except BaseException as interruption:
+                # A signal handler ran in here, and ctypes would swallow what it raised.
+                self.interruption = interruption
                 return None
             return ctypes.addressof(self._answer)
 

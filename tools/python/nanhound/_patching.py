@@ -32,15 +32,14 @@ def wrap(owner: Any, name: str) -> Callable[[Function], Function]:
     def install(hook: Function) -> Function:
         original = getattr(owner, name)
 
-        @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if is_compiling():
                 return original(*args, **kwargs)
             return hook(original, *args, **kwargs)
 
-        for function in (wrapper, hook):
-            _hide_from_dynamo(function.__code__, callees_too=False)
-        setattr(owner, name, wrapper)
+        for code in (wrapper.__code__, hook.__code__):
+            _hide_from_dynamo(code, callees_too=False)
+        setattr(owner, name, functools.wraps(original)(wrapper))
         return hook
 
     return install

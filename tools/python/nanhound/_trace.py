@@ -96,7 +96,7 @@ def trace(
     first = result.findings[0] if result.findings else None
     stops = first and not keep_going and first.severity == "incident" and first.kind in _NUMERIC_KINDS
     if first and stops and (error is None or isinstance(error, Exception)):
-        raise Incident(first).with_traceback(error and error.__traceback__) from None
+        raise Incident(first).with_traceback(error.__traceback__ if error else None) from None
     if error is not None:
         raise error
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -52,7 +53,7 @@ class TrainingHooks:
         self._hook_modules()
         self._hook_backward()
         self._hook_optimizers()
-        self._hook_scaler_type(torch.amp.GradScaler)
+        self._hook_scaler_type(GradScaler)
 
     def begin(self, max_steps: int, keep_last_loss: bool) -> None:
         self._active = True
@@ -70,7 +71,7 @@ class TrainingHooks:
         for thing in gc.get_objects():
             if issubclass(type(thing), Optimizer):
                 self._note_optimizer(thing)
-            elif issubclass(type(thing), torch.amp.GradScaler):
+            elif issubclass(type(thing), GradScaler):
                 self._hook_scaler_type(type(thing))
             elif issubclass(type(thing), nn.Module):
                 for child in filter(lambda child: child is not None, vars(thing).get("_modules", {}).values()):
@@ -80,6 +81,9 @@ class TrainingHooks:
         self._active = False
 
     def _raise_incident(self) -> None:
+        if interruption := self._tracer.interruption:
+            self._tracer.interruption = None
+            raise interruption
         if message := self._tracer.take_incident():
             raise RuntimeError(message.decode(errors="replace"))
 
