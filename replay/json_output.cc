@@ -3,6 +3,7 @@
 #include <cmath>
 #include <optional>
 
+#include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
 #include "proto/text.h"
 #include "replay/slice.h"
@@ -36,7 +37,7 @@ Json FrameJson(const pb::Frame& frame) {
 
 Json SiteJson(const pb::Site& site) {
   return {{"op", site.op()},
-          {"phase", std::string(Name(site.phase()))},
+          {"phase", absl::StrCat(Name(site.phase()))},
           {"module", site.module()},
           {"source", FrameJson(site.source())},
           {"frame", FrameJson(site.frame())}};
@@ -109,7 +110,7 @@ std::string DiagnosisJson(const pb::Slice& slice, const Diagnosis& diagnosis) {
       {"reproduced", diagnosis.reproduced()},
       {"fp32_cures", OrNull(diagnosis.fp32_cures)},
       {"reason", diagnosis.reason},
-      {"verdict", std::string(VerdictName(diagnosis.verdict))},
+      {"verdict", absl::StrCat(VerdictName(diagnosis.verdict))},
       {"bf16_suffices", OrNull(diagnosis.bf16_suffices)},
       {"device", diagnosis.device},
       {"device_differs", diagnosis.device_differs},
@@ -137,7 +138,7 @@ std::string BisectionJson(const Bisection& bisection) {
 }
 
 std::string ErrorJson(absl::string_view message) {
-  return Dump({{"schema", kSchema}, {"error", std::string(message)}});
+  return Dump({{"schema", kSchema}, {"error", absl::StrCat(message)}});
 }
 
 }  // namespace nanhound::replay

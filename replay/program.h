@@ -35,6 +35,7 @@ class Program {
   }
   c10::Device device() const { return device_; }
   bool device_differs() const { return device_.is_cpu() == recorded_on_gpu_; }
+  int64_t peak_bytes() const { return layout_.peak_bytes; }
   bool asserted() const { return asserted_; }
 
   // Where to put what was recorded on the host, or on a GPU.

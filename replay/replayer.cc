@@ -1,5 +1,7 @@
 #include "replay/replayer.h"
 
+#include <ATen/Parallel.h>
+
 #include <exception>
 #include <optional>
 #include <utility>
@@ -17,6 +19,10 @@
 
 namespace nanhound::replay {
 namespace {
+
+// Smaller slices gain nothing from threads, and on a busy machine they spend
+// most of their time waiting for them.
+constexpr int64_t kThreadedBytes = 8 << 20;
 
 template <typename Function>
 auto WithoutExceptions(Function function) -> decltype(function()) {
@@ -93,6 +99,9 @@ absl::StatusOr<std::unique_ptr<Replayer>> Replayer::Create(
             finding.slice(), trace, device,
             finding.damage().type() == pb::Damage::DEVICE_ASSERT);
       }));
+  if (replayer->state_->program->peak_bytes() < kThreadedBytes) {
+    at::set_num_threads(1);
+  }
   return replayer;
 }
 

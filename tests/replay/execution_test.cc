@@ -115,7 +115,7 @@ TEST_F(ExecutionTest, ARandomOpIsNotDrawnAgain) {
 }
 
 TEST_F(ExecutionTest, ARandomOriginIsDrawnFromItsRecordedState) {
-  const at::Generator generator = at::detail::getDefaultCPUGenerator();
+  const at::Generator& generator = at::detail::getDefaultCPUGenerator();
   at::randn({7});
   const at::Tensor state = generator.get_state();
   Origin(pb::KIND_OVERFLOW, "aten::normal_",

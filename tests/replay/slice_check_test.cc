@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "google/protobuf/text_format.h"
 #include "gtest/gtest.h"
@@ -45,7 +46,7 @@ class SliceCheckTest : public testing::Test {
       return absl::NotFoundError("no such blob");
     });
   }
-  std::string Problem() { return std::string(Check().status().message()); }
+  std::string Problem() { return absl::StrCat(Check().status().message()); }
 
   pb::Slice slice_;
 };
