@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -91,8 +92,7 @@ class Checker:
             yield op, problem.strip()
 
 
-def sweep_one(job):
-    index, device = job
+def sweep_one(index, device):
     op, tally = op_db[index], Tally()
     # Their results are whatever the memory held.
     if "empty" in op.name or op.name.startswith("resize"):
@@ -129,9 +129,11 @@ def main():
     chosen = random.Random(0).sample(chosen, options.sample or len(chosen))
     os.environ["OMP_NUM_THREADS"] = "1"
     total = Tally()
-    with multiprocessing.get_context("spawn").Pool(options.j) as pool:
-        for tally in pool.imap_unordered(sweep_one, [(index, options.device) for index in chosen]):
-            total.add(tally)
+    with ProcessPoolExecutor(options.j, multiprocessing.get_context("spawn")) as pool:
+        jobs = {pool.submit(sweep_one, index, options.device): op_db[index].full_name for index in chosen}
+        for done, job in enumerate(as_completed(jobs), 1):
+            total.add(job.result())
+            print(f"{done}/{len(jobs)} {jobs[job]}", file=sys.stderr, flush=True)
     failing = {op: problems for op, problems in sorted(total.problems.items()) if problems}
     for op, problems in failing.items():
         print(f"does not round-trip: {op}: {'; '.join(sorted(problems)[:3])}")

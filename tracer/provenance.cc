@@ -95,6 +95,10 @@ Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
     return chain;
   };
 
+  // A kernel that clamps its result with min and max does that.
+  const bool nan_became_infinite = hop.census.nan == 0 &&
+                                   IsReal(inputs.chains[kNan]) &&
+                                   !inputs.chains[kNan]->birth->habitual;
   Taint taint;
   for (const Class of : {kPosInf, kNegInf}) {
     if (!Holds(hop.census, of)) continue;
@@ -109,6 +113,8 @@ Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
     } else if (Holds(op.constants, of) ||
                (!op.adds && Holds(op.constants, other))) {
       taint.chains[of] = bear(Strength::kConstant, of, nullptr);
+    } else if (!flipped && nan_became_infinite) {
+      taint.chains[of] = Extend(inputs.chains[kNan], hop);
     } else if (!flipped) {
       taint.chains[of] = bear(Strength::kReal, of, nullptr);
     } else if (flipped->birth->strength == Strength::kConstant) {

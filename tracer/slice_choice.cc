@@ -173,7 +173,9 @@ class Chooser {
         Add(part, /*on_chain=*/false);
         add_producers(part);
       } else if (of_origin || WritesRealFault(*part.op)) {
-        NoteCut(*part.op, "it did not fit the --slice budget");
+        NoteCut(*part.op, request_.budget < 0
+                              ? "its tensors could not be kept"
+                              : "it did not fit the --slice budget");
       }
     }
   }

@@ -119,7 +119,8 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
       ended_ = true;
       coroner_.ReportLostDevice();
     }
-    if (summarised_findings_ != reporter_.findings()) {
+    if (summarised_findings_ != reporter_.findings() &&
+        !options_.save_every_op()) {
       WriteSummary(/*finished=*/false);
       incident_due_ = reporter_.has_incident_to_raise();
     }

@@ -50,6 +50,11 @@ TEST_F(ProvenanceTest, NanDoesNotAccountForAnInfinity) {
   EXPECT_NE(both.chains[kPosInf]->birth.get(), Origin(nan));
 }
 
+TEST_F(ProvenanceTest, ANanThatComesOutAsAnInfinityKeepsItsOrigin) {
+  const Taint nan = Op({}, kHasNan);
+  EXPECT_EQ(Origin(Op(nan, kHasNegInf)), Origin(nan));
+}
+
 TEST_F(ProvenanceTest, TheOpThatTurnsAMaskIntoNanIsTheOrigin) {
   const Taint mask = Mask();
   const Birth* origin = Origin(Op(mask, kHasNan));

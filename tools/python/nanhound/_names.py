@@ -37,7 +37,9 @@ class Names:
         root = self._root_of(module)
         self._remember(root)
         self._roots.add(id(root))
-        for path, part in root.named_modules():
+        for name, part in root.named_modules():
+            # torch.compile's wrapper is left out, so that a fix holds with it and without.
+            path = ".".join(word for word in name.split(".") if word != "_orig_mod")
             self._remember(part)
             self._paths[id(part)] = path
             self.module_ids[id(part)] = self._tracer.module_id(encode(path), encode(type(part).__name__))

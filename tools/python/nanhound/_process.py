@@ -24,7 +24,9 @@ def library_folders() -> list[str]:
     folders = [sysconfig.get_path("stdlib")]
     if torch := sys.modules.get("torch"):
         folders += torch.__path__
-    return [os.path.join(folder, "") for folder in folders]
+    # Code from exec(), such as Triton's launchers, has the same name as that of `python -c`.
+    generated = [] if sys.argv[:1] == ["-c"] else ["<string>"]
+    return [os.path.join(folder, "") for folder in folders] + generated
 
 
 @functools.lru_cache(maxsize=1)

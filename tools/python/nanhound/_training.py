@@ -47,7 +47,9 @@ class TrainingHooks:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._names = Names(tracer)
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        # How many sessions had ended when each was made. One from an earlier notebook cell is not waited for.
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
+        self._sessions_ended = 0
         self._scaler_types: weakref.WeakSet[type] = weakref.WeakSet()
         self.begin(max_steps=0, keep_last_loss=False)
         self._hook_modules()
@@ -79,6 +81,8 @@ class TrainingHooks:
 
     def end(self) -> None:
         self._active = False
+        self._sessions_ended += 1
+        self._tracer.set_activity(Activity.NONE)
 
     def _raise_incident(self) -> None:
         if interruption := self._tracer.interruption:
@@ -172,11 +176,12 @@ class TrainingHooks:
 
     def _note_optimizer(self, optimizer: Optimizer) -> None:
         if type(optimizer).__hash__ is not None:
-            self._optimizers.add(optimizer)
+            self._optimizers[optimizer] = self._sessions_ended
 
     def _enter_step(self, optimizer: Any) -> None:
         if self._steps == 0:
-            self._counter.expect({_identity(known) for known in self._optimizers})
+            made = {_identity(known): when for known, when in self._optimizers.items()}
+            self._counter.expect({key for key, when in made.items() if when == made.get(_identity(optimizer))})
         self._counter.enter(_identity(optimizer))
 
     def _hook_optimizers(self) -> None:
