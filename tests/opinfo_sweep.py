@@ -6,6 +6,7 @@ must give the recorded bits. It needs the build of `make test`.
 
 import argparse
 import collections
+import concurrent.futures
 import multiprocessing
 import os
 import random
@@ -123,26 +124,35 @@ def main():
     parser.add_argument("words", nargs="*", help="only OpInfos whose name holds one of these")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--sample", type=int, help="only this many OpInfos, chosen with a fixed seed")
+    parser.add_argument("--seconds", type=float, help="give up after this long, and report what was done")
     parser.add_argument("-j", type=int, default=os.cpu_count())
     options = parser.parse_args()
     chosen = [i for i, op in enumerate(op_db) if not options.words or any(word in op.name for word in options.words)]
     chosen = random.Random(0).sample(chosen, options.sample or len(chosen))
     os.environ["OMP_NUM_THREADS"] = "1"
-    total = Tally()
+    total, unfinished = Tally(), []
     with ProcessPoolExecutor(options.j, multiprocessing.get_context("spawn")) as pool:
         jobs = {pool.submit(sweep_one, index, options.device): op_db[index].full_name for index in chosen}
-        for done, job in enumerate(as_completed(jobs), 1):
-            total.add(job.result())
-            print(f"{done}/{len(jobs)} {jobs[job]}", file=sys.stderr, flush=True)
+        try:
+            for done, job in enumerate(as_completed(jobs, options.seconds), 1):
+                total.add(job.result())
+                print(f"{done}/{len(jobs)} {jobs[job]}", file=sys.stderr, flush=True)
+        except concurrent.futures.TimeoutError:
+            unfinished = sorted(name for job, name in jobs.items() if not job.done())
+            print(f"out of time for {len(unfinished)} OpInfos: {' '.join(unfinished)}")
+            for worker in multiprocessing.active_children():
+                worker.kill()
     failing = {op: problems for op, problems in sorted(total.problems.items()) if problems}
     for op, problems in failing.items():
         print(f"does not round-trip: {op}: {'; '.join(sorted(problems)[:3])}")
     for name in sorted(total.changed):
         print(f"changed by tracing: {name}")
     share = 1 - len(failing) / len(total.problems)
-    print(f"{len(chosen)} OpInfos, {total.samples} samples: {len(total.changed)} changed, {total.unsteady} unsteady")
+    print(
+        f"{len(chosen) - len(unfinished)} OpInfos, {total.samples} samples: {len(total.changed)} changed, {total.unsteady} unsteady"
+    )
     print(f"{total.calls} calls of {len(total.problems)} ops: {share:.1%} of the ops always round-trip")
-    return 1 if total.changed or share < LEAST_ROUND_TRIP_SHARE else 0
+    return 1 if unfinished or total.changed or share < LEAST_ROUND_TRIP_SHARE else 0
 
 
 if __name__ == "__main__":

@@ -63,6 +63,7 @@ OpKind::OpKind(const c10::OperatorHandle& op)
       pass_rule(info),
       copies(IsOneOf(info.stem(), kCopies)),
       moves_data(copies || IsOneOf(info.stem(), kRearranges)),
+      never_bears(info.stem() == "relu"),
       discards(IsOneOf(info.stem(), kDiscards)),
       takes_masks(IsOneOf(info.stem(), kTakesMasks)),
       adds(moves_data || IsOneOf(info.stem(), kAdds)),

@@ -22,6 +22,7 @@ struct OpKind {
   PassRule pass_rule;
   bool copies;         // Its output is its input, perhaps in another dtype.
   bool moves_data;     // It only rearranges elements.
+  bool never_bears;    // Its output is finite wherever its one input is.
   bool discards;       // What it drops does not affect its result.
   bool takes_masks;    // It treats -inf as it would any huge negative number.
   bool adds;           // See OpFacts.

@@ -32,38 +32,18 @@ int64_t PerDim(const c10::IValue& list, size_t dim) {
   return items.empty() ? 0 : items[std::min(dim, items.size() - 1)].toInt();
 }
 
-// `first` is the index of `stride`; padding, dilation and `transposed` follow.
-// Requires that each window holds a real pixel, and that each pixel is in one.
-bool WindowsMeetEveryPixel(const at::Tensor& input, const at::Tensor& weight,
-                           Arguments arguments, size_t first,
-                           bool every_pixel) {
-  if (arguments[first + 3].toBool() || input.dim() != weight.dim()) {
-    return false;
-  }
-  for (int64_t dim = 2; dim < input.dim(); ++dim) {
-    const int64_t stride = PerDim(arguments[first], dim - 2);
-    const int64_t padding = PerDim(arguments[first + 1], dim - 2);
-    const int64_t kernel = weight.size(dim);
-    if (stride < 1 || padding >= kernel ||
-        PerDim(arguments[first + 2], dim - 2) != 1) {
-      return false;
-    }
-    const int64_t unused = (input.size(dim) + 2 * padding - kernel) % stride;
-    if (every_pixel && (stride > kernel || unused > padding)) return false;
+// Requires that each window of the convolution holds a real pixel.
+bool ConvolutionBackwardReadsAll(Arguments arguments) {
+  const at::Tensor& weight = arguments[2].toTensor();
+  const bool transposed = arguments[7].toBool();
+  // Kernels may return a gradient that was not asked for, unwritten.
+  if (transposed || !arguments[10].toListRef()[0].toBool()) return false;
+  for (int64_t dim = 2; dim < weight.dim(); ++dim) {
+    const int64_t padding = PerDim(arguments[5], dim - 2);
+    const int64_t dilation = PerDim(arguments[6], dim - 2);
+    if (padding >= weight.size(dim) || dilation != 1) return false;
   }
   return true;
-}
-
-bool ConvolutionReadsAll(Arguments arguments) {
-  return WindowsMeetEveryPixel(arguments[0].toTensor(), arguments[1].toTensor(),
-                               arguments, 3, /*every_pixel=*/true);
-}
-
-bool ConvolutionBackwardReadsAll(Arguments arguments) {
-  // Kernels may return a gradient that was not asked for, unwritten.
-  return arguments[10].toListRef()[0].toBool() &&
-         WindowsMeetEveryPixel(arguments[1].toTensor(), arguments[2].toTensor(),
-                               arguments, 4, /*every_pixel=*/false);
 }
 
 struct Rule {
@@ -72,6 +52,8 @@ struct Rule {
   bool (*applies)(Arguments) = nullptr;
 };
 
+// The forward convolution has no rule: some of cuDNN's fp16 kernels turn -inf
+// into a finite number.
 constexpr Rule kRules[] = {
     {"_to_copy clone cat stack neg abs sqrt log silu div sum mean cumsum "
      "_log_softmax native_layer_norm native_group_norm native_batch_norm "
@@ -88,7 +70,6 @@ constexpr Rule kRules[] = {
     {"addmm baddbmm", 0b111, BothTermsCount},
     {"pow", 0b1, HasPositiveExponent},
     {"native_dropout", 0b1, KeepsSomething},
-    {"convolution", 0b1, ConvolutionReadsAll},
     {"convolution_backward", 0b1, ConvolutionBackwardReadsAll},
 };
 

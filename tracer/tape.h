@@ -60,7 +60,7 @@ struct Value {
   // by.
   Spot place;
   std::weak_ptr<Op> producer;
-  // A later value that would be dirty if this one were.
+  // Another value that would be dirty if this one were.
   std::shared_ptr<Value> witness;
   // For a read that matches no single write: the writes that it overlaps.
   std::vector<std::shared_ptr<Value>> sources;

@@ -78,6 +78,13 @@ void Verdicts::Add(std::shared_ptr<Op> op) {
       value.witness = output.value;
     }
   }
+  if (first_float != nullptr && op->kind()->never_bears && !op->promoted) {
+    const std::shared_ptr<Value>& input = op->inputs.front().value;
+    if (input && input->entry == Entry::kComputed &&
+        first_float->value->state == State::kOpen) {
+      first_float->value->witness = input;
+    }
+  }
   open_bytes_ += op->written_bytes;
   ops_.push_back(std::move(op));
 }
@@ -165,7 +172,8 @@ void Verdicts::FlushSome(bool must) {
       if (value.state != State::kOpen) continue;
       scanned += output.bytes();
       if (value.witness && !op.scan_all) {
-        cleared[value.witness->order - first] += output.bytes();
+        cleared[std::max(value.witness->order, value.order) - first] +=
+            output.bytes();
       }
     }
     scanned -= cleared[i];
@@ -240,7 +248,8 @@ bool Verdicts::ResolveOutput(Value& value) {
 }
 
 void Verdicts::RescanBehindDirtyWitnesses() {
-  // A request cuts the value's link, so older values must come first.
+  // A request cuts the value's link, so older values come first. The few whose
+  // witness is older than they are get their turn in a later call.
   for (size_t i = 0; i < flushed_; ++i) {
     for (const Operand& output : ops_[i]->outputs) {
       if (output.value->state != State::kOpen) continue;

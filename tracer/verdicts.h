@@ -18,7 +18,7 @@ namespace nanhound {
 // Gets a census for what each op wrote, and hands the ops back in order.
 //
 // Ops wait, open, until they are flushed as a batch. By then most of their
-// outputs have a witness: a later output that would be dirty if they were. Only
+// outputs have a witness: another output that would be dirty if they were. Only
 // values with no witness in the batch are scanned. If a witness turns out
 // dirty, those it stood for are scanned too, which is why the tape holds them.
 //

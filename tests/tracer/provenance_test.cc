@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <memory>
+#include <vector>
 
 namespace nanhound {
 namespace {
@@ -17,8 +18,8 @@ class ProvenanceTest : public testing::Test {
     return Propagate(
         inputs, facts, {.census = output},
         [&](Strength strength, Class born, const Chain&) {
-          return std::make_shared<Birth>(
-              Birth{.serial = ++births_, .strength = strength, .born = born});
+          return births_.emplace_back(std::make_shared<Birth>(Birth{
+              .serial = births_.size(), .strength = strength, .born = born}));
         });
   }
   Taint Mask() { return Op({}, kHasNegInf, {.constants = kHasNegInf}); }
@@ -31,7 +32,7 @@ class ProvenanceTest : public testing::Test {
     return taint.Worst()->birth.get();
   }
 
-  uint64_t births_ = 0;
+  std::vector<std::shared_ptr<Birth>> births_;
 };
 
 TEST_F(ProvenanceTest, ACleanOutputEndsTheChain) {

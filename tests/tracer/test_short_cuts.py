@@ -51,7 +51,15 @@ def exercise(device, dtype):
     results = [
         *(a.to(other) for other in (torch.half, torch.bfloat16, torch.float, torch.double, torch.float8_e4m3fn)),
         *(a.clone(), torch.cat([a, b]), torch.stack([a, b]), -a, a.abs(), a.sqrt(), a.log(), F.silu(a), F.gelu(a)),
-        *(F.gelu(a, approximate="tanh"), a.tanh(), a.sigmoid(), a / b, a.div(b, rounding_mode="floor"), a.sum()),
+        *(
+            F.gelu(a, approximate="tanh"),
+            a.tanh(),
+            a.relu(),
+            a.sigmoid(),
+            a / b,
+            a.div(b, rounding_mode="floor"),
+            a.sum(),
+        ),
         *(a.sum(0), a.mean(1), a.cumsum(0), a.log_softmax(0), a.log_softmax(1), a.softmax(1), a[2:5], a[3]),
         *(a + c, a.add(b, alpha=0), a - b, 1 - a, a * b, a * 0, a * (b > 9), a * new(0, 1, 1), a + new(0, 8, 8)),
         *(a.lerp(b, weight) for weight in (0, 0.1, 1)),
@@ -86,6 +94,8 @@ def exercise(device, dtype):
     for (kernel, *geometry), groups in itertools.product(shapes, (1, 4)):
         for source in (image, image.contiguous(memory_format=torch.channels_last)):
             results.append(F.conv2d(source, new(4, 4 // groups, kernel, kernel), new(4), *geometry, groups))
+    wide = new(2, 64, 8, 8).contiguous(memory_format=torch.channels_last)
+    results += [F.conv2d(wide, new(64, 64, kernel, kernel), padding=kernel // 2) for kernel in (1, 3)]
     results.append(F.conv_transpose2d(image, new(4, 4, 1, 1), padding=2))
     for result in results:
         if result.requires_grad and result.dtype.itemsize > 1:
@@ -121,6 +131,8 @@ def test_no_pass_rule_hides_a_non_finite_argument(trace, device, dtype):
     assert rules - {stem(op) for op, _ in calls.seen} <= (set() if uses_cudnn else GPU_ONLY)
 
     missed = []
+    # These have no rule, for a reason: each can swallow an infinity.
+    rules |= {"convolution", "gelu", "tanh", "sigmoid", "_softmax", "relu"}
     for name, group in itertools.groupby(sorted(calls.seen, key=lambda call: stem(call[0])), lambda c: stem(c[0])):
         planted = list(plantings(group, rules))
         if not planted:

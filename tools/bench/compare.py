@@ -39,6 +39,7 @@ def compare_steps(script: list[Any], peers: list[str], options: argparse.Namespa
         peer = ["--peer", tool] if tool in peers else []
         for row in execute([*script, *peer], tool == "nanhound", options.flags):
             rows[row["workload"]][tool].append(row)
+            print(tool, row["workload"], row["step_ms"], "ms", row["peak_gib"], "GiB", file=sys.stderr)
     print("workload", "bare ms", "nanhound", *peers, "extra GiB at peak", sep=" | ")
     for workload, tools in rows.items():
         step = {tool: statistics.median(row["step_ms"] for row in runs) for tool, runs in tools.items()}
