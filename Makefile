@@ -35,6 +35,7 @@ lint: $(VENV)/installed
 sanitize: build
 	tools/sanitize.sh
 
+sweep: TESTS = ON
 sweep: build
 	$(VENV)/bin/python tests/opinfo_sweep.py
 

@@ -22,7 +22,7 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
     scaler = torch.amp.GradScaler(device, init_scale=2.0**20)
     batches = torch.randn(10, 16, 32)
-    batches[7, 5] *= 600
+    batches[7, 5] *= 1500
 
     for step, x in enumerate(batches.to(device)):
         with torch.autocast(device, torch.float16):

@@ -30,7 +30,7 @@ LEAST_ROUND_TRIP_SHARE = 0.98
 @dataclass
 class Tally:
     samples: int = 0
-    unsteady: int = 0  # Samples whose untraced results differ from run to run.
+    unsteady: int = 0  # Samples that differ only outside deterministic mode, or from one untraced run to the next.
     calls: int = 0
     changed: set = field(default_factory=set)
     problems: dict = field(default_factory=lambda: collections.defaultdict(set))  # Empty for an op that round-trips.
@@ -102,15 +102,20 @@ def sweep_one(index, device):
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
             warnings.simplefilter("ignore")
             before = results(op, device, dtype)
-            traced = results(op, device, dtype, {"output_dir": folder, "keep_going": True, "save_every_op": True})
-            for number, (expected, found) in enumerate(zip(before, traced, strict=True)):
-                tally.samples += 1
-                if expected == found:
-                    continue
-                if any(results(op, device, dtype)[number] != expected for _ in range(5)):
-                    tally.unsteady += 1
-                else:
-                    tally.changed.add(f"{op.full_name} {dtype}")
+            options = {"output_dir": folder, "keep_going": True}
+            traced = results(op, device, dtype, {**options, "save_every_op": True})
+            tally.samples += len(before)
+            if differing := [number for number, found in enumerate(traced) if found != before[number]]:
+                # A kernel may race, or read memory that it never wrote. Deterministic mode stops most of both.
+                torch.use_deterministic_algorithms(True, warn_only=True)
+                steady_traced = results(op, device, dtype, options)
+                steady = [results(op, device, dtype) for _ in range(5)]
+                torch.use_deterministic_algorithms(False)
+                for number in differing:
+                    if all(run[number] == steady[0][number] != steady_traced[number] for run in steady):
+                        tally.changed.add(f"{op.full_name} {dtype}")
+                    else:
+                        tally.unsteady += 1
             for path in Path(folder).iterdir():
                 for name, problem in Checker.check(path):
                     tally.calls += 1

@@ -43,6 +43,8 @@ bool History::Samples(int64_t step, uint64_t bytes_of_last_step) const {
 }
 
 void History::Add(const Op& op) {
+  scaler_in_use_ |= op.scales_loss;
+  if (op.scales_loss) return;
   Series* series = nullptr;
   for (const Operand& output : op.outputs) {
     if (!output.value->measured) continue;
@@ -74,7 +76,10 @@ void History::Summarise(absl::FunctionRef<bool(uint64_t)> wanted,
   });
   size_t shown = 0;
   for (const auto& [site, series] : ranked) {
-    const bool tight = shown < kSitesShown && series->peak < kMaskLike;
+    // GradScaler keeps the gradients close to the limit on purpose.
+    const bool scaled = scaler_in_use_ && series->context.phase != pb::FORWARD;
+    const bool tight =
+        shown < kSitesShown && series->peak < kMaskLike && !scaled;
     if (!tight && !wanted(site)) continue;
     shown += tight ? 1 : 0;
     pb::History* history = summary->add_history();

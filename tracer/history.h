@@ -38,6 +38,7 @@ class History {
 
   const std::optional<uint32_t> every_;
   absl::flat_hash_map<uint64_t, Series> sites_;
+  bool scaler_in_use_ = false;
 };
 
 }  // namespace nanhound
