@@ -30,6 +30,8 @@ if(CCACHE)
 endif()
 
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+# GCC takes the files of a group for headers.
+add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 add_compile_definitions(NANHOUND_VERSION="${PROJECT_VERSION}")
 if(NANHOUND_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${NANHOUND_SANITIZE};-fno-sanitize-recover=all;-O1;-g1>")

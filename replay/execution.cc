@@ -167,7 +167,9 @@ absl::StatusOr<at::Tensor> Execution::SavedDropoutMask() {
 void Execution::SeedGenerator() {
   const std::vector<const pb::Tensor*> tensors = AllTensors(op());
   if (tensors.empty()) return;
-  const c10::Device device = program_.DeviceOf(*tensors.back());
+  // The first output: fused attention returns its seed on the CPU, last.
+  const c10::Device device = program_.DeviceOf(
+      op().outputs().empty() ? *tensors.front() : op().outputs(0).tensor());
   ResetGenerator(at::kCPU, "");
   ResetGenerator(device,
                  program_.device_differs() ? "" : op().generator_state());

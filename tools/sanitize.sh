@@ -21,6 +21,8 @@ for sanitizer in "$@"; do
 
   # LibTorch and Python are not instrumented, and keep much until exit.
   export ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=ignore_noninstrumented_modules=1 OMP_NUM_THREADS=1
+  # Shadow memory for their gigabytes takes many minutes.
+  export GTEST_FILTER='-*Huge*'
   # The sanitizers' fixed address ranges clash with a randomised layout.
   setarch -R ctest --test-dir "$build" --output-on-failure --parallel "$(nproc)" -R "$cpp_tests"
 

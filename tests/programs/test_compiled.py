@@ -45,12 +45,13 @@ def test_compiled_code_compiles_whole_and_is_listed_as_unchecked(tmp_path, devic
     assert "torch.compile" in gaps(run)
 
 
-def test_a_fault_in_compiled_code_is_placed_at_its_call_and_eager_names_the_op(tmp_path, device):
+def test_a_fault_in_compiled_code_is_located_and_eager_names_the_op(tmp_path, device):
     process, run = run_script(tmp_path, COMPILED, device, "default", "yes")
     assert (process.returncode, only(run).step) == (3, 4), process.stderr
-    assert only(run).source.text.endswith("# call")
-    # Only a GPU has launch records.
-    assert only(run).op.startswith("triton_") if device == "cuda" else only(run).kind == "bad_input"
+    if device == "cuda":  # The launch record has the kernel, and the compiled function that launched it.
+        assert (only(run).op[:7], only(run).source.text) == ("triton_", "def forward(self, x):")
+    else:
+        assert (only(run).kind, only(run).source.text[-6:]) == ("bad_input", "# call")
     _, run = run_script(tmp_path, COMPILED, device, "default", "yes", flags=["--eager"])
     assert (only(run).op, marks_origin(only(run))) == ("aten::log", True)
 
