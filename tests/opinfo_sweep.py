@@ -153,9 +153,8 @@ def main():
     for name in sorted(total.changed):
         print(f"changed by tracing: {name}")
     share = 1 - len(failing) / len(total.problems)
-    print(
-        f"{len(chosen) - len(unfinished)} OpInfos, {total.samples} samples: {len(total.changed)} changed, {total.unsteady} unsteady"
-    )
+    swept = len(chosen) - len(unfinished)
+    print(f"{swept} OpInfos, {total.samples} samples: {len(total.changed)} changed, {total.unsteady} unsteady")
     print(f"{total.calls} calls of {len(total.problems)} ops: {share:.1%} of the ops always round-trip")
     return 1 if unfinished or total.changed or share < LEAST_ROUND_TRIP_SHARE else 0
 
