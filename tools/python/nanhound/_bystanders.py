@@ -72,4 +72,4 @@ def _let_higher_order_ops_through(key_name: str) -> None:
     assert key is not None
     torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
     for op in torch._ops._higher_order_ops.values():
-        op.fallthrough(key)  # type: ignore[no-untyped-call]
+        op.fallthrough(key)
