@@ -35,6 +35,8 @@ add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
 add_compile_definitions(NANHOUND_VERSION="${PROJECT_VERSION}")
 if(NANHOUND_SANITIZE)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-fsanitize=${NANHOUND_SANITIZE};-fno-sanitize-recover=all;-O1;-g1>")
+  # With this macro, protobuf's headers lay maps out unlike its library.
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-U__SANITIZE_THREAD__>")
   add_link_options(-fsanitize=${NANHOUND_SANITIZE})
 endif()
 include_directories(${PROJECT_SOURCE_DIR})
