@@ -25,6 +25,8 @@ from torch.utils._pytree import tree_leaves
 
 CHECKER = os.environ.get("NANHOUND_CHECK_ORIGINS", Path(__file__).parent.parent / "build/main/test-bin/check_origins")
 LEAST_ROUND_TRIP_SHARE = 0.98
+# An op may fail to round-trip only if this page lists it with the reason.
+EXCEPTIONS = Path(__file__).parent.parent / "docs/guarantees.md"
 
 
 @dataclass
@@ -156,7 +158,12 @@ def main():
     swept = len(chosen) - len(unfinished)
     print(f"{swept} OpInfos, {total.samples} samples: {len(total.changed)} changed, {total.unsteady} unsteady")
     print(f"{total.calls} calls of {len(total.problems)} ops: {share:.1%} of the ops always round-trip")
-    return 1 if unfinished or total.changed or share < LEAST_ROUND_TRIP_SHARE else 0
+    listed = EXCEPTIONS.read_text().partition("Op that does not round-trip")[2]
+    unlisted = [op for op in failing if f"`{op.removeprefix('aten::')}`" not in listed]
+    print("not listed in docs/guarantees.md:", " ".join(unlisted) or "none")
+    # A few OpInfos run too few ops for a share to mean anything.
+    too_few = len(chosen) == len(op_db) and share < LEAST_ROUND_TRIP_SHARE
+    return 1 if unfinished or total.changed or unlisted or too_few else 0
 
 
 if __name__ == "__main__":
