@@ -38,7 +38,7 @@ const char* Lend(std::string text) {
 }
 
 const char* Problem(const absl::Status& status) {
-  return status.ok() ? nullptr : Lend(std::string(status.message()));
+  return status.ok() ? nullptr : Lend(std::string{status.message()});
 }
 
 absl::Status FromJson(const char* json, google::protobuf::Message* message) {

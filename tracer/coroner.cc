@@ -134,7 +134,7 @@ void Coroner::AfterOp(Op& op) {
       op.finished = *std::move(marker);
     } else {
       verdicts_->CheckHealth(input->device);
-      op.error = std::string(verdicts_->health().message());
+      op.error = std::string{verdicts_->health().message()};
     }
   }
   if (will_ && will_sequence_ == op.sequence) {
@@ -180,7 +180,7 @@ void Coroner::ReportLostDevice() {
   }
   if (!culprit) return;
 
-  culprit->error = std::string(verdicts_->health().message());
+  culprit->error = std::string{verdicts_->health().message()};
   Report report = will_ && will_sequence_ == culprit->sequence
                       ? *std::move(will_)
                       : PrepareFailure(culprit, FactsOf(*culprit),
@@ -220,7 +220,7 @@ void Coroner::ReportUnknownKernel() {
   finding.mutable_damage()->set_type(pb::Damage::DEVICE_ASSERT);
   finding.mutable_damage()->set_step(finding.step());
   finding.mutable_failure()->set_message(
-      std::string(verdicts_->health().message()));
+      std::string{verdicts_->health().message()});
   *finding.mutable_failure()->mutable_site() = finding.site();
   reporter_->Save(std::move(report));
 }
