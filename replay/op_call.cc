@@ -177,13 +177,23 @@ void CallOp(const OpInfo& op, const CallOptions& options, Stack* stack) {
   const auto call = [&](Stack* arguments) {
     CallOrRetry(op, options.retry_in_fp32, arguments);
   };
-  if (options.on_host || asserts == Asserts::kOnValues ||
-      op.stem() == "_assert_async") {
+  const auto call_on_host = [&](Stack* arguments) {
     CallConverted(
-        op, [](const at::Tensor& tensor) { return tensor.cpu(); }, call, stack);
-  } else {
-    call(stack);
+        op, [](const at::Tensor& tensor) { return tensor.cpu(); }, call,
+        arguments);
+  };
+  if (options.on_host || op.stem() == "_assert_async") {
+    return call_on_host(stack);
   }
+  const std::vector<at::Tensor> tensors = TensorsOf(*stack);
+  if (asserts == Asserts::kOnValues && !tensors.empty() &&
+      !tensors.front().is_cpu()) {
+    // The CPU raises where the GPU would lose its context.
+    Stack trial = *stack;
+    CloneWrittenArguments(op, &trial);
+    call_on_host(&trial);
+  }
+  call(stack);
 }
 
 }  // namespace nanhound::replay

@@ -49,7 +49,10 @@ absl::Status CompareWithRecording(Program& program, const Outputs& replayed,
                                   OriginCheck* check) {
   const pb::Op& op = program.slice().ops(0);
   check->bit_exact = !op.outputs().empty();
-  for (int i = 0; i < op.outputs_size(); ++i) {
+  const int compared = program.info(0).has_scratch()
+                           ? std::min(op.outputs_size(), 1)
+                           : op.outputs_size();
+  for (int i = 0; i < compared; ++i) {
     const pb::Tensor& recorded = op.outputs(i).tensor();
     if (replayed[i].numel() == 0) continue;
     if (recorded.blob() == 0) {

@@ -208,6 +208,14 @@ NANHOUND_API void nanhound_watch(void* tensor, int damage, const char* name) {
   });
 }
 
+// `storage` is a StorageImpl*, Python's `UntypedStorage._cdata`.
+NANHOUND_API void nanhound_let_go(void* storage) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.LetGo(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+        static_cast<c10::StorageImpl*>(storage)));
+  });
+}
+
 NANHOUND_API void nanhound_end_step() {
   WithTracer([](Tracer& tracer) { tracer.EndStep(); });
 }

@@ -55,7 +55,7 @@ Chain CauseOfFailure(const Op& op, const pb::Failure& facts) {
                  SpeaksOfNan(facts.message()))) {
     chain = taint.Worst();
   }
-  return chain && chain->birth->strength == Strength::kReal ? chain : nullptr;
+  return IsReal(chain) ? chain : nullptr;
 }
 
 bool KilledTheContext(const Op& op) {
@@ -63,6 +63,8 @@ bool KilledTheContext(const Op& op) {
     return false;
   }
   if (op.kind()->asserts == Asserts::kOnIndices) return BadGuardOf(op);
+  // Its kernels never ran if an earlier one failed.
+  if (op.started && !op.started->Ready()) return false;
   return op.finished ? !op.finished->Ready() : !op.error.empty();
 }
 
@@ -94,6 +96,7 @@ void Coroner::BeforeOp(const std::shared_ptr<Op>& op, Arguments arguments) {
   const Asserts asserts = op->kind()->asserts;
   if (asserts == Asserts::kNever || GpuInput(*op) == nullptr) return;
   QueueGuards(*op, arguments);
+  if (asserts != Asserts::kOnIndices) op->started = QueueMarker(*op);
   const bool from_float =
       !op->guards.empty() &&
       std::any_of(op->inputs.begin(), op->inputs.end(), [](const Operand& in) {
@@ -123,19 +126,23 @@ void Coroner::BeforeOp(const std::shared_ptr<Op>& op, Arguments arguments) {
   op->error.clear();
 }
 
+std::unique_ptr<PendingScan> Coroner::QueueMarker(const Op& op) {
+  const Operand& input = *GpuInput(op);
+  Scanner* scanner = verdicts_->ScannerFor(input.device);
+  if (scanner == nullptr) return nullptr;
+  auto marker = scanner->Scan({}, input.stream);
+  if (marker.ok()) return *std::move(marker);
+  verdicts_->CheckHealth(input.device);
+  return nullptr;
+}
+
 void Coroner::AfterOp(Op& op) {
   const Asserts asserts = op.kind()->asserts;
   const Operand* input = asserts == Asserts::kNever ? nullptr : GpuInput(op);
-  Scanner* scanner = input ? verdicts_->ScannerFor(input->device) : nullptr;
-  if (scanner == nullptr) return;
+  if (input == nullptr) return;
   if (asserts != Asserts::kOnIndices) {
-    auto marker = scanner->Scan({}, input->stream);
-    if (marker.ok()) {
-      op.finished = *std::move(marker);
-    } else {
-      verdicts_->CheckHealth(input->device);
-      op.error = std::string{verdicts_->health().message()};
-    }
+    op.finished = QueueMarker(op);
+    if (!op.finished) op.error = std::string{verdicts_->health().message()};
   }
   if (will_ && will_sequence_ == op.sequence) {
     verdicts_->CheckHealth(input->device);

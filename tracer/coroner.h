@@ -51,6 +51,8 @@ class Coroner {
     pb::Failure facts;
   };
 
+  // For an op with a GPU input. Null if it could not be queued.
+  std::unique_ptr<PendingScan> QueueMarker(const Op& op);
   void QueueGuards(Op& op, Arguments arguments);
   Report PrepareFailure(const std::shared_ptr<Op>& op, pb::Failure facts,
                         pb::Damage::Type type);

@@ -34,10 +34,6 @@ Chain WorstOf(const Value& value) {
   return value.chains() ? value.chains()->Worst() : nullptr;
 }
 
-bool IsReal(const Chain& chain) {
-  return chain && chain->birth->strength == Strength::kReal;
-}
-
 bool IsHopeless(const Op& update) {
   const absl::StatusOr<at::Tensor> scale = Restore(update.inputs.front());
   return scale.ok() && scale->item<double>() < kHopelessScale;

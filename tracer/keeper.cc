@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/algorithm/container.h"
+
 namespace nanhound {
 namespace {
 
@@ -27,6 +29,7 @@ void Keeper::Hold(StorageState& state, const c10::Storage& storage,
     if (!operand.version) {
       state.version = operand.version =
           std::make_shared<Version>(ledger, storage);
+      window_->NoteHeld(operand.device, storage.nbytes());
     }
     return;
   }
@@ -59,6 +62,12 @@ void Keeper::BeforeWrites(Op& op, const std::vector<Target>& targets,
     if (!plan.undo.copy) ScanBeforeItIsGone(plan);
   }
   verdicts_->Submit();
+  const auto scanned = absl::c_find_if(targets, [](const Target& target) {
+    return target.state->IsBeingScanned(target.region.extent);
+  });
+  if (scanned != targets.end()) {
+    verdicts_->AwaitScans(scanned->argument->device, scanned->argument->stream);
+  }
   // Two targets may share a storage, and each must end its newest version.
   for (Plan& plan : plans) {
     std::weak_ptr<Version>& newest = plan.target->state->version;
@@ -67,6 +76,14 @@ void Keeper::BeforeWrites(Op& op, const std::vector<Target>& targets,
       newest = plan.version;
     }
   }
+}
+
+void Keeper::LetGo(StorageState& state, const c10::Storage& storage) {
+  const Operand whole{.stream = CurrentStream(storage.device()),
+                      .device = storage.device()};
+  const Region region{.extent = {0, static_cast<int64_t>(storage.nbytes())}};
+  Op none;
+  BeforeWrites(none, {{&state, &storage, &whole, region}}, /*may_copy=*/true);
 }
 
 bool Keeper::UseRecipe(Op& op, Plan& plan) {

@@ -43,6 +43,10 @@ class Keeper {
   // Call it before `op` runs. Unless `may_copy`, it allocates nothing.
   void BeforeWrites(Op& op, const std::vector<Target>& targets, bool may_copy);
 
+  // Saves what the tape needs of a storage and stops holding it, since its
+  // memory is about to change, or has changed hands, with no op.
+  void LetGo(StorageState& state, const c10::Storage& storage);
+
  private:
   struct Plan {
     const Target* target;

@@ -6,7 +6,6 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/hash/hash.h"
-#include "absl/strings/match.h"
 #include "proto/ops/word_set.h"
 #include "proto/text.h"
 #include "tracer/locks.h"
@@ -71,9 +70,6 @@ OpKind::OpKind(const c10::OperatorHandle& op)
       has_poles(!info.is_aten() || IsOneOf(info.stem(), kPoles)),
       mask(info.Find("attn_bias") ? info.Find("attn_bias")
                                   : info.Find("attn_mask")),
-      has_scratch(absl::StrContains(info.stem(), "_attention") &&
-                  info.Find("dropout_p") &&
-                  !absl::StrContains(info.stem(), "backward")),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || IsOneOf(info.stem(), kRepeatable))),
       unscales(info.stem() == "_amp_foreach_non_finite_check_and_unscale"),

@@ -30,8 +30,6 @@ struct OpKind {
   bool has_poles;      // It can be infinite without overflowing.
   // Fused attention's mask argument, whose infinities it never passes on.
   std::optional<size_t> mask;
-  // All results but the first are scratch, which kernels pad with infinities.
-  bool has_scratch;
   bool repeatable;     // Run again, it gives the same bits.
   bool unscales;       // GradScaler's check of the gradients.
   bool updates_scale;  // GradScaler's last op of a step.

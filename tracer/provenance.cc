@@ -10,10 +10,6 @@ namespace {
 constexpr int kFirstHops = 4;
 constexpr int kMostHops = 16;
 
-bool IsReal(const Chain& chain) {
-  return chain && chain->birth->strength == Strength::kReal;
-}
-
 bool SameClasses(const Hop& a, const Hop& b) {
   return a.integer == b.integer && (a.census.nan > 0) == (b.census.nan > 0);
 }

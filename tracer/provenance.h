@@ -79,6 +79,10 @@ struct Link {
 
 using Chain = std::shared_ptr<const Link>;
 
+inline bool IsReal(const Chain& chain) {
+  return chain && chain->birth->strength == Strength::kReal;
+}
+
 // For each class that a value holds, the chain most to blame for it.
 struct Taint {
   void Merge(const Taint& other);

@@ -51,7 +51,9 @@ Operand Describe(const at::Tensor& tensor, size_t slot, int position) {
   operand.stream = CurrentStream(operand.device);
   operand.conjugate = tensor.is_conj();
   operand.negative = tensor.is_neg();
-  operand.borrowed = !tensor.storage().resizable();
+  // A storage that has moved into shared memory has lost only its allocator.
+  operand.borrowed =
+      !tensor.storage().resizable() || tensor.storage().allocator() == nullptr;
   return operand;
 }
 
@@ -326,7 +328,7 @@ void Recorder::AddOutput(const std::shared_ptr<Op>& op,
   if (IsAsynchronousDownload(*op, operand)) entry = Entry::kUnseen;
   operand.value = NewValue(*std::move(region), entry, op->context);
   Value& value = *operand.value;
-  if (op->kind()->has_scratch && !op->outputs.empty()) {
+  if (op->kind()->info.has_scratch() && !op->outputs.empty()) {
     value.is_float = false;
     value.state = State::kKnown;
   }
@@ -345,6 +347,16 @@ void Recorder::AddOutput(const std::shared_ptr<Op>& op,
 
 void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
                              const at::Tensor& replaced) {
+  if (std::optional<Region> region = TracedRegionOf(tensor)) {
+    // A CUDA graph refills its outputs at each step, with no op.
+    StorageState& state = storages_->Of(tensor.storage());
+    const std::shared_ptr<Value> seen = state.Find(*region);
+    if (seen && seen->step < check.context.step &&
+        seen->state == State::kKnown && !seen->dirty()) {
+      state.AddWrite(
+          NewValue(*std::move(region), Entry::kUnseen, check.context));
+    }
+  }
   AddInput(check, tensor, check.inputs.size(), -1, /*reads=*/true);
   if (!replaced.defined()) return;
   if (const std::optional<Region> region = TracedRegionOf(replaced)) {

@@ -154,7 +154,9 @@ struct Op {
   // The ops that can recompute what this one overwrote.
   std::vector<std::shared_ptr<Op>> pins;
   std::vector<IndexGuard> guards;
-  // Ready once the op's kernels have ended. Only if they might assert.
+  // Ready once the stream has reached the op's kernels, and once they have
+  // ended. Only if they might assert.
+  std::unique_ptr<PendingScan> started;
   std::unique_ptr<PendingScan> finished;
 };
 

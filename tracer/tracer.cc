@@ -293,6 +293,13 @@ void Tracer::Watch(const at::Tensor& tensor, Role role) {
   Guarded([&] { recorder_.SetRole(tensor, role); });
 }
 
+void Tracer::LetGo(const c10::Storage& storage) {
+  if (StandsAside() || !CanScan(storage.device()) || storage.nbytes() == 0) {
+    return;
+  }
+  Guarded([&] { keeper_.LetGo(storages_.Of(storage), storage); });
+}
+
 void Tracer::EndStep() {
   const bool aside = StandsAside();
   Guarded([&] {

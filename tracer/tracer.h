@@ -71,6 +71,8 @@ class Tracer {
   void Check(const at::Tensor& tensor, Role role, const at::Tensor& replaced);
   // From now on, so is an op that makes `tensor` non-finite.
   void Watch(const at::Tensor& tensor, Role role);
+  // The storage is about to be resized, or has moved into shared memory.
+  void LetGo(const c10::Storage& storage);
   void EndStep();
   void NoteLoss(double loss);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);

@@ -172,7 +172,7 @@ void Tracker::JudgeOutput(const std::shared_ptr<Op>& op, size_t output) {
     locker_->AddDescendant(*chain->birth, {op, output});
   }
   const Chain worst = taint.Worst();
-  if (worst && worst->birth->strength == Strength::kReal) {
+  if (IsReal(worst)) {
     latest_ = worst;
     latest_value_ = operand.value;
     latest_sequence_ = op->sequence;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "tracer/formats.h"
 #include "tracer/version.h"
 
@@ -93,8 +94,13 @@ void Verdicts::Request(const Operand& operand) {
   Value& value = *operand.value;
   if (value.state != State::kLazy && value.state != State::kOpen) return;
   value.witness.reset();
-  absl::StatusOr<at::Tensor> data = Restore(operand, operand.stream);
-  if (!data.ok()) return GiveUp(value);
+  const void* data = AddressIfIntact(operand);
+  at::Tensor restored;
+  if (data == nullptr) {
+    restored = Restore(operand, operand.stream).value_or(at::Tensor());
+    if (!restored.defined()) return GiveUp(value);
+    data = restored.const_data_ptr();
+  }
   value.state = State::kScanning;
   auto batch = std::find_if(
       requested_.begin(), requested_.end(), [&](const Batch& other) {
@@ -103,9 +109,12 @@ void Verdicts::Request(const Operand& operand) {
   if (batch == requested_.end()) {
     batch = requested_.insert(batch, Batch{operand.device, operand.stream});
   }
-  batch->items.push_back(ScanItemOf(data->const_data_ptr(), value.region));
+  batch->items.push_back(ScanItemOf(data, value.region));
   batch->values.push_back(operand.value);
-  batch->restored.push_back(*std::move(data));
+  // The ops that wait for this batch keep all data but what was pieced together.
+  if (restored.defined() && HolderCount(*restored.storage().unsafeGetStorageImpl()) == 1) {
+    batch->restored.push_back(std::move(restored));
+  }
   coverage_->scanned_bytes += operand.bytes();
 }
 
@@ -115,8 +124,6 @@ void Verdicts::Submit() {
       auto scan = scanner->Scan(batch.items, batch.stream);
       if (scan.ok()) {
         batch.scan = *std::move(scan);
-        // The ops that wait for this batch keep its data.
-        batch.restored.clear();
         in_flight_.push_back(std::move(batch));
         continue;
       }
@@ -126,6 +133,18 @@ void Verdicts::Submit() {
       }
     }
     for (const auto& value : batch.values) GiveUp(*value);
+  }
+}
+
+void Verdicts::AwaitScans(c10::Device device, Stream stream) {
+  absl::InlinedVector<Stream, 2> awaited = {stream};
+  for (const Batch& batch : in_flight_) {
+    if (batch.device != device ||
+        absl::c_linear_search(awaited, batch.stream)) {
+      continue;
+    }
+    awaited.push_back(batch.stream);
+    OrderAfter(device, stream, batch.stream);
   }
 }
 

@@ -228,6 +228,22 @@ absl::StatusOr<at::Tensor> Restore(const Operand& operand, Stream stream) {
   }
 }
 
+const void* AddressIfIntact(const Operand& operand) {
+  if (IsLost(operand.device) || !operand.version) return nullptr;
+  const Extent& extent = operand.value->region.extent;
+  if (const c10::Storage& live = operand.version->storage_) {
+    if (static_cast<int64_t>(live.nbytes()) < extent.end) return nullptr;
+    return static_cast<const char*>(live.data()) + extent.begin;
+  }
+  const Undo& undo = operand.version->undo_;
+  if (!undo.copy || undo.stream != operand.stream ||
+      !undo.extent.Contains(extent)) {
+    return nullptr;
+  }
+  return static_cast<const char*>(undo.copy->storage().data()) +
+         undo.copy_offset + extent.begin - undo.extent.begin;
+}
+
 absl::StatusOr<at::Tensor> Restore(const Operand& operand) {
   return Restore(operand, CurrentStream(operand.device));
 }
@@ -277,7 +293,7 @@ absl::StatusOr<at::Tensor> Rerun(const Op& op, size_t output,
   const OpInfo& info = op.kind()->info;
   // Drawing again would move the program's generator, and another library's op
   // might have side effects.
-  if (op.random || op.partly_traced ||
+  if (op.random || op.partly_traced || (dtype && HasOnlyHalfKernels(info)) ||
       !(info.is_aten() || info.name().starts_with("torchvision::"))) {
     return absl::FailedPreconditionError("it is not safe to run again");
   }

@@ -81,6 +81,7 @@ class Version {
  private:
   friend class Ledger;
   friend class Restorer;
+  friend const void* AddressIfIntact(const Operand& operand);
 
   c10::Storage Release();
 
@@ -95,6 +96,9 @@ class Version {
 // The operand as its op saw it, for work on `stream` to read. It may share
 // memory with the program's tensors, so it must not be written or kept.
 absl::StatusOr<at::Tensor> Restore(const Operand& operand, Stream stream);
+// The address of the operand's first element, if its bytes lie as they were in
+// the storage or in a copy made on its stream. Else null: see Restore().
+const void* AddressIfIntact(const Operand& operand);
 // For work on the current stream.
 absl::StatusOr<at::Tensor> Restore(const Operand& operand);
 

@@ -25,13 +25,11 @@ Window::Window(std::optional<int64_t> budget, Ledgers* ledgers,
 void Window::Append(std::shared_ptr<Op> op) {
   const c10::Device device =
       op->outputs.empty() ? c10::kCPU : op->outputs.front().device;
-  Account& account = accounts_[SlotOf(device)];
-  account.unswept += op->written_bytes;
+  const Account& account = AccountOf(device);
   coverage_->written_bytes += op->written_bytes;
   const bool grew = op->written_bytes > 0;
   verdicts_->Add(std::move(op));
 
-  if (account.budget == 0) account.budget = BudgetFor(device, 0);
   if (verdicts_->open_ops() >= kMostOpenOps) {
     verdicts_->FlushSome(/*must=*/true);
   } else if (grew && verdicts_->open_bytes() > account.budget / 3 &&
@@ -44,7 +42,19 @@ void Window::Append(std::shared_ptr<Op> op) {
     verdicts_->WaitForOldest();
     Poll();
   }
-  if (account.unswept > account.budget / 8) Sweep(device, account.budget / 8);
+  for (const c10::Device used : devices_) {
+    const Account& held = accounts_[SlotOf(used)];
+    if (held.unswept > held.budget / 8) Sweep(used, held.budget / 8);
+  }
+}
+
+Window::Account& Window::AccountOf(c10::Device device) {
+  Account& account = accounts_[SlotOf(device)];
+  if (account.budget == 0) {
+    account.budget = BudgetFor(device, 0);
+    devices_.push_back(device);
+  }
+  return account;
 }
 
 void Window::Poll() {
@@ -82,8 +92,7 @@ bool Window::Release() {
 }
 
 int64_t Window::MakeRoom(c10::Device device, int64_t bytes) {
-  Account& account = accounts_[SlotOf(device)];
-  if (account.budget == 0) account.budget = BudgetFor(device, 0);
+  Account& account = AccountOf(device);
   if (account.unswept + bytes <= account.budget / 8) {
     account.unswept += bytes;
     return bytes;

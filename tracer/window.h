@@ -6,6 +6,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "tracer/coverage.h"
 #include "tracer/device.h"
@@ -49,6 +50,10 @@ class Window {
   // Also frees all that is held. False if nothing was.
   bool Release();
 
+  // The tape has begun to hold a storage, which the program may drop any time.
+  void NoteHeld(c10::Device device, int64_t bytes) {
+    AccountOf(device).unswept += bytes;
+  }
   // Frees what it must for copies of `bytes`, and says how many bytes fit.
   int64_t MakeRoom(c10::Device device, int64_t bytes);
 
@@ -57,9 +62,10 @@ class Window {
  private:
   struct Account {
     int64_t budget = 0;   // 0 until the device is first used.
-    int64_t unswept = 0;  // Bytes allocated since the ledger was last exact.
+    int64_t unswept = 0;  // Bytes taken on since the ledger was last exact.
   };
 
+  Account& AccountOf(c10::Device device);
   void Sweep(c10::Device device, int64_t room);
   int64_t BudgetFor(c10::Device device, int64_t held);
   void EvictOldest();
@@ -70,6 +76,7 @@ class Window {
   Listener* const listener_;
   Coverage* const coverage_;
   std::array<Account, kDeviceSlots> accounts_;
+  std::vector<c10::Device> devices_;  // Those in use.
   std::deque<std::shared_ptr<Op>> settled_;
   int64_t settled_bytes_ = 0;
 };

@@ -52,6 +52,9 @@ class OpInfo {
   // Its lists are parallel, and each position is an op of its own.
   bool is_foreach() const { return is_foreach_; }
   bool may_write() const { return may_write_; }
+  // All results but the first are scratch for its backward op. Kernels leave
+  // parts of them unwritten, or pad them with infinities.
+  bool has_scratch() const { return has_scratch_; }
 
   Access AccessTo(size_t argument, Arguments arguments) const;
   bool IsRandom(Arguments arguments) const;
@@ -69,6 +72,7 @@ class OpInfo {
   bool is_foreach_;
   bool is_seeded_;
   bool may_write_ = false;
+  bool has_scratch_ = false;
   std::vector<Access> access_;
   std::optional<size_t> training_;
   std::optional<size_t> beta_;

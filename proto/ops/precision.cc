@@ -20,14 +20,6 @@ bool IsLow(const at::Tensor& tensor) {
          tensor.has_storage();
 }
 
-// These are not even tried in fp32: cuDNN's attention does not check its dtype,
-// and would read the bytes as fp16.
-bool HasOnlyHalfKernels(const OpInfo& op) {
-  return absl::StrContains(op.stem(), "cudnn_attention") ||
-         (absl::StrContains(op.stem(), "flash_attention") &&
-          !absl::StrContains(op.stem(), "_for_cpu"));
-}
-
 bool TouchesLowPrecision(const OpInfo& op, const Stack& stack) {
   const std::vector<at::Tensor> tensors = TensorsOf(stack);
   bool low = std::any_of(tensors.begin(), tensors.end(), IsLow);
@@ -94,6 +86,12 @@ Stack GuessPlainResults(const Stack& arguments, const Stack& wide_results) {
 }
 
 }  // namespace
+
+bool HasOnlyHalfKernels(const OpInfo& op) {
+  return absl::StrContains(op.stem(), "cudnn_attention") ||
+         (absl::StrContains(op.stem(), "flash_attention") &&
+          !absl::StrContains(op.stem(), "_for_cpu"));
+}
 
 void MapDtypeArguments(const OpInfo& op,
                        absl::FunctionRef<c10::ScalarType(c10::ScalarType)> map,

@@ -28,7 +28,9 @@ def install(tracer: Tracer) -> None:
     before(threading.Thread, "_bootstrap_inner", tracer.hook_thread)
     # CUPTI takes one subscriber, and a profiler that finds it taken never records a GPU event.
     before(torch.autograd.profiler, "_prepare_profiler", tracer.leave_cupti)
-    before(torch.cuda, "empty_cache", tracer.release_memory)
+    before(torch.cuda.memory, "empty_cache", tracer.release_memory)
+    torch.cuda.empty_cache = torch.cuda.memory.empty_cache
+    _let_storages_change(tracer)
     # The first thing that a DataLoader worker does.
     before(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", tracer.become_worker)
     graph = torch.cuda.CUDAGraph
@@ -64,6 +66,24 @@ def install(tracer: Tracer) -> None:
         before(trees.CUDAGraphTreeManager, "add_function", tracer.release_memory)
 
     after_import("torch._inductor.cudagraph_trees", spare_graph_trees)
+
+
+def _let_storages_change(tracer: Tracer) -> None:
+    """These replace a storage's memory with no op."""
+
+    @wrap(torch.UntypedStorage, "resize_")
+    def resize(original: Original, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
+        tracer.let_go(storage._cdata)
+        return original(storage, *args, **kwargs)
+
+    def share(original: Original, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
+        shared = original(storage, *args, **kwargs)
+        # Holding it now would hold a file descriptor.
+        tracer.let_go(storage._cdata)
+        return shared
+
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        wrap(torch.UntypedStorage, name)(share)
 
 
 def _let_higher_order_ops_through(key_name: str) -> None:

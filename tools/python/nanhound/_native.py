@@ -5,9 +5,12 @@ from __future__ import annotations
 import ctypes
 import enum
 import functools
+import gc
 import json
 import linecache
 import os
+import signal
+import traceback
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -31,6 +34,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_activity": (c_int, c_int),
     "check": (None, c_void_p, c_int, c_char_p, c_void_p),
     "watch": (None, c_void_p, c_int, c_char_p),
+    "let_go": (None, c_void_p),
     "end_step": (None,),
     "note_loss": (None, c_double),
     "take_incident": (c_char_p,),
@@ -92,17 +96,28 @@ class Tracer:
 
     def _answering(self, question: Callable[..., str]) -> Callable[..., int | None]:
         def callback(*arguments: object) -> int | None:
+            # The tape is locked, and a finaliser might wait for a thread that needs it.
+            collecting = gc.isenabled()
+            gc.disable()
             try:
                 self._answer = ctypes.create_string_buffer(encode(question(*arguments)))
-            except Exception:
+                return ctypes.addressof(self._answer)
+            except BaseException as error:
+                # ctypes would swallow what a signal handler raises in here.
+                if _comes_from_signal_handler(error):
+                    self.interruption = error
                 return None
-            except BaseException as interruption:
-                # A signal handler ran in here, and ctypes would swallow what it raised.
-                self.interruption = interruption
-                return None
-            return ctypes.addressof(self._answer)
+            finally:
+                if collecting:
+                    gc.enable()
 
         return callback
+
+
+def _comes_from_signal_handler(error: BaseException) -> bool:
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    frames = traceback.walk_tb(error.__traceback__)
+    return not isinstance(error, Exception) or any(frame.f_code in handlers for frame, _ in frames)
 
 
 def encode(text: str) -> bytes:

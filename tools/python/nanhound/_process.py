@@ -9,6 +9,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 # These only say that a child process failed, and the child has its own trace.
@@ -35,8 +36,10 @@ def _packages(_module_count: int) -> dict[str, str]:
     for name, module in list(sys.modules.items()):
         if "." in name or name.startswith("_") or name in sys.stdlib_module_names:
             continue
+        if not issubclass(type(module), ModuleType):
+            continue
         # Not getattr, which a lazy module would answer with imports or warnings.
-        version = getattr(module, "__dict__", {}).get("__version__")
+        version = object.__getattribute__(module, "__dict__").get("__version__")
         if isinstance(version, str):
             found[text(name)] = text(version)
     return found

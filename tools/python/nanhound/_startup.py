@@ -46,10 +46,14 @@ def _finish_children(process: ModuleType) -> None:
     @wrap(process.BaseProcess, "_bootstrap")
     def bootstrap(original: Callable[..., int], self: Any, /, *args: Any, **kwargs: Any) -> int:
         run = self.run
+        own_run = {"run": run} if "run" in vars(self) else {}
         failure: BaseException | None = None
 
         def watched_run() -> None:
             nonlocal failure
+            # The process must stay fit to be pickled.
+            del self.run
+            vars(self).update(own_run)
             try:
                 run()
             except SystemExit as leaving:

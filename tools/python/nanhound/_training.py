@@ -128,7 +128,7 @@ class TrainingHooks:
         def on_buffer(module: nn.Module, name: str, new: torch.Tensor | None) -> None:
             if is_compiling() or not self._active:
                 return
-            old = module._buffers.get(name)
+            old = module._buffers[name] if name in module._buffers else None  # noqa: SIM401 - a scripted one has no get()
             if old is not None and new is not None and new is not old and new.is_floating_point():
                 self._tracer.watch(handle(new), Damage.BUFFER, names.buffer_name(module, name))
                 self._tracer.check(handle(new), Damage.BUFFER, names.buffer_name(module, name), handle(old))
@@ -225,29 +225,30 @@ class TrainingHooks:
             original(scaler, *args, **kwargs)
             self._hook_scaler_type(type(scaler))
 
-        def scale(original: Original, scaler: Any, /, outputs: Any) -> Any:
-            if not self._active:
-                return original(scaler, outputs)
-            self._note_loss(outputs)
-            self._loss_was_scaled = True
-            return self._doing(Activity.SCALING_LOSS, original, scaler, outputs)
+        def scale(original: Original, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if self._active:
+                self._note_loss(args[0] if args else kwargs.get("outputs"))
+                self._loss_was_scaled = True
+            return self._doing(Activity.SCALING_LOSS, original, scaler, *args, **kwargs)
 
         def unscale(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             return self._doing(Activity.OPTIMIZER, original, *args, **kwargs)
 
-        def step(original: Original, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            if not self._active or not scaler.is_enabled():
-                return original(scaler, optimizer, *args, **kwargs)
+        def step(original: Original, scaler: Any, /, *args: Any, **kwargs: Any) -> Any:
+            optimizer = args[0] if args else kwargs.get("optimizer")
+            if not self._active or optimizer is None or not scaler.is_enabled():
+                return original(scaler, *args, **kwargs)
             self._enter_step(optimizer)
             self._counter.await_scaler()
-            result = self._doing(Activity.OPTIMIZER, original, scaler, optimizer, *args, **kwargs)
+            result = self._doing(Activity.OPTIMIZER, original, scaler, *args, **kwargs)
             self._counter.leave(_identity(optimizer))
             return result
 
-        def update(original: Original, /, *args: Any, **kwargs: Any) -> None:
-            self._doing(Activity.OPTIMIZER, original, *args, **kwargs)
+        def update(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            result = self._doing(Activity.OPTIMIZER, original, *args, **kwargs)
             if self._active:
                 self._counter.scaler_updated()
+            return result
 
         hooks: dict[str, Original] = {"__init__": construct, "scale": scale, "unscale_": unscale, "step": step}
         for name, hook in {**hooks, "update": update}.items():
