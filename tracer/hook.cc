@@ -70,9 +70,10 @@ class Call {
     // The kernel consumes the stack, even when it throws.
     arguments_.assign(stack_->end() - info.schema().arguments().size(),
                       stack_->end());
-    if (keys_.has(c10::DispatchKey::Python) &&
-        !SeeThroughSubclasses(info, tracer, &arguments_, &wrapped_)) {
-      return Run();
+    if (keys_.has(c10::DispatchKey::Python)) {
+      Stack local(arguments_.begin(), arguments_.end());
+      if (!SeeThroughSubclasses(info, tracer, &local, &wrapped_)) return Run();
+      arguments_.assign(local.begin(), local.end());
     }
     tracer.CountOp();
     if (info.type() == OpInfo::Type::kView) return TraceView(tracer);
@@ -182,7 +183,7 @@ class Call {
   Stack* const stack_;
   ThreadState* const thread_;
   const OpKind* kind_ = nullptr;
-  Stack arguments_;
+  c10::SmallVector<c10::IValue, 12> arguments_;
   bool wrapped_ = false;  // `arguments_` are the local tensors of subclasses.
   bool promoted_ = false;
 };

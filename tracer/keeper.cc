@@ -28,7 +28,7 @@ void Keeper::Hold(StorageState& state, const c10::Storage& storage,
     operand.version = state.version.lock();
     if (!operand.version) {
       state.version = operand.version =
-          std::make_shared<Version>(ledger, storage);
+          std::make_shared<Version>(ledger, storages_, storage);
       window_->NoteHeld(operand.device, storage.nbytes());
     }
     return;
@@ -38,7 +38,7 @@ void Keeper::Hold(StorageState& state, const c10::Storage& storage,
       {.target = &target, .undo = {target.region.extent}, .wants_copy = true}};
   if (target.region.extent.bytes() <= kLargestBorrowedCopy) MakeCopies(plan);
   if (!plan[0].undo.copy && needs_census) {
-    operand.version = std::make_shared<Version>(ledger, storage);
+    operand.version = std::make_shared<Version>(ledger, storages_, storage);
     verdicts_->Request(operand);
     verdicts_->Submit();
   }
@@ -79,8 +79,9 @@ void Keeper::BeforeWrites(Op& op, const std::vector<Target>& targets,
 }
 
 void Keeper::LetGo(StorageState& state, const c10::Storage& storage) {
-  const Operand whole{.stream = CurrentStream(storage.device()),
-                      .device = storage.device()};
+  Operand whole(0, -1);
+  whole.device = storage.device();
+  whole.stream = CurrentStream(whole.device);
   const Region region{.extent = {0, static_cast<int64_t>(storage.nbytes())}};
   Op none;
   BeforeWrites(none, {{&state, &storage, &whole, region}}, /*may_copy=*/true);

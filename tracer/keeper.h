@@ -27,9 +27,9 @@ class Keeper {
     Region region;
   };
 
-  Keeper(Ledgers* ledgers, Verdicts* verdicts, Window* window,
+  Keeper(Ledgers* ledgers, StorageTable* storages, Verdicts* verdicts, Window* window,
          Coverage* coverage)
-      : ledgers_(ledgers),
+      : ledgers_(ledgers), storages_(storages),
         verdicts_(verdicts),
         window_(window),
         coverage_(coverage) {}
@@ -60,6 +60,7 @@ class Keeper {
   void ScanBeforeItIsGone(const Plan& plan);
 
   Ledgers* const ledgers_;
+  StorageTable* const storages_;
   Verdicts* const verdicts_;
   Window* const window_;
   Coverage* const coverage_;

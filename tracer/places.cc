@@ -51,9 +51,9 @@ void Places::SetLibraryFolders(std::vector<std::string> folders) {
 
 uint32_t Places::InternName(absl::string_view name, absl::string_view type) {
   const std::lock_guard lock(TableMutex());
-  const auto [entry, added] = name_ids_.try_emplace(
-      std::pair(ValidUtf8(name), ValidUtf8(type)), names_.size());
-  if (added) names_.push_back(entry->first);
+  const auto [entry, added] =
+      name_ids_.try_emplace(absl::HashOf(name, type), names_.size());
+  if (added) names_.emplace_back(ValidUtf8(name), ValidUtf8(type));
   return entry->second;
 }
 

@@ -67,7 +67,7 @@ class Places {
   std::vector<std::string> library_folders_;
   LineReader line_reader_ = nullptr;
   std::deque<std::pair<std::string, std::string>> names_{{"", ""}};
-  absl::flat_hash_map<std::pair<std::string, std::string>, uint32_t> name_ids_;
+  absl::flat_hash_map<uint64_t, uint32_t> name_ids_;  // By hash.
   std::deque<pb::Frame> frames_;
   absl::flat_hash_map<uint64_t, const pb::Frame*> frames_by_key_;
   std::deque<Stack> stacks_{Stack()};

@@ -13,48 +13,57 @@ namespace {
 
 using State = Value::State;
 
-Region RegionOf(const at::Tensor& tensor) {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+Region RegionOf(const c10::TensorImpl& impl) {
   const auto size = static_cast<int16_t>(impl.itemsize());
-  const auto dtype = static_cast<int16_t>(tensor.scalar_type());
+  const auto dtype = static_cast<int16_t>(impl.dtype().toScalarType());
   if (!impl.is_non_overlapping_and_dense()) {
     return Region::Of({impl.sizes().data(), impl.sizes().size()},
                       {impl.strides().data(), impl.strides().size()},
                       impl.storage_offset(), size, dtype);
   }
   const int64_t begin = impl.storage_offset() * size;
-  return {
-      {begin, begin + impl.numel() * size}, size, dtype, {{impl.numel(), 1}}};
+  Region region{{begin, begin + impl.numel() * size}, size, dtype};
+  region.dims.push_back({impl.numel(), 1});
+  return region;
 }
 
-// Nothing if there are no elements to trace.
-std::optional<Region> TracedRegionOf(const at::Tensor& tensor) {
-  if (!IsPlain(tensor) || tensor.numel() == 0) return std::nullopt;
-  Region region = RegionOf(tensor);
-  if (region.extent.end > static_cast<int64_t>(tensor.storage().nbytes())) {
+// Of a plain tensor. Nothing if there are no elements to trace.
+std::optional<Region> RegionIfAny(const c10::TensorImpl& impl) {
+  if (impl.numel() == 0) return std::nullopt;
+  Region region = RegionOf(impl);
+  if (region.extent.end >
+      static_cast<int64_t>(impl.unsafe_storage().nbytes())) {
     return std::nullopt;
   }
   return region;
 }
 
-Operand Describe(const at::Tensor& tensor, size_t slot, int position) {
-  Operand operand{.position = position,
-                  .slot = static_cast<uint16_t>(slot),
-                  .dtype = tensor.scalar_type()};
+std::optional<Region> TracedRegionOf(const at::Tensor& tensor) {
+  if (!IsPlain(tensor)) return std::nullopt;
+  return RegionIfAny(*tensor.unsafeGetTensorImpl());
+}
+
+// Fills in what the tensor itself says, and returns its traced region.
+std::optional<Region> Describe(const at::Tensor& tensor, Operand& operand) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  operand.dtype = tensor.scalar_type();
   operand.opaque = !IsPlain(tensor);
-  if (operand.opaque) return operand;
-  operand.shape.assign(tensor.sizes().begin(), tensor.sizes().end());
-  operand.shape.insert(operand.shape.end(), tensor.strides().begin(),
-                       tensor.strides().end());
-  operand.offset = tensor.storage_offset();
-  operand.device = tensor.device();
+  if (operand.opaque) return std::nullopt;
+  for (const int64_t size : impl.sizes()) operand.shape.push_back(size);
+  for (const int64_t stride : impl.strides()) operand.shape.push_back(stride);
+  operand.offset = impl.storage_offset();
+  operand.device = impl.device();
   operand.stream = CurrentStream(operand.device);
-  operand.conjugate = tensor.is_conj();
-  operand.negative = tensor.is_neg();
+  operand.conjugate = impl.is_conj();
+  operand.negative = impl.is_neg();
+  const c10::Storage& storage = impl.unsafe_storage();
   // A storage that has moved into shared memory has lost only its allocator.
-  operand.borrowed =
-      !tensor.storage().resizable() || tensor.storage().allocator() == nullptr;
-  return operand;
+  operand.borrowed = !storage.resizable() || storage.allocator() == nullptr;
+  return RegionIfAny(impl);
+}
+
+const c10::Storage& StorageOf(const at::Tensor& plain) {
+  return plain.unsafeGetTensorImpl()->unsafe_storage();
 }
 
 void Locate(const at::Tensor& tensor, const StorageState& state,
@@ -62,13 +71,12 @@ void Locate(const at::Tensor& tensor, const StorageState& state,
   operand.storage = state.id();
   operand.role = state.RoleOf(region.extent);
   operand.address =
-      static_cast<const char*>(tensor.storage().data()) + region.extent.begin;
+      static_cast<const char*>(StorageOf(tensor).data()) + region.extent.begin;
 }
 
-std::shared_ptr<Value> NewValue(Region region, Entry entry,
+std::shared_ptr<Value> NewValue(Region&& region, Entry entry,
                                 const Context& context) {
-  auto value = std::make_shared<Value>();
-  value->region = std::move(region);
+  auto value = std::make_shared<Value>(std::move(region));
   value->entry = entry;
   value->is_float = FormatOf(value->dtype()).has_value();
   value->state = !value->is_float            ? State::kKnown
@@ -141,21 +149,20 @@ void ForEachWritten(Op& op, Arguments arguments, Visit&& visit) {
   }
 }
 
-// Such an output is filled after the op returns.
+// Such an output of a copy is filled after the op returns.
 bool IsAsynchronousDownload(const Op& op, const Operand& output) {
-  if (!op.kind()->copies || !output.device.is_cpu()) return false;
+  if (!output.device.is_cpu() || op.inputs.empty() ||
+      op.inputs.back().device.is_cpu()) {
+    return false;
+  }
   const auto flag = op.kind()->info.Find("non_blocking");
-  return flag && op.arguments[*flag].toBool() &&
-         !op.inputs.back().device.is_cpu();
+  return flag && op.arguments[*flag].toBool();
 }
 
 // Some backends fill a collective's output only as the program waits for it, by
 // copying from a buffer of their own.
 bool DeliversCollective(const Op& op, const Value* target) {
-  if (target == nullptr || target->entry != Entry::kReceived ||
-      !op.kind()->copies) {
-    return false;
-  }
+  if (target == nullptr || target->entry != Entry::kReceived) return false;
   const Value* source = op.inputs.back().value.get();
   return source && source->entry == Entry::kUnseen && source->sources.empty();
 }
@@ -239,11 +246,11 @@ void Recorder::RecordArguments(Op& op, Arguments arguments) {
 
 void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
                         int position, bool reads) {
-  Operand& operand = op.inputs.emplace_back(Describe(tensor, slot, position));
+  Operand& operand = op.inputs.emplace_back(slot, position);
+  std::optional<Region> region = Describe(tensor, operand);
   op.partly_traced |= operand.opaque;
-  std::optional<Region> region = TracedRegionOf(tensor);
   if (!region) return;
-  StorageState& state = storages_->Of(tensor.storage());
+  StorageState& state = storages_->Of(StorageOf(tensor));
   Locate(tensor, state, *region, operand);
   if (!reads) return;
   if (!operand.borrowed) operand.value = state.Find(*region);
@@ -253,7 +260,7 @@ void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
   }
   // If an op only moves data, its output says enough about its input.
   keeper_->Hold(
-      state, tensor.storage(), operand,
+      state, StorageOf(tensor), operand,
       /*needs_census=*/op.kind() == nullptr || !op.kind()->moves_data);
 }
 
@@ -262,7 +269,7 @@ void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
   ForEachWritten(op, arguments, [&](const at::Tensor& tensor, Operand& input) {
     std::optional<Region> region = TracedRegionOf(tensor);
     if (!region) return;
-    StorageState& state = storages_->Of(tensor.storage());
+    StorageState& state = storages_->Of(StorageOf(tensor));
     if (input.role.type == pb::Damage::NONE && tensor.requires_grad() &&
         !tensor.is_view() && tensor.is_leaf()) {
       input.role.type = pb::Damage::PARAMETER;
@@ -271,7 +278,7 @@ void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
     if (input.role.type != pb::Damage::NONE) {
       input.replaced = input.value ? input.value : state.Find(*region);
     }
-    targets.push_back({&state, &tensor.storage(), &input, *std::move(region)});
+    targets.push_back({&state, &StorageOf(tensor), &input, *std::move(region)});
   });
   if (!targets.empty()) keeper_->BeforeWrites(op, targets, may_copy);
 }
@@ -280,6 +287,9 @@ void Recorder::RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
                              Arguments results) {
   const OpInfo& info = op->kind()->info;
   const bool collective = info.type() == OpInfo::Type::kCollective;
+  op->outputs.reserve(info.is_foreach() && arguments[0].isList()
+                          ? arguments[0].toListRef().size()
+                          : results.size());
   // Results come first, since a witness is an op's first float output.
   uint32_t index = 0;
   for (size_t slot = 0; !collective && slot < results.size(); ++slot) {
@@ -287,69 +297,72 @@ void Recorder::RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
     ForEachTensor(results[slot], [&](const at::Tensor& tensor, int position) {
       ++index;
       if (is_argument) return;
-      Operand output = Describe(tensor, slot, position);
-      output.index = index - 1;
-      AddOutput(op, tensor, std::move(output), Entry::kComputed);
+      op->outputs.emplace_back(slot, position).index = index - 1;
+      if (!FillOutput(op, tensor, Entry::kComputed)) op->outputs.pop_back();
     });
   }
   ForEachWritten(*op, arguments, [&](const at::Tensor& tensor, Operand& in) {
-    Operand output = Describe(tensor, in.slot, in.position);
+    Operand& output = op->outputs.emplace_back(in.slot, in.position);
     output.in_place = true;
     output.replaced = std::move(in.replaced);
-    AddOutput(op, tensor, std::move(output),
-              collective ? Entry::kReceived : Entry::kComputed);
+    if (!FillOutput(op, tensor,
+                    collective ? Entry::kReceived : Entry::kComputed)) {
+      op->outputs.pop_back();
+    }
   });
 }
 
-void Recorder::AddOutput(const std::shared_ptr<Op>& op,
-                         const at::Tensor& tensor, Operand operand,
-                         Entry entry) {
-  std::optional<Region> region = TracedRegionOf(tensor);
+bool Recorder::FillOutput(const std::shared_ptr<Op>& op,
+                          const at::Tensor& tensor, Entry entry) {
+  Operand& operand = op->outputs.back();
+  std::optional<Region> region = Describe(tensor, operand);
   if (!region) {
-    if (!IsPlain(tensor) &&
+    if (operand.opaque &&
         !tensor.key_set().has_backend(c10::BackendComponent::MetaBit) &&
         !tensor._is_zerotensor()) {
       coverage_->Miss(
           "results that are sparse, nested, quantized or on another device",
           "a NaN in one is found where it reaches a plain tensor");
     }
-    return;
+    return false;
   }
-  StorageState& state = storages_->Of(tensor.storage());
+  StorageState& state = storages_->Of(StorageOf(tensor));
   Locate(tensor, state, *region, operand);
   // Some schemas do not say that a result is a view of an argument.
   if (!operand.in_place && !state.version.expired() &&
       std::any_of(op->inputs.begin(), op->inputs.end(), [&](const Operand& in) {
         return in.storage == operand.storage;
       })) {
-    return;
+    return false;
   }
-  if (DeliversCollective(*op, state.Find(*region).get())) return;
-  if (IsAsynchronousDownload(*op, operand)) entry = Entry::kUnseen;
+  if (op->kind()->copies) {
+    if (DeliversCollective(*op, state.Find(*region).get())) return false;
+    if (IsAsynchronousDownload(*op, operand)) entry = Entry::kUnseen;
+  }
   operand.value = NewValue(*std::move(region), entry, op->context);
   Value& value = *operand.value;
-  if (op->kind()->info.has_scratch() && !op->outputs.empty()) {
+  value.producer = op;
+  value.output = op->outputs.size() - 1;
+  if (op->kind()->info.has_scratch() && value.output > 0) {
     value.is_float = false;
     value.state = State::kKnown;
   }
-  value.producer = op;
-  value.output = op->outputs.size();
   state.AddWrite(operand.value);
   if (entry == Entry::kComputed) {
     Inherit(*op, operand);
     op->written_bytes += operand.bytes();
-    keeper_->Hold(state, tensor.storage(), operand, /*needs_census=*/true);
+    keeper_->Hold(state, StorageOf(tensor), operand, /*needs_census=*/true);
   } else {
     value.place = op->context.own;
   }
-  op->outputs.push_back(std::move(operand));
+  return true;
 }
 
 void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
                              const at::Tensor& replaced) {
   if (std::optional<Region> region = TracedRegionOf(tensor)) {
     // A CUDA graph refills its outputs at each step, with no op.
-    StorageState& state = storages_->Of(tensor.storage());
+    StorageState& state = storages_->Of(StorageOf(tensor));
     const std::shared_ptr<Value> seen = state.Find(*region);
     if (seen && seen->step < check.context.step &&
         seen->state == State::kKnown && !seen->dirty()) {
@@ -369,7 +382,7 @@ void Recorder::RecordAllocation(const Context& context,
                                 const at::Tensor& tensor) {
   std::optional<Region> region = TracedRegionOf(tensor);
   if (!region) return;
-  StorageState& state = storages_->Of(tensor.storage());
+  StorageState& state = storages_->Of(StorageOf(tensor));
   // An `out=` tensor, or one that only passes through, is not new.
   if (!state.writes().empty() || !state.version.expired()) return;
   const bool handed_in = context.own.op->info.stem() == "lift_fresh";
@@ -383,7 +396,7 @@ void Recorder::RecordAllocation(const Context& context,
 
 void Recorder::SetRole(const at::Tensor& tensor, Role role) {
   if (const std::optional<Region> region = TracedRegionOf(tensor)) {
-    storages_->Of(tensor.storage()).SetRole(region->extent, role);
+    storages_->Of(StorageOf(tensor)).SetRole(region->extent, role);
   }
 }
 

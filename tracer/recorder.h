@@ -43,8 +43,9 @@ class Recorder {
  private:
   void AddInput(Op& op, const at::Tensor& tensor, size_t slot, int position,
                 bool reads);
-  void AddOutput(const std::shared_ptr<Op>& op, const at::Tensor& tensor,
-                 Operand operand, Entry entry);
+  // Completes the op's last output. False if there is nothing to trace in it.
+  bool FillOutput(const std::shared_ptr<Op>& op, const at::Tensor& tensor,
+                  Entry entry);
 
   StorageTable* const storages_;
   Keeper* const keeper_;

@@ -11,6 +11,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/hash/hash.h"
+#include "absl/numeric/int128.h"
 #include "absl/strings/match.h"
 #include "proto/text.h"
 #include "tracer/locks.h"
@@ -34,6 +35,12 @@ std::string TextAttribute(void* object, const char* name) {
   return result;
 }
 
+// It runs for each frame of each op, where absl::HashOf is too slow.
+uint64_t Mix(uint64_t key, uint64_t word) {
+  const absl::uint128 product = absl::uint128(key + word) * 0x9e3779b97f4a7c15;
+  return absl::Uint128High64(product) ^ absl::Uint128Low64(product);
+}
+
 // Calls `visit(frame, code, key)`, innermost first, while it returns true.
 template <typename Visit>
 void WalkPythonFrames(Visit&& visit) {
@@ -44,7 +51,7 @@ void WalkPythonFrames(Visit&& visit) {
     void* code = PyFrame_GetCode(frame);
     const bool goes_on =
         depth < kMostFrames &&
-        visit(frame, code, absl::HashOf(code, position(frame)));
+        visit(frame, code, Mix(Mix(0, reinterpret_cast<uintptr_t>(code)), position(frame)));
     void* caller = goes_on ? PyFrame_GetBack(frame) : nullptr;
     Py_DecRef(code);
     Py_DecRef(frame);
@@ -64,7 +71,7 @@ uint32_t CapturePythonStack(bool in_backward) {
   uint64_t stack_key = 0;
   WalkPythonFrames([&](void*, void* code, uint64_t key) {
     if (in_backward && code == engine_entry) return false;
-    stack_key = absl::HashOf(stack_key, key);
+    stack_key = Mix(stack_key, key);
     return true;
   });
   if (stack_key == 0) return 0;

@@ -76,6 +76,9 @@ void StorageState::AddRead(const std::shared_ptr<Value>& value, bool trusted) {
 
 void StorageState::AddWrite(std::shared_ptr<Value> value) {
   const Region& region = value->region;
+  if (reads_.empty() && writes_.empty()) {
+    return writes_.push_back(std::move(value));
+  }
   EraseIf(reads_, [&](const auto& read) {
     return read->region.extent.Overlaps(region.extent);
   });

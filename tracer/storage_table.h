@@ -62,6 +62,11 @@ class StorageTable {
   // Valid as long as the storage lives.
   StorageState& Of(const c10::Storage& storage);
 
+  // For a storage that is about to be freed. Others are found in due course.
+  void Forget(const c10::Storage& storage) {
+    states_.erase(storage.unsafeGetStorageImpl());
+  }
+
   // Visits the values of the storages that the program still holds.
   void ForEachLiveValue(absl::FunctionRef<void(const Value&)> visit);
 

@@ -33,6 +33,8 @@ struct Value {
     kKnown,     // `census` is final, or will never be known.
   };
 
+  explicit Value(Region&& where) : region(std::move(where)) {}
+
   c10::ScalarType dtype() const {
     return static_cast<c10::ScalarType>(region.dtype);
   }
@@ -76,6 +78,9 @@ struct Role {
 
 // One tensor that an op took or wrote.
 struct Operand {
+  Operand(size_t its_slot, int its_position)
+      : position(its_position), slot(static_cast<uint16_t>(its_slot)) {}
+
   c10::IntArrayRef sizes() const { return {shape.data(), shape.size() / 2}; }
   c10::IntArrayRef strides() const {
     return {shape.data() + shape.size() / 2, shape.size() / 2};

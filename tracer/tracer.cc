@@ -95,7 +95,7 @@ Tracer::Tracer(const pb::Options& options, std::unique_ptr<Fixer> fixer)
       history_(options),
       judge_(options, &storages_, &verdicts_, &reporter_, &history_),
       window_(WindowBytes(options), &ledgers_, &verdicts_, &judge_, &coverage_),
-      keeper_(&ledgers_, &verdicts_, &window_, &coverage_),
+      keeper_(&ledgers_, &storages_, &verdicts_, &window_, &coverage_),
       recorder_(&storages_, &keeper_, &coverage_),
       coroner_(&verdicts_, &window_, &judge_, &reporter_),
       samples_step_(history_.Samples(0, 0)),

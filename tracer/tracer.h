@@ -105,7 +105,7 @@ class Tracer {
   std::atomic<bool> incident_due_ = false;
 
   // The rest is guarded by the mutex. Members that hold ops come after the
-  // ledgers and the verdicts, which must outlive them.
+  // ledgers, the storages and the verdicts, which must outlive them.
   GilAwareMutex mutex_;
   Ledgers ledgers_;
   Coverage coverage_;

@@ -82,8 +82,9 @@ Copy::Copy(Ledger* ledger, c10::Storage storage)
 
 Copy::~Copy() { ledger_->extra_bytes_ -= storage_.nbytes(); }
 
-Version::Version(Ledger* ledger, c10::Storage storage)
+Version::Version(Ledger* ledger, StorageTable* table, c10::Storage storage)
     : ledger_(ledger),
+      table_(table),
       storage_(std::move(storage)),
       ledger_index_(ledger->shared_.size()) {
   ledger_->shared_.push_back(this);
@@ -93,6 +94,7 @@ Version::Version(Ledger* ledger, Undo undo)
     : ledger_(ledger), undo_(std::move(undo)) {}
 
 Version::~Version() {
+  if (storage_.unique()) table_->Forget(storage_);
   Release();
   // Recursion would overflow the stack on a long run of partial writes.
   std::shared_ptr<Version> next = std::move(next_);
@@ -115,7 +117,7 @@ c10::Storage Version::Release() {
 std::shared_ptr<Version> Version::Supersede(Undo undo) {
   const bool whole =
       undo.extent.Contains({0, static_cast<int64_t>(storage_.nbytes())});
-  auto next = std::make_shared<Version>(ledger_, Release());
+  auto next = std::make_shared<Version>(ledger_, table_, Release());
   undo_ = std::move(undo);
   if (!whole) next_ = next;
   return next;

@@ -10,6 +10,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "tracer/storage_table.h"
 #include "tracer/tape.h"
 
 namespace nanhound {
@@ -68,7 +69,8 @@ struct Undo {
 // storage; each older one holds an Undo and the next version.
 class Version {
  public:
-  Version(Ledger* ledger, c10::Storage storage);
+  // If it is the storage's last holder, `table` forgets the storage with it.
+  Version(Ledger* ledger, StorageTable* table, c10::Storage storage);
   // Of memory that cannot be held: only `undo.extent` can be read.
   Version(Ledger* ledger, Undo undo);
   Version(const Version&) = delete;
@@ -86,6 +88,7 @@ class Version {
   c10::Storage Release();
 
   Ledger* ledger_;
+  StorageTable* table_ = nullptr;
   c10::Storage storage_;
   int64_t counted_bytes_ = 0;
   size_t ledger_index_ = 0;  // In Ledger::shared_, until it is counted.

@@ -29,6 +29,7 @@ void Window::Append(std::shared_ptr<Op> op) {
   coverage_->written_bytes += op->written_bytes;
   const bool grew = op->written_bytes > 0;
   verdicts_->Add(std::move(op));
+  EvictSpent();
 
   if (verdicts_->open_ops() >= kMostOpenOps) {
     verdicts_->FlushSome(/*must=*/true);
@@ -65,11 +66,8 @@ void Window::Poll() {
 
 void Window::Settle(std::shared_ptr<Op> op) {
   listener_->OnSettled(op);
-  while (!settled_.empty() &&
-         (settled_.size() >= kMostSettledOps ||
-          settled_.front()->context.step < op->context.step)) {
-    EvictOldest();
-  }
+  step_ = op->context.step;
+  if (settled_.size() >= 2 * kMostSettledOps) EvictOldest();
   settled_bytes_ += op->written_bytes;
   settled_.push_back(std::move(op));
 }
@@ -143,6 +141,17 @@ int64_t Window::BudgetFor(c10::Device device, int64_t held) {
   coverage_->Miss("times the window shrank to leave the program its memory",
                   "the run was slower, and slices may be shorter");
   return affordable;
+}
+
+void Window::EvictSpent() {
+  // One op leaves as one arrives, so the allocators hand out memory that is
+  // still in the cache. Freeing a whole step at once costs far more.
+  const auto is_older_than = [&](int64_t step) {
+    return !settled_.empty() && settled_.front()->context.step < step;
+  };
+  if (settled_.size() < kMostSettledOps && !is_older_than(step_)) return;
+  EvictOldest();
+  if (is_older_than(step_ - 1)) EvictOldest();
 }
 
 void Window::EvictOldest() {

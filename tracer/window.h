@@ -68,6 +68,7 @@ class Window {
   Account& AccountOf(c10::Device device);
   void Sweep(c10::Device device, int64_t room);
   int64_t BudgetFor(c10::Device device, int64_t held);
+  void EvictSpent();
   void EvictOldest();
 
   std::optional<int64_t> wanted_budget_;
@@ -79,6 +80,7 @@ class Window {
   std::vector<c10::Device> devices_;  // Those in use.
   std::deque<std::shared_ptr<Op>> settled_;
   int64_t settled_bytes_ = 0;
+  int64_t step_ = 0;  // Of the op that settled last.
 };
 
 }  // namespace nanhound
