@@ -65,6 +65,16 @@ constexpr Pattern kPatterns[] = {
     {"div reciprocal", true, kDivisionByZero},
     {"acos asin atanh", false, kEdgeOfDomain},
     {"acos asin atanh", true, kEdgeOfDomain},
+    {"mul", false,
+     "0 times an infinity is NaN, as in p * log_p under a mask. Mask with "
+     "torch.finfo(dtype).min, or use torch.special.xlogy or torch.where."},
+    {"_ctc_loss _cudnn_ctc_loss", false,
+     "a target that is longer than its input has no alignment. Leave such "
+     "samples out, or pass zero_infinity=True."},
+    {"_linalg_eigh linalg_eig _linalg_svd", true,
+     "the gradient divides by the gaps between eigenvalues or singular values, "
+     "and two are equal. Add a little noise to the diagonal, or use only the "
+     "values."},
     {"exp", false,
      "subtract the largest input first, or use logsumexp, softmax or softplus.",
      true},
@@ -149,6 +159,12 @@ std::vector<std::string> HowToApply(const pb::Fix& fix,
         "cast "
         "back only after the last.");
   }
+  if (finding.kind() == pb::KIND_OVERFLOW &&
+      finding.site().phase() == pb::BACKWARD && !finding.autocast()) {
+    advice.emplace_back(
+        "The overflow is in a gradient, which has its parameter's dtype. So "
+        "keep these ops' parameters in float32 too, or scale the loss down.");
+  }
   if (optimizer) {
     advice.push_back(absl::StrCat(
         "The optimizer step", optimizer->empty() ? "" : " at ", *optimizer,
@@ -180,8 +196,14 @@ std::vector<std::string> Remedies(const pb::Finding& finding,
         "an index is out of range. Check that labels and ids count from 0, and "
         "that the layer is as wide as the number of classes or tokens.");
   }
-  if (!diagnosis.reproduced() || !OriginOf(finding.slice()).error().empty())
+  if (ShortName(site.op()) == "_linalg_check_errors") {
+    return untested(
+        "the matrix is singular or not positive definite. Add a small multiple "
+        "of the identity, or work in float64.");
+  }
+  if (!diagnosis.reproduced() || !OriginOf(finding.slice()).error().empty()) {
     return {};
+  }
   const bool backward = !site.forward_op().empty();
   const absl::string_view op =
       ShortName(backward ? site.forward_op() : site.op());
@@ -190,6 +212,13 @@ std::vector<std::string> Remedies(const pb::Finding& finding,
         pattern.backward == backward && IsOneOf(op, pattern.ops)) {
       return untested(pattern.remedy);
     }
+  }
+  if (diagnosis.verdict == Verdict::kOverflow &&
+      finding.kind() == pb::KIND_OVERFLOW && finding.step() > 0) {
+    return untested(
+        "the values outgrow even float32. If they climb step by step, which "
+        "`nanhound report` shows, lower the learning rate or clip the "
+        "gradients.");
   }
   return {};
 }

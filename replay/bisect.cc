@@ -42,7 +42,7 @@ class SiteSearch {
     }
   }
 
-  absl::StatusOr<Sites> Find(int divergence);
+  absl::StatusOr<Sites> Find(int divergence, bool margin);
   bool widened_for_accuracy() const { return widened_for_accuracy_; }
 
  private:
@@ -97,7 +97,8 @@ absl::StatusOr<Sites> SiteSearch::Guess(int divergence) {
     NANHOUND_ASSIGN_OR_RETURN(const Trial trial, Try(guess));
     if (trial.cures) return guess;
   }
-  return Between(0, ops, /*whole_tail=*/true);
+  NANHOUND_ASSIGN_OR_RETURN(const int first, replayer_.FirstSuspect());
+  return Between(first, ops, /*whole_tail=*/true);
 }
 
 absl::StatusOr<Trial> SiteSearch::Try(Sites sites) {
@@ -122,7 +123,7 @@ absl::StatusOr<Sites> SiteSearch::MinimizeWithin(const Sites& sites,
   });
 }
 
-absl::StatusOr<Sites> SiteSearch::Find(int divergence) {
+absl::StatusOr<Sites> SiteSearch::Find(int divergence, bool margin) {
   NANHOUND_ASSIGN_OR_RETURN(const Sites guess, Guess(divergence));
   NANHOUND_ASSIGN_OR_RETURN(const Trial generous, Try(guess));
   if (!generous.cures) {
@@ -135,7 +136,7 @@ absl::StatusOr<Sites> SiteSearch::Find(int divergence) {
       MinimizeWithin(guess, std::max(kAccurate, 2 * generous.input_error)));
   NANHOUND_ASSIGN_OR_RETURN(const Sites bare,
                             MinimizeWithin(accurate, INFINITY));
-  if (accurate.size() > bare.size() + kSpareSites) return bare;
+  if (!margin || accurate.size() > bare.size() + kSpareSites) return bare;
   widened_for_accuracy_ = accurate.size() > bare.size();
   return accurate;
 }
@@ -157,7 +158,8 @@ pb::Fix BaseFix(const pb::Slice& slice, const pb::Fix& from) {
 
 }  // namespace
 
-absl::StatusOr<Bisection> Bisect(Replayer& replayer, const pb::Fix& from) {
+absl::StatusOr<Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
+                                 bool margin) {
   if (from.everything()) {
     return absl::InvalidArgumentError(
         "the given fix already runs every op in fp32");
@@ -172,7 +174,8 @@ absl::StatusOr<Bisection> Bisect(Replayer& replayer, const pb::Fix& from) {
     return result;
   }
   SiteSearch search(replayer, result.fix);
-  NANHOUND_ASSIGN_OR_RETURN(Sites sites, search.Find(*diagnosis.divergence));
+  NANHOUND_ASSIGN_OR_RETURN(Sites sites,
+                            search.Find(*diagnosis.divergence, margin));
   absl::c_sort(sites);
   for (const int site : sites) {
     *result.fix.add_fp32_sites() = FixSite(slice.ops(site).site());

@@ -22,8 +22,10 @@ struct Bisection {
 
 // Finds sites to add to those of `from`, and to those that the recording
 // promoted, so that the slice is cured. Without any one of them the fault comes
-// back, or the origin's inputs are far from those of fp32.
-absl::StatusOr<Bisection> Bisect(Replayer& replayer, const pb::Fix& from);
+// back. With `margin`, a few more stay if they keep the origin's inputs close
+// to those of fp32.
+absl::StatusOr<Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
+                                 bool margin);
 
 }  // namespace nanhound::replay
 

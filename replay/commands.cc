@@ -84,7 +84,8 @@ absl::StatusOr<Outcome> BisectFinding(const Flags& flags, Replayer& replayer) {
   if (!flags.from.empty()) {
     NANHOUND_ASSIGN_OR_RETURN(from, ReadFix(flags.from));
   }
-  NANHOUND_ASSIGN_OR_RETURN(const Bisection bisection, Bisect(replayer, from));
+  NANHOUND_ASSIGN_OR_RETURN(const Bisection bisection,
+                            Bisect(replayer, from, flags.margin));
   const std::string saved_to = bisection.verified ? flags.output : "";
   if (!saved_to.empty())
     NANHOUND_RETURN_IF_ERROR(WriteFix(bisection.fix, saved_to));

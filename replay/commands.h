@@ -19,8 +19,9 @@ struct Flags {
   std::string device;
   std::vector<std::string> libraries;
   std::vector<std::string> dtypes;  // For replay.
-  std::string output;               // For bisect, like `from`.
+  std::string output;               // For bisect, like the next two.
   std::string from;
+  bool margin = false;
 };
 
 struct Outcome {

@@ -98,7 +98,10 @@ void ExplainCure(const pb::Finding& finding, int divergence,
   const std::string origin = OpAtPlace(OriginOf(slice).site());
   const int culprit =
       Overflows(runs, divergence) ? divergence : OriginIndex(slice);
-  if (!OriginOf(slice).error().empty()) {
+  // An op can also fail on an integer that was made of a rounded float.
+  if (!OriginOf(slice).error().empty() &&
+      (divergence == OriginIndex(slice) ||
+       !finding.failure().dtypes().empty())) {
     diagnosis->verdict = Verdict::kMixedDtypes;
     diagnosis->reason = absl::StrCat(
         origin, " raises on the dtypes that it was given, and runs in fp32.");
@@ -193,10 +196,15 @@ void ExplainFailure(const pb::Finding& finding, Diagnosis* diagnosis) {
     conclude(Verdict::kEveryPrecision,
              absl::StrCat(origin, " raises in fp32 too: ", failure->message));
   } else {
-    conclude(Verdict::kEveryPrecision,
-             absl::StrCat("The fault of ", origin,
-                          " is still there with the whole "
-                          "slice in fp32, so precision is not the cause."));
+    conclude(
+        Verdict::kEveryPrecision,
+        absl::StrCat(
+            "The fault of ", origin,
+            " is still there with the whole "
+            "slice in fp32, so precision is not the cause",
+            TouchesLowPrecision(slice)
+                ? ", unless a value had been rounded before the slice began."
+                : "."));
   }
 }
 
@@ -272,14 +280,17 @@ absl::StatusOr<Diagnosis> Diagnose(Replayer& replayer,
     if (diagnosis.fp32_cures == false) diagnosis.bf16_suffices = false;
     return diagnosis;
   }
-  const auto cures_from = [&](int first) -> absl::StatusOr<bool> {
-    NANHOUND_ASSIGN_OR_RETURN(
-        const Trial trial,
-        replayer.Try(PrecisionPlan::PromotedFrom(first, slice.ops_size())));
+  NANHOUND_ASSIGN_OR_RETURN(const int first, replayer.FirstSuspect());
+  const auto cures_after = [&](int skipped) -> absl::StatusOr<bool> {
+    NANHOUND_ASSIGN_OR_RETURN(const Trial trial,
+                              replayer.Try(PrecisionPlan::PromotedFrom(
+                                  first + skipped, slice.ops_size())));
     return trial.cures;
   };
-  NANHOUND_ASSIGN_OR_RETURN(const int divergence,
-                            LatestPassing(OriginIndex(slice), cures_from));
+  NANHOUND_ASSIGN_OR_RETURN(
+      const int skipped,
+      LatestPassing(OriginIndex(slice) - first, cures_after));
+  const int divergence = first + skipped;
   diagnosis.divergence = divergence;
   ExplainCure(finding, divergence, &diagnosis);
   NANHOUND_ASSIGN_OR_RETURN(const Trial bf16,

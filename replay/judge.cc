@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "proto/status_macros.h"
 #include "replay/measure.h"
 #include "replay/slice.h"
@@ -44,18 +45,47 @@ class PendingCounts {
   std::vector<at::Tensor> counts_;
 };
 
+// The first op of the optimizer step that the origin is in; else 0.
+int StartOfUpdate(const pb::Slice& slice) {
+  int after = OriginIndex(slice) + 1;
+  while (after > 0 && slice.ops(after - 1).site().phase() == pb::OPTIMIZER) {
+    --after;
+  }
+  return after > OriginIndex(slice) ? 0 : after;
+}
+
 }  // namespace
 
 absl::StatusOr<Judge> Judge::Create(Program& program) {
-  Judge judge(program);
-  NANHOUND_RETURN_IF_ERROR(judge.StudyReference());
-  NANHOUND_RETURN_IF_ERROR(judge.FindFault());
-  return judge;
+  Judge exact(program, 0);
+  NANHOUND_RETURN_IF_ERROR(exact.StudyReference());
+  NANHOUND_RETURN_IF_ERROR(exact.FindFault());
+  Judge update(program, StartOfUpdate(program.slice()));
+  if (update.first_ == 0 || !update.StudyReference().ok() ||
+      !update.CanStandInFor(exact)) {
+    return exact;
+  }
+  update.fault_ = exact.fault_;
+  return update;
+}
+
+bool Judge::CanStandInFor(const Judge& exact) const {
+  for (size_t i = 0; i < gradients_.size(); ++i) {
+    const Stats stats = Measure(gradients_[i], exact.gradients_[i]);
+    if (stats.non_finite() > 0 || !(stats.relative_error <= kTolerance)) {
+      return false;
+    }
+  }
+  return absl::c_all_of(sinks_, [](const at::Tensor& sink) {
+    return Measure(sink).non_finite() == 0;
+  });
 }
 
 absl::Status Judge::StudyReference() {
   const pb::Slice& slice = program_.slice();
-  Execution run(program_, PrecisionPlan::PromotedFrom(0, slice.ops_size()));
+  Execution run(program_,
+                PrecisionPlan::PromotedFrom(first_, slice.ops_size()));
+  const int update = StartOfUpdate(slice);
   PendingCounts counts(program_.device());
   sinks_.resize(slice.sinks_size());
   for (int op = 0; op < slice.ops_size(); ++op) {
@@ -71,6 +101,10 @@ absl::Status Judge::StudyReference() {
     NANHOUND_RETURN_IF_ERROR(run.Run());
     if (run.failure()) {
       return AboutOp(slice, op, absl::AbortedError("it raises in fp32"));
+    }
+    for (int i = 0; op + 1 == update && i < slice.ops(op).outputs_size(); ++i) {
+      const at::Tensor output = run.Widened(i);
+      if (IsFloatOrComplex(output)) gradients_.push_back(output.clone());
     }
     for (int i = 0; i < slice.sinks_size(); ++i) {
       if (std::cmp_not_equal(slice.sinks(i).op(), op)) continue;

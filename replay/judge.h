@@ -18,6 +18,10 @@ namespace nanhound::replay {
 // fp32 run. A plan cures if no op raises, no op reads more non-finite elements
 // than it does in fp32, and the sinks are as finite as fp32's and within
 // kTolerance of them. Methods throw as Execution does.
+//
+// Adam turns even a gradient that is mere noise into a full step, so a fault in
+// the optimizer would seem to need most of the model in fp32. If the gradients
+// are within kTolerance, the fp32 run therefore starts at the optimizer.
 class Judge {
  public:
   // Requires that no op raises in fp32. `program` must outlive the judge.
@@ -26,15 +30,21 @@ class Judge {
   // Waits for the device a number of times that is logarithmic in the slice.
   absl::StatusOr<Trial> Try(const PrecisionPlan& plan) const;
 
+  // Where the fp32 run starts. A plan that promotes all from here on cures.
+  int first() const { return first_; }
+
  private:
-  explicit Judge(Program& program) : program_(program) {}
+  Judge(Program& program, int first) : program_(program), first_(first) {}
 
   absl::Status StudyReference();
   absl::Status FindFault();
+  bool CanStandInFor(const Judge& exact) const;
   double InputError(const std::vector<at::Tensor>& inputs) const;
   bool SinksAgree(int op, Execution& run) const;
 
   Program& program_;
+  int first_;
+  std::vector<at::Tensor> gradients_;  // Of the last op before the optimizer.
   // CountSound() in fp32, for each float input of each op in turn.
   std::vector<int64_t> sound_;
   std::vector<at::Tensor> sinks_;

@@ -47,6 +47,8 @@ Outcome ParseAndRun(int argc, char** argv, bool json) {
   bisect->add_option("-o,--output", flags.output,
                      "Where to write a verified fix");
   bisect->add_option("--from", flags.from, "A fix whose sites stay in fp32");
+  bisect->add_flag("--margin", flags.margin,
+                   "Keep a few more sites, if they make the fix more accurate");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

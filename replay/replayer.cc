@@ -130,14 +130,19 @@ absl::StatusOr<OriginCheck> Replayer::CheckOriginAlone(
   });
 }
 
-absl::StatusOr<Trial> Replayer::Try(const PrecisionPlan& plan) {
-  return WithoutExceptions([&]() -> absl::StatusOr<Trial> {
+absl::StatusOr<int> Replayer::FirstSuspect() {
+  return WithoutExceptions([&]() -> absl::StatusOr<int> {
     if (!state_->judge) {
       NANHOUND_ASSIGN_OR_RETURN(Judge judge, Judge::Create(*state_->program));
       state_->judge.emplace(std::move(judge));
     }
-    return state_->judge->Try(plan);
+    return state_->judge->first();
   });
+}
+
+absl::StatusOr<Trial> Replayer::Try(const PrecisionPlan& plan) {
+  NANHOUND_RETURN_IF_ERROR(FirstSuspect().status());
+  return WithoutExceptions([&] { return state_->judge->Try(plan); });
 }
 
 }  // namespace nanhound::replay

@@ -30,11 +30,12 @@ class Replayer {
   std::string device() const;
   bool device_differs() const;
 
-  // See RunSideBySide(), CheckOrigin() and Judge::Try().
+  // See RunSideBySide(), CheckOrigin(), Judge::first() and Judge::Try().
   absl::StatusOr<std::vector<RunResult>> Compare(
       const std::vector<std::string>& what_ifs);
   absl::StatusOr<OriginCheck> CheckOriginAlone(
       const std::vector<std::string>& what_ifs);
+  absl::StatusOr<int> FirstSuspect();
   absl::StatusOr<Trial> Try(const PrecisionPlan& plan);
 
  private:

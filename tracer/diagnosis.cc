@@ -81,7 +81,8 @@ void AddOperands(const Op& op, const Operand& output, pb::Element* element) {
     if (argument.isTensor() && argument.toTensor().defined() &&
         at::is_expandable_to(argument.toTensor().sizes(), output.sizes())) {
       value = ValueAt(argument.toTensor().expand(output.sizes()), *element);
-    } else if (argument.isDouble() || argument.isInt()) {
+    } else if ((argument.isDouble() || argument.isInt()) &&
+               !op.kind()->copies) {
       const bool is_default = schema[i].default_value() == argument;
       if (!is_default) value = argument.toScalar().toDouble();
     }

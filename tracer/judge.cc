@@ -34,6 +34,12 @@ Chain WorstOf(const Value& value) {
   return value.chains() ? value.chains()->Worst() : nullptr;
 }
 
+// Such as log() of zeros and ones. One that is -inf throughout hides nothing.
+bool IsMaskInBuffer(Role role, const Value& value) {
+  return role.type == pb::Damage::BUFFER && value.is_mask() &&
+         value.census.neg_inf < static_cast<uint64_t>(value.region.elements());
+}
+
 bool IsHopeless(const Op& update) {
   const absl::StatusOr<at::Tensor> scale = Restore(update.inputs.front());
   return scale.ok() && scale->item<double>() < kHopelessScale;
@@ -113,6 +119,7 @@ void Judge::JudgeCheck(const Op& check) {
         break;
       default:
         if (IsReal(found.chain) && birth.entry == Entry::kComputed &&
+            !IsMaskInBuffer(check.check, *input.value) &&
             !(input.replaced && input.replaced->dirty())) {
           Save(std::move(found));
         }
@@ -132,7 +139,8 @@ void Judge::JudgeOutput(const std::shared_ptr<Op>& op, size_t index) {
                                           op->constants.clean());
   const bool spoils = output.in_place && output.value->is_float &&
                       output.role.type != pb::Damage::NONE && unwanted &&
-                      !loaded && !(output.replaced && output.replaced->dirty());
+                      !loaded && !IsMaskInBuffer(output.role, *output.value) &&
+                      !(output.replaced && output.replaced->dirty());
   if (!spoils && !stop_at_first_) return;
   Save({.chain = chain,
         .damage =

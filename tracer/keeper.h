@@ -27,9 +27,10 @@ class Keeper {
     Region region;
   };
 
-  Keeper(Ledgers* ledgers, StorageTable* storages, Verdicts* verdicts, Window* window,
-         Coverage* coverage)
-      : ledgers_(ledgers), storages_(storages),
+  Keeper(Ledgers* ledgers, StorageTable* storages, Verdicts* verdicts,
+         Window* window, Coverage* coverage)
+      : ledgers_(ledgers),
+        storages_(storages),
         verdicts_(verdicts),
         window_(window),
         coverage_(coverage) {}

@@ -20,12 +20,14 @@ constexpr char kRearranges[] =
 constexpr char kDiscards[] =
     "where masked_fill masked_select index index_select gather index_put "
     "_index_put_impl index_fill scatter tril triu threshold_backward "
-    "nll_loss_forward nll_loss2d_forward";
+    "nll_loss_forward nll_loss2d_forward nll_loss_backward nll_loss2d_backward";
 constexpr char kTakesMasks[] =
-    "_softmax _safe_softmax _masked_softmax exp logsumexp maximum max amax "
-    "clamp clamp_min _scaled_dot_product_efficient_attention "
-    "_scaled_dot_product_cudnn_attention "
-    "_scaled_dot_product_flash_attention_for_cpu";
+    "_softmax _safe_softmax _masked_softmax _log_softmax_backward_data exp "
+    "sigmoid logsumexp logaddexp maximum max amax topk clamp clamp_min";
+// Their `info` result says whether the factorisation failed.
+constexpr char kFactorises[] =
+    "linalg_cholesky_ex linalg_inv_ex _linalg_solve_ex linalg_lu_factor_ex "
+    "linalg_ldl_factor_ex";
 constexpr char kAdds[] = "add addmm baddbmm sum mean where masked_fill";
 constexpr char kPoles[] =
     "div floor_divide addcdiv reciprocal rsqrt pow log log2 log10 log1p xlogy "
@@ -39,6 +41,11 @@ constexpr char kGrowsFast[] =
 constexpr char kRepeatable[] =
     "mm addmm bmm convolution native_batch_norm cudnn_batch_norm "
     "native_group_norm native_layer_norm";
+
+std::optional<size_t> MaskOf(const OpInfo& info) {
+  const auto bias = info.Find("attn_bias");
+  return bias ? bias : info.Find("attn_mask");
+}
 
 }  // namespace
 
@@ -61,15 +68,15 @@ OpKind::OpKind(const c10::OperatorHandle& op)
       asserts(HowItAsserts(info)),
       pass_rule(info),
       copies(IsOneOf(info.stem(), kCopies)),
+      taints_integers(copies || IsOneOf(info.stem(), kFactorises)),
       moves_data(copies || IsOneOf(info.stem(), kRearranges)),
       never_bears(info.stem() == "relu"),
       discards(IsOneOf(info.stem(), kDiscards)),
-      takes_masks(IsOneOf(info.stem(), kTakesMasks)),
+      takes_masks(IsOneOf(info.stem(), kTakesMasks) || MaskOf(info)),
       adds(moves_data || IsOneOf(info.stem(), kAdds)),
       outgrows_fp64(IsOneOf(info.stem(), kGrowsFast)),
       has_poles(!info.is_aten() || IsOneOf(info.stem(), kPoles)),
-      mask(info.Find("attn_bias") ? info.Find("attn_bias")
-                                  : info.Find("attn_mask")),
+      mask(MaskOf(info)),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || IsOneOf(info.stem(), kRepeatable))),
       unscales(info.stem() == "_amp_foreach_non_finite_check_and_unscale"),

@@ -20,14 +20,15 @@ struct OpKind {
   uint64_t family;  // The same for `add`, `add_` and their overloads.
   Asserts asserts;
   PassRule pass_rule;
-  bool copies;         // Its output is its input, perhaps in another dtype.
-  bool moves_data;     // It only rearranges elements.
-  bool never_bears;    // Its output is finite wherever its one input is.
-  bool discards;       // What it drops does not affect its result.
-  bool takes_masks;    // It treats -inf as it would any huge negative number.
-  bool adds;           // See OpFacts.
-  bool outgrows_fp64;  // It can overflow fp64 on inputs that fit fp32.
-  bool has_poles;      // It can be infinite without overflowing.
+  bool copies;           // Its output is its input, perhaps in another dtype.
+  bool taints_integers;  // A NaN in its input spoils its integer outputs.
+  bool moves_data;       // It only rearranges elements.
+  bool never_bears;      // Its output is finite wherever its one input is.
+  bool discards;         // What it drops does not affect its result.
+  bool takes_masks;      // It treats -inf as it would any huge negative number.
+  bool adds;             // See OpFacts.
+  bool outgrows_fp64;    // It can overflow fp64 on inputs that fit fp32.
+  bool has_poles;        // It can be infinite without overflowing.
   // Fused attention's mask argument, whose infinities it never passes on.
   std::optional<size_t> mask;
   bool repeatable;     // Run again, it gives the same bits.

@@ -183,7 +183,8 @@ void Inherit(const Op& op, const Operand& output) {
     reads_floats |= from.is_float;
     gradient |= from.gradient;
     if (!value.is_float && output.dtype != at::kBool) {
-      value.from_float |= from.is_float ? op.kind()->copies : from.from_float;
+      value.from_float |=
+          from.is_float ? op.kind()->taints_integers : from.from_float;
     }
     if (input->dtype == output.dtype && from.place.op != nullptr &&
         (from.entry == Entry::kComputed || from.accounted) &&

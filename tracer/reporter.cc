@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "proto/ops/arguments.h"
 #include "proto/text.h"
@@ -223,7 +224,15 @@ void Reporter::DescribeBirth(Case& found, pb::Finding* finding) {
   found.end.position = PositionOfBirth(birth, *op);
   if (context.phase == pb::OPTIMIZER) {
     const std::string name = ParameterOf(*op, found.end.position);
-    finding->set_parameter(name.empty() ? found.damage.name() : name);
+    // The name of an optimizer's state is "KEY of PARAMETER".
+    const std::string& full = name.empty() ? found.damage.name() : name;
+    const size_t of = full.find(" of ");
+    finding->set_parameter(of == std::string::npos ? full
+                                                   : full.substr(of + 4));
+  }
+  if (birth.entry == Entry::kComputed && !op->inputs.empty() &&
+      absl::c_linear_search(op->inputs.front().sizes(), 0)) {
+    finding->add_notes("Its input has no elements.");
   }
 }
 

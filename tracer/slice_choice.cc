@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "proto/text.h"
+#include "tracer/failure_facts.h"
 #include "tracer/places.h"
 
 namespace nanhound {
@@ -38,9 +39,19 @@ std::string Describe(const Op& op) {
   return absl::StrCat(site.op(), " at ", Place(site.frame()));
 }
 
+bool FailedOnIntegers(const Op& op) {
+  return !op.error.empty() &&
+         (BadGuardOf(op) != nullptr ||
+          std::none_of(op.inputs.begin(), op.inputs.end(), [](const auto& in) {
+            return c10::isFloatingType(in.dtype);
+          }));
+}
+
 class Chooser {
  public:
-  explicit Chooser(const SliceRequest& request) : request_(request) {}
+  explicit Chooser(const SliceRequest& request)
+      : request_(request),
+        failed_on_integers_(FailedOnIntegers(*request.origin)) {}
 
   SliceChoice Choose() && {
     const Part origin{request_.origin, request_.position};
@@ -147,7 +158,7 @@ class Chooser {
     Parts frontier;
     const auto add_producers = [&](const Part& part) {
       for (const Operand& input : part.op->inputs) {
-        if (!input.value || !input.value->is_float ||
+        if (!input.value || !IsWorthFollowing(*input.value) ||
             !part.op->Joins(input, part.position)) {
           continue;
         }
@@ -178,6 +189,12 @@ class Chooser {
                               : "it did not fit the --slice budget");
       }
     }
+  }
+
+  // Integers are replayed as recorded, lest shapes change with the precision;
+  // unless the origin failed on them, and rounding may have made them so.
+  bool IsWorthFollowing(const Value& value) const {
+    return value.is_float || (value.from_float && failed_on_integers_);
   }
 
   // Drawn numbers are data, and an op on other ranks or on opaque tensors could
@@ -265,6 +282,7 @@ class Chooser {
   }
 
   const SliceRequest& request_;
+  const bool failed_on_integers_;
   SliceChoice choice_;
   absl::flat_hash_set<const Value*> loads_;
   int64_t saved_ = 0;

@@ -51,7 +51,8 @@ void WalkPythonFrames(Visit&& visit) {
     void* code = PyFrame_GetCode(frame);
     const bool goes_on =
         depth < kMostFrames &&
-        visit(frame, code, Mix(Mix(0, reinterpret_cast<uintptr_t>(code)), position(frame)));
+        visit(frame, code,
+              Mix(Mix(0, reinterpret_cast<uintptr_t>(code)), position(frame)));
     void* caller = goes_on ? PyFrame_GetBack(frame) : nullptr;
     Py_DecRef(code);
     Py_DecRef(frame);

@@ -39,6 +39,11 @@ struct Value {
     return static_cast<c10::ScalarType>(region.dtype);
   }
   bool dirty() const { return !census.clean(); }
+  // Whether it holds nothing but zeros and -inf.
+  bool is_mask() const {
+    return measured && census.nan == 0 && census.pos_inf == 0 &&
+           census.max_abs == 0;
+  }
   // Null unless it is known to be on a chain.
   const Taint* chains() const { return judged ? taint.get() : nullptr; }
 

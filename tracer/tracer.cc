@@ -279,6 +279,13 @@ void Tracer::Check(const at::Tensor& tensor, Role role,
     std::shared_ptr<Op> check = NewOp(context);
     check->check = role;
     recorder_.RecordChecked(*check, tensor, replaced);
+    // What no op wrote may be refilled before the check's turn comes.
+    if (const Operand& input = check->inputs.front();
+        input.value && input.value->state == Value::State::kLazy &&
+        !input.value->accounted) {
+      verdicts_.Request(input);
+      verdicts_.Submit();
+    }
     Append(std::move(check));
     if (role.type == pb::Damage::LOSS) Settle();
   });

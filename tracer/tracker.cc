@@ -18,10 +18,8 @@ void SetTaint(Value& value, const Taint& taint) {
 // A lone infinity, or zeros and -inf: data is never like that, but a mask or a
 // starting minimum is.
 bool LooksDeliberate(const Value& value) {
-  const Census& census = value.census;
-  return census.nan == 0 &&
-         (value.region.elements() == 1 ||
-          (value.measured && census.pos_inf == 0 && census.max_abs == 0));
+  return value.is_mask() ||
+         (value.census.nan == 0 && value.region.elements() == 1);
 }
 
 // What brought in the part of `value` that no op computed.
@@ -160,7 +158,8 @@ void Tracker::JudgeOutput(const std::shared_ptr<Op>& op, size_t output) {
                     return Register(std::move(birth), op);
                   });
   } else if (value.from_float) {
-    const Chain chain = kind.copies ? inputs.Worst() : inputs.chains[kInteger];
+    const Chain chain =
+        kind.taints_integers ? inputs.Worst() : inputs.chains[kInteger];
     if (chain) taint.chains[kInteger] = Extend(chain, hop);
   }
   SetTaint(value, taint);

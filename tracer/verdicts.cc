@@ -111,8 +111,10 @@ void Verdicts::Request(const Operand& operand) {
   }
   batch->items.push_back(ScanItemOf(data, value.region));
   batch->values.push_back(operand.value);
-  // The ops that wait for this batch keep all data but what was pieced together.
-  if (restored.defined() && HolderCount(*restored.storage().unsafeGetStorageImpl()) == 1) {
+  // The ops that wait for this batch keep all data but what was pieced
+  // together.
+  if (restored.defined() &&
+      HolderCount(*restored.storage().unsafeGetStorageImpl()) == 1) {
     batch->restored.push_back(std::move(restored));
   }
   coverage_->scanned_bytes += operand.bytes();
@@ -284,7 +286,7 @@ bool Verdicts::ResolveInputs(const Op& op) {
   bool suspect = op.kind() == nullptr || !op.error.empty();
   for (const Operand& output : op.outputs) {
     suspect |= output.value->dirty() ||
-               (output.value->from_float && op.kind()->copies);
+               (output.value->from_float && op.kind()->taints_integers);
   }
   bool known = true;
   for (const Operand& input : op.inputs) {

@@ -66,7 +66,7 @@ OpInfo::Type TypeOf(const c10::OperatorHandle& op, absl::string_view stem) {
   const auto& arguments = schema.arguments();
   const auto& returns = schema.returns();
   const bool computes =
-      stem == "_assert_async" ||
+      IsOneOf(stem, "_assert_async _linalg_check_errors") ||
       std::any_of(arguments.begin(), arguments.end(), IsWrite) ||
       std::any_of(returns.begin(), returns.end(), [](const auto& result) {
         return result.alias_info() == nullptr && HoldsTensors(result.type());

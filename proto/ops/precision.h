@@ -12,8 +12,8 @@
 
 namespace nanhound {
 
-// Such an op must not even be tried in a wider dtype: cuDNN's attention does not
-// check its dtype, and would read the bytes as fp16.
+// Such an op must not even be tried in a wider dtype: cuDNN's attention does
+// not check its dtype, and would read the bytes as fp16.
 bool HasOnlyHalfKernels(const OpInfo& op);
 
 inline bool IsLowPrecision(c10::ScalarType dtype) {

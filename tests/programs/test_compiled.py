@@ -103,7 +103,38 @@ def test_names_a_triton_kernel_unless_it_only_passed_the_value_on(tmp_path, gpu,
     assert (only(run).op, only(run).source.text.split("# ")[-1]) == (op, op)
 
 
-def test_an_extension_that_writes_through_a_pointer_is_not_blamed_on_the_next_op(tmp_path):
+def test_a_pybind_extension_is_blamed_and_not_the_next_op(tmp_path, device):
+    source = """
+        import sys
+        import torch
+        from torch.utils.cpp_extension import load_inline
+
+        device, folder = sys.argv[1:]
+        on_gpu = '''
+            __global__ void invert_kernel(const float* x, float* y) { y[threadIdx.x] = 1 / x[threadIdx.x]; }
+            void launch(const float* x, float* y, int n) { invert_kernel<<<1, n>>>(x, y); }'''
+        on_cpu = "void launch(const float* x, float* y, int n) { while (n--) y[n] = 1 / x[n]; }"
+        binding = '''
+            #include <ATen/core/Tensor.h>
+            #include <torch/csrc/utils/pybind.h>
+            void launch(const float* x, float* y, int n);
+            at::Tensor invert(const at::Tensor& x) {
+              at::Tensor y = x.new_zeros(x.sizes());
+              launch(x.data_ptr<float>(), y.data_ptr<float>(), x.numel());
+              return y;
+            }'''
+        sources = ([binding], [on_gpu]) if device == "cuda" else ([binding, on_cpu],)
+        extension = load_inline("extension", *sources, functions=["invert"], with_pytorch_error_handling=False,
+                                no_implicit_headers=True, build_directory=folder)
+        y = extension.invert(torch.arange(4.0, device=device))  # origin
+        (y * torch.ones(1, device=device, requires_grad=True)).sum().backward()
+        """
+    process, run = run_script(tmp_path, source, device, tmp_path)
+    assert (process.returncode, only(run).kind, marks_origin(only(run))) == (3, "inf", True), process.stderr
+    assert only(run).op.partition("(")[0] == ("invert_kernel" if device == "cuda" else "")
+
+
+def test_memory_that_an_extension_fills_is_traced_to_its_allocation(tmp_path):
     source = """
         import ctypes
         import torch

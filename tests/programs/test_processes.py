@@ -112,3 +112,43 @@ def test_a_libtorch_program_is_traced_unmodified_or_linked(tmp_path):
     for folder in ("wrapped", "nanhound-out"):
         finding = only(nanhound.load(tmp_path / folder))
         assert (finding.kind, finding.op, finding.step, marks_origin(finding)) == ("inf", "aten::log", 3, True)
+
+
+def test_a_process_that_spawns_one_of_its_own_methods(tmp_path):
+    source = """
+        import multiprocessing
+        import torch
+
+        class Worker(multiprocessing.Process):
+            def greet(self):
+                print("hello")
+
+            def run(self):
+                multiprocessing.get_context("spawn").Process(target=self.greet).start()
+
+        if __name__ == "__main__":
+            Worker().start()
+        """
+    process, run = run_script(tmp_path, source)
+    assert (process.stdout, run.findings) == ("hello\n", ()), process.stderr
+
+
+def test_a_fault_that_repeats_for_100_000_steps_takes_bounded_disk_and_memory(tmp_path):
+    source = """
+        import resource
+        import torch
+
+        weight = torch.ones(1, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        for step in range(1, 100_001):
+            (weight + torch.zeros(1).log()).sum().backward()
+            optimizer.step()
+            if step in (10_000, 100_000):
+                print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        """
+    process, run = run_script(tmp_path, source, flags=["--keep-going"])
+    assert (only(run).op, only(run).raw["count"]) == ("aten::log", 100_000)
+    early_kib, late_kib = map(int, process.stdout.split())
+    assert late_kib - early_kib < 4096
+    # The finding, and a summary with its histories at each doubling of the steps.
+    assert sum(file.stat().st_size for file in (tmp_path / "out").iterdir()) < 18 * 16_000

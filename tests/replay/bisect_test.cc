@@ -13,6 +13,7 @@ using ::testing::Contains;
 using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::IsEmpty;
+using ::testing::Not;
 
 std::vector<int> Lines(const Bisection& bisection) {
   std::vector<int> lines;
@@ -72,15 +73,38 @@ TEST_F(BisectTest, AMaskThatOverflowsToMinusInfinityNeedsNoFix) {
   EXPECT_THAT(Lines(Bisect()), ElementsAre(3, 4));
 }
 
-TEST_F(BisectTest, AFixThatKeepsTheOriginsInputsAccurateIsPreferred) {
+TEST_F(BisectTest, OnlyAMarginAddsSitesThatKeepTheOriginsInputsAccurate) {
   at::Tensor p = Op("aten::sigmoid", {Half({0, 9})});
   p = Op("aten::rsub.Scalar", {p, 1});
   p = Op("aten::mul.Tensor", {p, Wrapped(7e-4)});  // A subnormal, 30% off.
   Op("aten::sum", {Origin(pb::KIND_INF, "aten::log", {p})});
-  EXPECT_TRUE(Cures({1, 2}));
-  const Bisection bisection = Bisect();
+  EXPECT_THAT(Lines(Bisect()), ElementsAre(1, 2));
+  const Bisection bisection = Bisect({}, /*margin=*/true);
   EXPECT_THAT(Lines(bisection), ElementsAre(1, 2, 3, 4));
   EXPECT_THAT(bisection.reason, HasSubstr("origin's inputs"));
+}
+
+// 0: a gradient, `raw` / 1e4. 1 to 4: Adam's first update, with no eps.
+void RecordUpdate(Recorder& recorder, const at::Tensor& raw) {
+  const at::Tensor gradient =
+      recorder.Op("aten::mul.Tensor", {raw, Wrapped(1e-4)});
+  at::Tensor x = recorder.Op("aten::mul.Tensor", {gradient, gradient});
+  x = recorder.Op("aten::sqrt", {x});
+  x = recorder.Op("aten::add.Tensor", {x, Wrapped(1e-8)});
+  recorder.Origin(pb::KIND_INF, "aten::div.Tensor", {gradient, x});
+  for (int index = 1; index <= 4; ++index) {
+    recorder.op(index).mutable_site()->set_phase(pb::OPTIMIZER);
+  }
+}
+
+TEST_F(BisectTest, NoiseInAGradientIsNoPartOfAFaultInTheOptimizer) {
+  RecordUpdate(*this, Half({1, 2e-4}));
+  EXPECT_THAT(Lines(Bisect()), AllOf(Contains(2), Not(Contains(1))));
+}
+
+TEST_F(BisectTest, AGradientThatIsLostAltogetherIs) {
+  RecordUpdate(*this, Half({2e-4, 2e-4}));
+  EXPECT_THAT(Lines(Bisect()), Contains(1));
 }
 
 TEST_F(BisectTest, ABackwardOpIsFixedAtItsForwardOp) {

@@ -211,10 +211,10 @@ Diagnosis Recorder::Diagnose(const std::vector<std::string>& what_ifs) {
   return ValueOrFail(TryDiagnose(what_ifs));
 }
 
-Bisection Recorder::Bisect(const pb::Fix& from) {
+Bisection Recorder::Bisect(const pb::Fix& from, bool margin) {
   if (const absl::Status status = Open(); !status.ok())
     return ValueOrFail<Bisection>(status);
-  return ValueOrFail(replay::Bisect(*replayer_, from));
+  return ValueOrFail(replay::Bisect(*replayer_, from, margin));
 }
 
 bool Recorder::Cures(const std::vector<int>& lines) {

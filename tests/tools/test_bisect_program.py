@@ -23,7 +23,8 @@ if fix.get("everything"):
 for severity in ("INCIDENT", "WARNING"):
     for op in story.get(severity, []):
         if op not in promoted or op == "stubborn":
-            record(finding={"severity": severity, "kind": "KIND_OVERFLOW", "site": {"op": op}, "slice": {"ops": [{}]}})
+            fault = story.get("fault", {"kind": "KIND_OVERFLOW"})
+            record(finding={"severity": severity, "site": {"op": op}, "slice": {"ops": [{}]}, **fault})
             if severity == "INCIDENT":
                 sys.exit(1)
 record(summary={"last_loss": story.get("loss", 1.1), "promoted_ops": story.get("promoted", 1)})
@@ -113,6 +114,13 @@ def test_is_not_verified(bisect, story, reason):
     answer = bisect(**story)
     assert not answer["verified"]
     assert reason in answer["reason"]
+
+
+@pytest.mark.parametrize(("reference_status", "cures"), [(0, True), (1, False)])
+def test_the_program_decides_whether_rounding_before_the_slice_is_the_cause(bisect, reference_status, cures):
+    fault = {"kind": "KIND_INF", "dtype": "bfloat16"}
+    answer = bisect(INCIDENT=["hopeless"], fault=fault, reference_status=reference_status)
+    assert (answer["verified"], answer["fp32_cures"], answer["runs"]) == (False, cures, 2)
 
 
 def test_stops_at_the_limit_of_runs(bisect):

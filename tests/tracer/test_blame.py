@@ -1,5 +1,7 @@
 """Which op is blamed, for each kind of damage."""
 
+import ctypes
+
 import numpy as np
 import pytest
 import torch
@@ -302,3 +304,63 @@ def test_an_error_that_the_program_catches_is_not_blamed_for_a_later_one(trace, 
             F.linear(torch.ones(2, 2, device=device), torch.ones(3, 3, device=device))
         {}["missing"]  # origin
     assert (only(result).kind, marks_origin(only(result))) == ("program_error", True)
+
+
+def test_saves_a_weight_whose_storage_is_freed_and_refilled_as_in_fsdp(trace, device):
+    weight = torch.full((8, 8), 300.0, device=device).half()
+    with trace() as result:
+        output = leaf([[300.0] * 8], device=device)[0] @ weight
+        storage = weight.untyped_storage()
+        storage.resize_(0)
+        storage.resize_(weight.nbytes)
+        weight.data.zero_()
+        output.float().sum().backward()
+    assert (only(result).kind, only(result).op) == ("overflow", "aten::mm")
+    assert only(result).inputs()["mat2"].eq(300).all()
+
+
+def test_checks_a_loss_that_is_refilled_with_no_op_as_by_a_cuda_graph(trace):
+    static, weight = torch.zeros(()), torch.ones(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight])
+
+    class Graphed(torch.autograd.Function):
+        @staticmethod
+        def forward(_, weight, value):
+            ctypes.c_float.from_address(static.data_ptr()).value = value
+            return static.detach()
+
+        @staticmethod
+        def backward(*_):
+            return torch.zeros(1), None
+
+    with trace() as result:
+        for value in [1.0] * 30 + [float("nan")]:
+            descend(Graphed.apply(weight, value), optimizer)
+    assert (only(result).kind, only(result).step) == ("bad_input", 30)
+
+
+def test_a_nan_that_makes_a_factorisation_fail_is_the_origin(trace, device):
+    with trace() as result:
+        torch.linalg.cholesky(torch.eye(3, device=device).sub(0.5).sqrt())  # origin
+    assert (only(result).kind, only(result).op) == ("nan", "aten::sqrt")
+
+
+def test_says_that_a_mean_had_no_elements(trace, device):
+    with trace() as result:
+        leaf(1.0, device=device)[:0].mean().backward()
+    assert only(result).raw["notes"] == ["Its input has no elements."]
+
+
+@pytest.mark.parametrize(
+    ("fail", "said", "unsaid"),
+    [
+        (lambda x: x.half().masked_fill(x > 0, -1e9), "finfo(tensor.dtype).min", "cast"),
+        (lambda x: x.double() @ x, "cast self with .to(torch.float32)", "autocast block"),
+    ],
+)
+def test_gives_the_remedy_for_a_dtype_error(trace, device, fail, said, unsaid):
+    with pytest.raises(RuntimeError), trace() as result:
+        fail(torch.ones(2, 2, device=device))
+    remedy = only(result).report().partition("remedy")[2].partition("before")[0]
+    assert said in remedy
+    assert unsaid not in remedy

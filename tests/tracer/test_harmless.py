@@ -1,10 +1,13 @@
 """The tracer never changes or fails the program."""
 
 import gc
+import importlib.util
 import os
+import pickle
 import resource
 import signal
 import stat
+import sys
 import threading
 import weakref
 
@@ -15,6 +18,7 @@ import torch.nn.functional as F
 from nanhound import _process
 from support import descend, gaps, only, same_bits
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 
@@ -62,6 +66,59 @@ def test_the_window_keeps_to_its_budget(trace, device):
         for _ in range(400):
             x = x.tanh()
     assert 0 < result.run.raw["coverage"]["peak_window_bytes"] <= 9 << 20
+
+
+def test_the_budget_covers_storages_that_ops_only_read_or_partly_write(trace, device):
+    with trace(window_bytes=8 << 20):
+        storages = []
+        for _ in range(100):
+            cache = torch.empty(1 << 18, device=device)
+            cache[:8] = 1
+            storages.append(StorageWeakRef(cache.untyped_storage()))
+        assert sum(not storage.expired() for storage in storages) <= 10
+
+
+def test_holds_no_file_descriptor_of_a_shared_tensor(trace):
+    with trace():
+        torch.ones(4).share_memory_()
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(50):
+            torch.ones(4).share_memory_().add_(1)
+        assert len(os.listdir("/proc/self/fd")) <= before + 1
+
+
+def test_patched_functions_take_and_give_what_they_did(trace):
+    class Scaler(torch.amp.GradScaler):
+        def scale(self, loss, times=1):
+            return super().scale(loss) * times
+
+        def update(self):
+            super().update()
+            return "updated"
+
+    with trace():
+        weight, scaler = torch.ones(1, requires_grad=True), Scaler("cpu", init_scale=2)
+        scaler.scale(loss=weight.sum(), times=3).backward()
+        assert weight.grad.item() == 6
+        scaler.step(optimizer=torch.optim.SGD([weight]))
+        assert scaler.update() == "updated"
+        assert pickle.loads(pickle.dumps(torch.cuda.empty_cache)) is torch.cuda.empty_cache
+        scripted = torch.jit.script(nn.BatchNorm1d(1))
+        scripted.register_buffer("running_mean", torch.ones(1))
+        assert scripted.running_mean.item() == 1
+
+
+def test_loads_no_lazy_module(trace, tmp_path, monkeypatch):
+    (tmp_path / "lazy.py").write_text("print('loaded', file=open(__file__ + '.ran', 'w'))")
+    spec = importlib.util.spec_from_file_location("lazy", tmp_path / "lazy.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "lazy", module)
+    spec.loader.exec_module(module)
+    with trace() as result:
+        overflow("cpu")
+    assert "numpy" in only(result).raw["environment"]["packages"]
+    assert not (tmp_path / "lazy.py.ran").exists()
 
 
 def test_keeps_no_module_or_tensor_object_alive(trace, device):
@@ -177,15 +234,18 @@ def test_an_interrupt_that_lands_inside_the_tracer_reaches_the_program(trace, mo
         train("cpu")
 
 
-def test_a_fault_that_repeats_is_one_finding_in_a_small_file(trace):
-    weight = torch.ones(1, requires_grad=True)
-    optimizer = torch.optim.SGD([weight], lr=0.1)
-    with trace(keep_going=True) as result:
-        for _ in range(3000):
-            descend((weight + torch.zeros(1).log()).sum(), optimizer)
-    assert only(result).op == "aten::log"
-    assert only(result).raw["count"] == 3000
-    assert result.path.stat().st_size < 100_000
+def test_what_a_signal_handler_raises_inside_the_tracer_reaches_the_program(trace, monkeypatch):
+    def time_out(*_):
+        monkeypatch.undo()
+        raise TimeoutError
+
+    handler = signal.signal(signal.SIGUSR1, time_out)
+    try:
+        with pytest.raises(TimeoutError), trace():
+            monkeypatch.setattr(_process, "header", lambda: signal.raise_signal(signal.SIGUSR1))
+            train("cpu")
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
 
 
 def test_a_trace_is_private_and_holds_no_secret_variable(trace, monkeypatch):

@@ -119,3 +119,10 @@ def test_a_vision_transformer_in_bf16(trace, device):
                 logits = model(torch.randn(2, 3, 16, 16, device=device))
             descend(F.cross_entropy(logits.float(), torch.tensor([0, 2], device=device)), optimizer)
     assert result.findings == ()
+
+
+def test_the_scratch_of_ctc_loss_is_not_even_a_first_non_finite_value(trace, device):
+    scores = torch.randn(20, 2, 5, device=device, requires_grad=True)
+    with trace(stop_at="first") as result:
+        F.ctc_loss(scores.log_softmax(2), torch.tensor([[1, 2, 3], [1, 2, 0]], device=device), [20, 12], [3, 2])
+    assert result.findings == ()

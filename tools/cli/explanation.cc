@@ -31,10 +31,14 @@ Lines OriginLines(const pb::Finding& finding) {
   const pb::Site& site = finding.site();
   Lines lines;
   if (!site.op().empty() || finding.kind() != pb::KIND_PROGRAM_ERROR) {
-    lines.push_back(absl::StrCat(
-        finding.kind() == pb::KIND_BAD_INPUT ? "an input of " : "",
-        OpInModule(site), finding.dtype().empty() ? "" : ", ", finding.dtype(),
-        finding.autocast() ? " under autocast" : ""));
+    std::string origin = OpInModule(site);
+    if (finding.kind() == pb::KIND_BAD_INPUT) {
+      origin = site.op().empty() ? "a tensor that no op wrote"
+                                 : "an input of " + origin;
+    }
+    lines.push_back(absl::StrCat(origin, finding.dtype().empty() ? "" : ", ",
+                                 finding.dtype(),
+                                 finding.autocast() ? " under autocast" : ""));
   }
   if (!finding.parameter().empty()) {
     lines.push_back("updating parameter " + finding.parameter());

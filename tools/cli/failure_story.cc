@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <string>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -74,13 +75,19 @@ Lines AutocastLines(const pb::Failure& failure) {
       failure.device_type().empty() ? "this device" : failure.device_type())};
 }
 
-int DtypeBytes(const pb::Failure::DtypeSource& source) {
+// The others are to be cast to the widest dtype. Not to float64, though, which
+// mostly slips in with NumPy's arrays.
+int Rank(const pb::Failure::DtypeSource& source) {
   const Dtype* dtype = FindDtype(source.dtype());
-  return dtype == nullptr ? 0 : dtype->bytes;
+  return dtype == nullptr || source.dtype() == "float64" ? 0 : dtype->bytes;
 }
 
 Lines CastLines(const pb::Finding& finding) {
   const pb::Failure& failure = finding.failure();
+  if (absl::StrContains(failure.message(), "without overflow")) {
+    return {"a number in the call does not fit the tensor's dtype;",
+            "for a mask, use torch.finfo(tensor.dtype).min"};
+  }
   if (failure.dtypes().empty()) return {};
   const std::string& op =
       (failure.has_site() ? failure.site() : finding.site()).op();
@@ -89,19 +96,20 @@ Lines CastLines(const pb::Finding& finding) {
   const pb::Failure::DtypeSource& model =
       in_place
           ? failure.dtypes(0)
-          : *std::max_element(failure.dtypes().begin(), failure.dtypes().end(),
-                              [](const auto& a, const auto& b) {
-                                return DtypeBytes(a) < DtypeBytes(b);
-                              });
+          : *std::max_element(
+                failure.dtypes().begin(), failure.dtypes().end(),
+                [](const auto& a, const auto& b) { return Rank(a) < Rank(b); });
   Lines others;
+  bool autocast_helps = failure.autocast_rule() && !failure.autocast_enabled();
   for (const pb::Failure::DtypeSource& source : failure.dtypes()) {
+    autocast_helps &= source.dtype() != "float64";
     if (source.dtype() != model.dtype()) others.push_back(source.argument());
   }
   if (others.empty()) return {};
   Lines lines = {absl::StrCat("cast ", absl::StrJoin(others, " and "),
                               " with .to(torch.", model.dtype(), "), to match ",
                               model.argument())};
-  if (failure.autocast_rule() && !failure.autocast_enabled()) {
+  if (autocast_helps) {
     lines.emplace_back("or move the call inside the autocast block");
   }
   return lines;

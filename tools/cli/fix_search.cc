@@ -9,6 +9,7 @@
 #include <set>
 #include <utility>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "proto/fix.h"
@@ -72,7 +73,20 @@ class Search {
         obstacle_ = absl::StrCat("the limit of ", Count(flags_.max_runs, "run"),
                                  " is spent; raise --max-runs");
       }
-      if (auto objection = Objection(traced)) return *objection;
+      if (auto objection = Objection(traced)) {
+        if (!MayBeEarlierRounding(traced.run)) return *objection;
+        NANHOUND_ASSIGN_OR_RETURN(const bool clean_in_fp32, RunInFp32());
+        if (!clean_in_fp32) return *objection;
+        outcome_.fp32_cures = true;
+        outcome_.advice = {
+            "Keep buffers, constants and data in float32 on their way to this "
+            "op: model.half() and model.to(dtype) also round a model's "
+            "buffers."};
+        return absl::StrCat(
+            Brief(traced.run.findings.front().finding),
+            "; the program runs clean with every op in fp32, "
+            "but the precision was lost before the slice began");
+      }
       for (const RunFinding& found : traced.run.findings) {
         outcome_.warnings.push_back(Brief(found.finding));
       }
@@ -207,15 +221,32 @@ class Search {
     return std::nullopt;
   }
 
-  absl::StatusOr<std::string> CompareWithFp32() {
+  // A slice starts from tensors as they were, so it cannot see what rounded
+  // them.
+  bool MayBeEarlierRounding(const Run& run) const {
+    if (outcome_.fp32_cures != false || !HasIncident(run) ||
+        outcome_.runs >= flags_.max_runs) {
+      return false;
+    }
+    const pb::Finding& finding = run.findings.front().finding;
+    return (finding.kind() == pb::KIND_INF || finding.kind() == pb::KIND_NAN) &&
+           absl::EndsWith(finding.dtype(), "float16");
+  }
+
+  // Whether the program runs clean with every op in fp32.
+  absl::StatusOr<bool> RunInFp32() {
     pb::Fix everything;
     everything.set_everything(true);
     NANHOUND_ASSIGN_OR_RETURN(
         const TracedRun reference,
         RunProgram(everything, "all in fp32, as a reference"));
-    const bool failed =
-        reference.exit.status != 0 || HasIncident(reference.run);
-    if (!failed) outcome_.fp32_last_loss = LastLoss(reference.run);
+    if (reference.exit.status != 0 || HasIncident(reference.run)) return false;
+    outcome_.fp32_last_loss = LastLoss(reference.run);
+    return true;
+  }
+
+  absl::StatusOr<std::string> CompareWithFp32() {
+    NANHOUND_ASSIGN_OR_RETURN(const bool has_reference, RunInFp32());
     const std::optional<double> loss = outcome_.last_loss;
     const std::optional<double> wanted = outcome_.fp32_last_loss;
 
@@ -227,9 +258,10 @@ class Search {
     outcome_.verified = !loss || !wanted || Close(*loss, *wanted);
     outcome_.fp32_cures = true;
     if (!loss || !wanted) {
-      return absl::StrCat(
-          clean, "; its loss was not compared with fp32, because ",
-          failed ? "the reference run failed" : "a run had no last loss");
+      return absl::StrCat(clean,
+                          "; its loss was not compared with fp32, because ",
+                          has_reference ? "a run had no last loss"
+                                        : "the reference run failed");
     }
     return absl::StrCat(clean, outcome_.verified ? ", and" : ", but",
                         " its last loss is ", Number(*loss), " against ",

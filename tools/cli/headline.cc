@@ -132,7 +132,7 @@ std::string DamagePhrase(const pb::Finding& finding) {
 
 std::string CausePhrase(const pb::Finding& finding) {
   if (finding.kind() == pb::KIND_PROGRAM_ERROR) {
-    return "an error outside any PyTorch op";
+    return "an error outside any traced op";
   }
   std::string cause =
       absl::StrCat(Fault(finding), " ", During(finding.site().phase()));

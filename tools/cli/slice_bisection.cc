@@ -59,8 +59,10 @@ absl::StatusOr<SliceBisection> BisectSlice(const std::filesystem::path& folder,
   const std::string from_file = stem + "-from.json";
   const std::string fix_file = stem + "-fix.json";
   const std::string answer_file = stem + "-answer.json";
+  // A fix that barely cures this step would cost another run of the program.
   std::vector<std::string> arguments = {
-      "bisect", "--json", "--finding", absl::StrCat(number), "-o", fix_file};
+      "bisect", "--json", "--margin", "--finding", absl::StrCat(number),
+      "-o",     fix_file};
   if (!from.fp32_sites().empty()) {
     NANHOUND_RETURN_IF_ERROR(WriteFix(from, from_file));
     arguments.insert(arguments.end(), {"--from", from_file});

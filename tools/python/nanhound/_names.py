@@ -60,6 +60,11 @@ class Names:
         for root in self._live_roots():
             self._watch_model(root)
 
+    def check_parameters(self, optimizer: Optimizer) -> None:
+        """For an optimizer that assigns to `.data`, which is no op."""
+        for parameter, name in self._parameters(optimizer):
+            self._tracer.check(handle(parameter), Damage.PARAMETER, encode(name), None)
+
     def watch_state(self, optimizer: Optimizer, is_new: bool) -> None:
         for parameter, name in self._parameters(optimizer):
             state = optimizer.state.get(parameter)

@@ -19,6 +19,7 @@ from nanhound._patching import is_compiling, uncompiled, wrap
 from nanhound._steps import StepCounter
 
 Original = Callable[..., Any]
+_has_storage = torch._C._has_storage
 
 # Tensors seldom change places, and naming them all takes a millisecond or so.
 _STEPS_BETWEEN_WATCHES = 100
@@ -41,6 +42,14 @@ def _identity(optimizer: Any) -> int:
     """The same for an optimizer and its wrappers."""
     groups = getattr(optimizer, "param_groups", ())
     return next((id(parameter) for group in groups for parameter in group["params"]), id(optimizer))
+
+
+def _addresses(optimizer: Optimizer) -> list[int]:
+    """Of the parameters; none for torch's own optimizers, which update them in place."""
+    if type(optimizer).__module__.startswith("torch."):
+        return []
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    return [tensor.data_ptr() for tensor in parameters if type(tensor) is nn.Parameter and _has_storage(tensor)]
 
 
 class TrainingHooks:
@@ -66,6 +75,7 @@ class TrainingHooks:
         self._steps = 0
         self._counter = StepCounter(self._end_step)
         self._optimizer_steps: dict[int, int] = {}
+        self._addresses_before_step: list[int] = []
         self._names.forget_models()
 
     def adopt_existing(self) -> None:
@@ -197,6 +207,7 @@ class TrainingHooks:
             self._enter_step(optimizer)
             if self._optimizer_steps.get(_identity(optimizer), 0) % _STEPS_BETWEEN_WATCHES == 0:
                 self._names.watch_parameters(optimizer)
+            self._addresses_before_step = _addresses(optimizer)
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             self._tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
 
@@ -205,6 +216,8 @@ class TrainingHooks:
             if is_compiling() or not self._active:
                 return
             self._tracer.set_activity(Activity.NONE)
+            if self._addresses_before_step and self._addresses_before_step != _addresses(optimizer):
+                self._names.check_parameters(optimizer)
             key = _identity(optimizer)
             steps = self._optimizer_steps.get(key, 0)
             self._optimizer_steps[key] = steps + 1
