@@ -1,5 +1,5 @@
 # The parts that need no LibTorch.
-add_library(nanhound_provenance STATIC provenance.cc region.cc)
+add_library(nanhound_provenance STATIC budget.cc provenance.cc region.cc)
 target_link_libraries(nanhound_provenance PUBLIC nanhound_proto absl::inlined_vector)
 
 add_library(nanhound_tracer SHARED

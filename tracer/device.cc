@@ -19,6 +19,8 @@
 namespace nanhound {
 namespace {
 
+constexpr int64_t kMostHostBytes = int64_t{10} << 30;
+
 std::atomic<bool> gpu_lost = false;
 
 DeviceMemory HostMemory() {
@@ -30,7 +32,9 @@ DeviceMemory HostMemory() {
   int64_t size = 0;
   int64_t resident = 0;
   std::ifstream("/proc/self/statm") >> size >> resident;
-  return {total, total - resident * page};
+  // The program needs the host's memory for much else, so only a part counts.
+  return {std::min(total, kMostHostBytes), resident * page,
+          total - resident * page};
 }
 
 }  // namespace
@@ -113,7 +117,8 @@ DeviceMemory MemoryOf(c10::Device device) {
   const double fraction = allocator::getMemoryFraction(device.index());
   const int64_t allowed = (fraction > 0 ? fraction : 1) * last.total;
   const int64_t reach = std::min<int64_t>(allowed, last.free + last.reserved);
-  return {allowed, reach - stats.allocated_bytes[0].current};
+  const int64_t used = stats.allocated_bytes[0].current;
+  return {allowed, used, reach - used};
 }
 
 void DescribeDevice(c10::Device device, pb::Environment* environment) {

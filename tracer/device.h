@@ -10,6 +10,7 @@
 #include "absl/status/status.h"
 #include "kernels/scanner.h"
 #include "proto/trace.pb.h"
+#include "tracer/budget.h"
 
 namespace nanhound {
 
@@ -38,12 +39,6 @@ void OrderAfter(c10::Device device, Stream stream, Stream earlier);
 // After this, no GPU tensor is touched again: the context is gone.
 void MarkGpuLost();
 bool IsLost(c10::Device device);
-
-struct DeviceMemory {
-  int64_t total = 0;  // That this process may use.
-  // What the process could still allocate.
-  int64_t spare = 0;
-};
 
 // Too slow to call for every op. Not thread-safe.
 DeviceMemory MemoryOf(c10::Device device);

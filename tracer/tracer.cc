@@ -166,6 +166,7 @@ std::shared_ptr<Op> Tracer::Begin(const Context& context, Arguments arguments,
   Guarded([&] {
     const OpInfo& info = context.own.op->info;
     const Activity activity = ThisThread().activity;
+    window_.SetPhase(context.phase);
     std::shared_ptr<Op> op = NewOp(context);
     op->promoted = promoted;
     op->scales_loss = activity == Activity::kScalingLoss;
@@ -314,6 +315,7 @@ void Tracer::EndStep() {
       // When one rank stops, the others soon hang in a collective or are
       // killed. By then each must have saved what it knows.
       distributed_ ? window_.Drain() : Settle();
+      window_.EndStep();
     }
     ++step_;
     const uint64_t written = coverage_.written_bytes;

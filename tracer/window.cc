@@ -9,8 +9,6 @@ namespace {
 constexpr size_t kMostOpenOps = 256;
 constexpr size_t kMostFlushedOps = 8192;
 constexpr size_t kMostSettledOps = 4096;
-constexpr int64_t kLargestHostBudget = int64_t{1} << 30;
-constexpr int64_t kLeastSqueezedBudget = 4 << 20;
 
 }  // namespace
 
@@ -33,9 +31,10 @@ void Window::Append(std::shared_ptr<Op> op) {
 
   if (verdicts_->open_ops() >= kMostOpenOps) {
     verdicts_->FlushSome(/*must=*/true);
-  } else if (grew && verdicts_->open_bytes() > account.budget / 3 &&
-             account.unswept > account.budget / 8) {
-    verdicts_->FlushSome(/*must=*/verdicts_->open_bytes() > account.budget * 2);
+  } else if (grew && verdicts_->open_bytes() > account.budget.bytes() / 3 &&
+             account.unswept > account.between_sweeps()) {
+    verdicts_->FlushSome(/*must=*/verdicts_->open_bytes() >
+                         account.budget.bytes() * 2);
   }
   Poll();
   while (verdicts_->flushed_ops() > kMostFlushedOps &&
@@ -45,14 +44,16 @@ void Window::Append(std::shared_ptr<Op> op) {
   }
   for (const c10::Device used : devices_) {
     const Account& held = accounts_[SlotOf(used)];
-    if (held.unswept > held.budget / 8) Sweep(used, held.budget / 8);
+    if (held.unswept > held.between_sweeps()) {
+      Sweep(used, held.between_sweeps());
+    }
   }
 }
 
 Window::Account& Window::AccountOf(c10::Device device) {
   Account& account = accounts_[SlotOf(device)];
-  if (account.budget == 0) {
-    account.budget = BudgetFor(device, 0);
+  if (account.budget.bytes() == 0) {
+    UpdateBudget(device);
     devices_.push_back(device);
   }
   return account;
@@ -91,13 +92,14 @@ bool Window::Release() {
 
 int64_t Window::MakeRoom(c10::Device device, int64_t bytes) {
   Account& account = AccountOf(device);
-  if (account.unswept + bytes <= account.budget / 8) {
+  if (account.unswept + bytes <= account.between_sweeps()) {
     account.unswept += bytes;
     return bytes;
   }
-  Sweep(device, std::min(bytes, account.budget));
+  Sweep(device, bytes);
   const int64_t room = std::clamp<int64_t>(
-      account.budget - (*ledgers_)[SlotOf(device)].extra_bytes(), 0, bytes);
+      account.budget.bytes() - (*ledgers_)[SlotOf(device)].extra_bytes(), 0,
+      bytes);
   account.unswept = room;
   return room;
 }
@@ -107,14 +109,15 @@ void Window::Sweep(c10::Device device, int64_t room) {
   Ledger& ledger = (*ledgers_)[SlotOf(device)];
   ledger.Recount();
   account.unswept = 0;
-  account.budget = BudgetFor(device, ledger.extra_bytes());
+  UpdateBudget(device);
+  const int64_t budget = account.budget.bytes();
   coverage_->peak_window_bytes =
       std::max<uint64_t>(coverage_->peak_window_bytes, ledger.extra_bytes());
-  while (ledger.extra_bytes() > std::max<int64_t>(account.budget - room, 0) &&
+  while (ledger.extra_bytes() > std::max<int64_t>(budget - room, 0) &&
          verdicts_->health().ok()) {
     // Some settled ops are spared at first, or a birth would find no ancestors.
-    if (!settled_.empty() &&
-        (settled_bytes_ > account.budget / 8 || verdicts_->ops().empty())) {
+    if (!settled_.empty() && (settled_bytes_ > account.budget.base() / 8 ||
+                              verdicts_->ops().empty())) {
       EvictOldest();
     } else if (verdicts_->flushed_ops() > 0) {
       verdicts_->WaitForOldest();
@@ -122,25 +125,40 @@ void Window::Sweep(c10::Device device, int64_t room) {
     } else if (verdicts_->open_ops() > 0) {
       verdicts_->FlushSome(/*must=*/true);
       Poll();
-    } else if (ledger.extra_bytes() <= account.budget / 2 ||
+    } else if (ledger.extra_bytes() <= budget / 2 ||
                !listener_->ReleaseSome()) {
       break;
     }
   }
 }
 
-int64_t Window::BudgetFor(c10::Device device, int64_t held) {
-  const DeviceMemory memory = MemoryOf(device);
-  const int64_t tenth = device.is_cpu()
-                            ? std::min(memory.total / 10, kLargestHostBudget)
-                            : memory.total / 10;
-  const int64_t wanted = std::max<int64_t>(wanted_budget_.value_or(tenth), 1);
-  const int64_t affordable =
-      std::max((memory.spare + held) / 2, kLeastSqueezedBudget);
-  if (affordable >= wanted) return wanted;
-  coverage_->Miss("times the window shrank to leave the program its memory",
-                  "the run was slower, and slices may be shorter");
-  return affordable;
+void Window::UpdateBudget(c10::Device device) {
+  Budget& budget = accounts_[SlotOf(device)].budget;
+  budget.Update(MemoryOf(device), (*ledgers_)[SlotOf(device)].extra_bytes(),
+                wanted_budget_, in_optimizer_);
+  if (budget.squeezed()) {
+    coverage_->Miss("times the window shrank to leave the program its memory",
+                    "the run was slower, and slices may be shorter");
+  }
+}
+
+void Window::SetPhase(pb::Phase phase) {
+  const bool was_in_optimizer =
+      std::exchange(in_optimizer_, phase == pb::OPTIMIZER);
+  if (!was_in_optimizer || in_optimizer_) return;
+  for (const c10::Device device : devices_) {
+    const Account& account = accounts_[SlotOf(device)];
+    if (account.budget.bytes() > account.budget.base()) {
+      Sweep(device, account.between_sweeps());
+    }
+  }
+}
+
+void Window::EndStep() {
+  SetPhase(pb::FORWARD);
+  for (const c10::Device device : devices_) {
+    accounts_[SlotOf(device)].budget.EndStep();
+  }
 }
 
 void Window::EvictSpent() {

@@ -8,6 +8,7 @@
 #include <optional>
 #include <vector>
 
+#include "tracer/budget.h"
 #include "tracer/coverage.h"
 #include "tracer/device.h"
 #include "tracer/tape.h"
@@ -32,8 +33,8 @@ class Window {
     virtual bool ReleaseSome() = 0;
   };
 
-  // The pointees must outlive it. With no `budget`, each device gets a tenth of
-  // its memory.
+  // The pointees must outlive it. With no `budget`, each device gets Budget's
+  // default.
   Window(std::optional<int64_t> budget, Ledgers* ledgers, Verdicts* verdicts,
          Listener* listener, Coverage* coverage);
 
@@ -57,17 +58,23 @@ class Window {
   // Frees what it must for copies of `bytes`, and says how many bytes fit.
   int64_t MakeRoom(c10::Device device, int64_t bytes);
 
+  // Leaving the optimizer gives back what was borrowed for it, which may wait.
+  void SetPhase(pb::Phase phase);
+  void EndStep();
+
   void LimitBudget(int64_t bytes) { wanted_budget_ = bytes; }
 
  private:
   struct Account {
-    int64_t budget = 0;   // 0 until the device is first used.
+    int64_t between_sweeps() const { return budget.base() / 8; }
+
+    Budget budget;
     int64_t unswept = 0;  // Bytes taken on since the ledger was last exact.
   };
 
   Account& AccountOf(c10::Device device);
   void Sweep(c10::Device device, int64_t room);
-  int64_t BudgetFor(c10::Device device, int64_t held);
+  void UpdateBudget(c10::Device device);
   void EvictSpent();
   void EvictOldest();
 
@@ -80,6 +87,7 @@ class Window {
   std::vector<c10::Device> devices_;  // Those in use.
   std::deque<std::shared_ptr<Op>> settled_;
   int64_t settled_bytes_ = 0;
+  bool in_optimizer_ = false;
   int64_t step_ = 0;  // Of the op that settled last.
 };
 
