@@ -153,21 +153,22 @@ std::string WorkerNote(const Entry& sent) {
                       ", such as a DataLoader worker.");
 }
 
+// The processes of one rank on one host, which may share memory.
+using Family = std::pair<absl::string_view, int>;
+
+Family FamilyOf(const Entry& entry) {
+  return {entry.trace->header().host(), entry.rank()};
+}
+
 void NoteWorkerSources(std::vector<Entry>& entries) {
-  const auto family = [](const Entry& entry) {
-    return std::pair(absl::string_view(entry.trace->header().host()),
-                     entry.rank());
-  };
   const auto pid = [](const Entry* entry) {
     return entry->trace->header().pid();
   };
   // Of two senders with different pids, one is always another process.
-  absl::flat_hash_map<std::pair<absl::string_view, int>,
-                      std::vector<const Entry*>>
-      senders;
+  absl::flat_hash_map<Family, std::vector<const Entry*>> senders;
   for (const Entry& entry : entries) {
     if (!entry.is_sent()) continue;
-    std::vector<const Entry*>& kept = senders[family(entry)];
+    std::vector<const Entry*>& kept = senders[FamilyOf(entry)];
     if (kept.empty() || (kept.size() == 1 && pid(kept[0]) != pid(&entry))) {
       kept.push_back(&entry);
     }
@@ -177,7 +178,7 @@ void NoteWorkerSources(std::vector<Entry>& entries) {
         entry.finding.kind() != pb::KIND_BAD_INPUT) {
       continue;
     }
-    for (const Entry* sender : senders[family(entry)]) {
+    for (const Entry* sender : senders[FamilyOf(entry)]) {
       if (pid(sender) == pid(&entry)) continue;
       entry.finding.add_notes(WorkerNote(*sender));
       break;
@@ -198,19 +199,31 @@ bool SaysPeerLeft(const pb::Failure& failure) {
 }
 
 // When a rank stops, its peers fail in their next collective, perhaps with a
-// lower step count. Those errors must not come first.
+// lower step count. Those errors must not come first. Nor must a bad input that
+// another process may have computed, as in a model in shared memory.
 void AssignTiers(std::vector<Entry>& entries) {
   absl::flat_hash_set<int> faulty_ranks;
+  absl::flat_hash_map<Family, const TraceReader*> computed_by;
   for (const Entry& entry : entries) {
-    if (IsFault(entry)) faulty_ranks.insert(entry.rank());
+    if (!IsFault(entry)) continue;
+    faulty_ranks.insert(entry.rank());
+    if (entry.finding.kind() != pb::KIND_BAD_INPUT &&
+        IsNumeric(entry.finding.kind())) {
+      computed_by.try_emplace(FamilyOf(entry), entry.trace);
+    }
   }
   for (Entry& entry : entries) {
     const bool peer_faulted =
         faulty_ranks.size() > faulty_ranks.count(entry.rank());
+    const auto computed = computed_by.find(FamilyOf(entry));
+    const bool handed_over = entry.finding.kind() == pb::KIND_BAD_INPUT &&
+                             computed != computed_by.end() &&
+                             computed->second != entry.trace;
     if (!entry.is_incident()) {
       entry.tier = 2;
-    } else if (!IsFault(entry) &&
-               (peer_faulted || SaysPeerLeft(entry.finding.failure()))) {
+    } else if (handed_over ||
+               (!IsFault(entry) &&
+                (peer_faulted || SaysPeerLeft(entry.finding.failure())))) {
       entry.tier = 1;
     }
   }

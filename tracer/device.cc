@@ -86,18 +86,6 @@ absl::Status SynchronizeDevice(c10::Device device) {
   return ToStatus(cudaDeviceSynchronize());
 }
 
-void OrderAfter(c10::Device device, Stream stream, Stream earlier) {
-  if (stream == earlier) return;
-  const c10::cuda::CUDAGuard guard(device);
-  cudaEvent_t event = nullptr;
-  if (cudaEventCreateWithFlags(&event, cudaEventDisableTiming) != cudaSuccess) {
-    return;
-  }
-  cudaEventRecord(event, static_cast<cudaStream_t>(earlier));
-  cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), event);
-  cudaEventDestroy(event);
-}
-
 DeviceMemory MemoryOf(c10::Device device) {
   if (!device.is_cuda()) return HostMemory();
   namespace allocator = c10::cuda::CUDACachingAllocator;
@@ -147,7 +135,6 @@ Stream CurrentStream(c10::Device) { return nullptr; }
 bool IsCapturing(Stream) { return false; }
 absl::Status Synchronize(c10::Device, Stream) { return absl::OkStatus(); }
 absl::Status SynchronizeDevice(c10::Device) { return absl::OkStatus(); }
-void OrderAfter(c10::Device, Stream, Stream) {}
 DeviceMemory MemoryOf(c10::Device) { return HostMemory(); }
 void DescribeDevice(c10::Device, pb::Environment*) {}
 

@@ -32,10 +32,6 @@ bool IsCapturing(Stream stream);
 absl::Status Synchronize(c10::Device device, Stream stream);
 absl::Status SynchronizeDevice(c10::Device device);
 
-// Makes later work on `stream` wait for what is queued on `earlier`. The host
-// does not wait.
-void OrderAfter(c10::Device device, Stream stream, Stream earlier);
-
 // After this, no GPU tensor is touched again: the context is gone.
 void MarkGpuLost();
 bool IsLost(c10::Device device);

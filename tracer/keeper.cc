@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/algorithm/container.h"
-
 namespace nanhound {
 namespace {
 
@@ -62,12 +60,6 @@ void Keeper::BeforeWrites(Op& op, const std::vector<Target>& targets,
     if (!plan.undo.copy) ScanBeforeItIsGone(plan);
   }
   verdicts_->Submit();
-  const auto scanned = absl::c_find_if(targets, [](const Target& target) {
-    return target.state->IsBeingScanned(target.region.extent);
-  });
-  if (scanned != targets.end()) {
-    verdicts_->AwaitScans(scanned->argument->device, scanned->argument->stream);
-  }
   // Two targets may share a storage, and each must end its newest version.
   for (Plan& plan : plans) {
     std::weak_ptr<Version>& newest = plan.target->state->version;

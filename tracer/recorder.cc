@@ -167,6 +167,11 @@ bool DeliversCollective(const Op& op, const Value* target) {
   return source && source->entry == Entry::kUnseen && source->sources.empty();
 }
 
+bool MayCarryChain(const Value& value) {
+  if (value.state == State::kKnown) return value.dirty();
+  return value.entry != Entry::kUnseen || !value.sources.empty();
+}
+
 // Sets what a computed value takes over from the op's inputs.
 void Inherit(const Op& op, const Operand& output) {
   Value& value = *output.value;
@@ -365,8 +370,7 @@ void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
     // A CUDA graph refills its outputs at each step, with no op.
     StorageState& state = storages_->Of(StorageOf(tensor));
     const std::shared_ptr<Value> seen = state.Find(*region);
-    if (seen && seen->step < check.context.step &&
-        seen->state == State::kKnown && !seen->dirty()) {
+    if (seen && seen->step < check.context.step && !MayCarryChain(*seen)) {
       state.AddWrite(
           NewValue(*std::move(region), Entry::kUnseen, check.context));
     }

@@ -97,23 +97,12 @@ void StorageState::AddWrite(std::shared_ptr<Value> value) {
   writes_.push_back(std::move(value));
 }
 
-template <typename Predicate>
-bool StorageState::AnyIn(const Extent& extent, Predicate predicate) const {
-  const auto matches = [&](const std::shared_ptr<Value>& value) {
-    return predicate(value) && value->region.extent.Overlaps(extent);
-  };
-  return std::any_of(writes_.begin(), writes_.end(), matches) ||
-         std::any_of(reads_.begin(), reads_.end(), matches);
-}
-
 bool StorageState::IsOnTape(const Extent& extent) const {
-  return AnyIn(extent, [](const auto& value) { return value.use_count() > 1; });
-}
-
-bool StorageState::IsBeingScanned(const Extent& extent) const {
-  return AnyIn(extent, [](const auto& value) {
-    return value->state == Value::State::kScanning;
-  });
+  const auto held = [&](const std::shared_ptr<Value>& value) {
+    return value.use_count() > 1 && value->region.extent.Overlaps(extent);
+  };
+  return std::any_of(writes_.begin(), writes_.end(), held) ||
+         std::any_of(reads_.begin(), reads_.end(), held);
 }
 
 void StorageState::SetRole(const Extent& extent, Role role) {

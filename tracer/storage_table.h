@@ -34,7 +34,6 @@ class StorageState {
   void AddWrite(std::shared_ptr<Value> value);
   // Whether an op on the tape refers to a value in `extent`.
   bool IsOnTape(const Extent& extent) const;
-  bool IsBeingScanned(const Extent& extent) const;
 
   void SetRole(const Extent& extent, Role role);
   Role RoleOf(const Extent& extent) const;
@@ -43,9 +42,6 @@ class StorageState {
 
  private:
   friend class StorageTable;
-
-  template <typename Predicate>
-  bool AnyIn(const Extent& extent, Predicate predicate) const;
 
   // Also stops the storage's address from being used for another.
   c10::weak_intrusive_ptr<c10::StorageImpl> owner_;

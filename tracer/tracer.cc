@@ -119,10 +119,11 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
       ended_ = true;
       coroner_.ReportLostDevice();
     }
-    if (summarised_findings_ != reporter_.findings() &&
-        !options_.save_every_op()) {
+    if (options_.save_every_op()) return;
+    incident_due_.store(reporter_.has_incident_to_raise(),
+                        std::memory_order_relaxed);
+    if (summarised_findings_ != reporter_.findings()) {
       WriteSummary(/*finished=*/false);
-      incident_due_ = reporter_.has_incident_to_raise();
     }
   } catch (const std::exception& error) {
     Recover(error.what());
@@ -369,7 +370,6 @@ std::optional<std::string> Tracer::TakeIncident() {
   if (!incident_due_.load(std::memory_order_relaxed)) return std::nullopt;
   std::optional<std::string> message;
   Guarded([&] {
-    incident_due_ = false;
     message = reporter_.TakeIncident();
     if (message) raised_ = *message;
   });

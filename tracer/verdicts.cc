@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "tracer/formats.h"
 #include "tracer/version.h"
 
@@ -135,18 +134,6 @@ void Verdicts::Submit() {
       }
     }
     for (const auto& value : batch.values) GiveUp(*value);
-  }
-}
-
-void Verdicts::AwaitScans(c10::Device device, Stream stream) {
-  absl::InlinedVector<Stream, 2> awaited = {stream};
-  for (const Batch& batch : in_flight_) {
-    if (batch.device != device ||
-        absl::c_linear_search(awaited, batch.stream)) {
-      continue;
-    }
-    awaited.push_back(batch.stream);
-    OrderAfter(device, stream, batch.stream);
   }
 }
 
@@ -309,7 +296,8 @@ bool Verdicts::KernelsEnded(const Op& op) {
       if (!health_.ok()) return false;
     }
   }
-  return !op.finished || op.finished->Ready();
+  return (!op.started || op.started->Ready()) &&
+         (!op.finished || op.finished->Ready());
 }
 
 void Verdicts::WaitForOldest() {
@@ -321,6 +309,7 @@ void Verdicts::WaitForOldest() {
     for (const IndexGuard& guard : op.guards) {
       status.Update(guard.check->Wait(kPatience));
     }
+    if (op.started) status.Update(op.started->Wait(kPatience));
     if (op.finished) status.Update(op.finished->Wait(kPatience));
   }
   if (absl::IsAborted(status)) {

@@ -37,9 +37,6 @@ class Verdicts {
   // must not be overwritten until the next Submit().
   void Request(const Operand& operand);
   void Submit();
-  // Makes `stream` wait for the scans on other streams, before it overwrites
-  // what one of them reads.
-  void AwaitScans(c10::Device device, Stream stream);
 
   void FlushAll() { Flush(ops_.size()); }
   // Flushes the first open ops, up to where few bytes cross the cut. Unless it

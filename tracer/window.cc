@@ -27,7 +27,8 @@ void Window::Append(std::shared_ptr<Op> op) {
   coverage_->written_bytes += op->written_bytes;
   const bool grew = op->written_bytes > 0;
   verdicts_->Add(std::move(op));
-  EvictSpent();
+  // Freeing a tensor of a dead context can abort the process.
+  if (verdicts_->health().ok()) EvictSpent();
 
   if (verdicts_->open_ops() >= kMostOpenOps) {
     verdicts_->FlushSome(/*must=*/true);

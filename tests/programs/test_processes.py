@@ -152,3 +152,9 @@ def test_a_fault_that_repeats_for_100_000_steps_takes_bounded_disk_and_memory(tm
     assert late_kib - early_kib < 4096
     # The finding, and a summary with its histories at each doubling of the steps.
     assert sum(file.stat().st_size for file in (tmp_path / "out").iterdir()) < 18 * 16_000
+
+
+def test_a_typo_at_the_prompt_is_no_finding(tmp_path):
+    typed = "import torch; torch.ones(2) + 1\npritn(1)\n"
+    process = command("run", "-o", tmp_path, "--", sys.executable, "-i", input=typed)
+    assert (process.returncode, nanhound.load(tmp_path).findings) == (0, ())

@@ -67,6 +67,13 @@ TEST_F(MergeTest, ListsAnErrorBeforeTheLostConnectionThatItCaused) {
   EXPECT_THAT(Merge(), ElementsAre(1, 2));
 }
 
+TEST_F(MergeTest, ListsAFaultBeforeTheBadInputsOfItsSiblings) {
+  Add(0, {"finding { id: 3 kind: KIND_BAD_INPUT step: 0 }"});
+  Add(0, {"finding { id: 2 kind: KIND_NAN step: 20 }"});
+  Add(1, {"finding { id: 1 kind: KIND_BAD_INPUT step: 1 }"});
+  EXPECT_THAT(Merge(), ElementsAre(1, 2, 3));
+}
+
 TEST_F(MergeTest, CountsRepeatsFromTheLastSummary) {
   Add(0, {"finding { id: 1 }", "finding { id: 2 step: 1 }",
           "summary { repeats { finding: 1 count: 2 } }",

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import descend, gist, marks_origin, only, same_bits
+from support import descend, gist, marks_origin, only, same_bits, traced
 from torch import nn
 
 INF = float("inf")
@@ -364,3 +364,31 @@ def test_gives_the_remedy_for_a_dtype_error(trace, device, fail, said, unsaid):
     remedy = only(result).report().partition("remedy")[2].partition("before")[0]
     assert said in remedy
     assert unsaid not in remedy
+
+
+@pytest.mark.parametrize("bad_step", range(5))
+def test_an_incident_in_the_optimizer_stops_the_run_at_any_step(tmp_path, device, bad_step):
+    weight, steps = leaf(1.0, device=device, dtype=torch.float32), 0
+    optimizer = torch.optim.SGD([weight])
+    with traced(tmp_path) as result:
+        for steps in range(200):
+            descend((weight * float(steps != bad_step)).sqrt().sum(), optimizer)
+            weight.item()
+    assert only(result).step == bad_step
+    assert steps < bad_step + 10
+
+
+def test_an_optimizer_that_wraps_another_and_assigns_to_data(trace, device):
+    class Signs(torch.optim.Optimizer):
+        def __init__(self, weight):
+            super().__init__([weight], {})
+            self.weight, self.inner = weight, torch.optim.SGD([weight])
+
+        def step(self):
+            self.inner.step()
+            self.weight.data = self.weight.data - self.weight.grad / self.weight.grad.abs()  # origin
+
+    weight = nn.Parameter(torch.ones(2, device=device))
+    with trace() as result:
+        descend(weight[0], Signs(weight))
+    assert (gist(only(result)), marks_origin(only(result))) == (("incident", "nan", "aten::div", "optimizer", 0), True)

@@ -2,6 +2,7 @@
 
 python compare.py gpu       # step time and memory of train_step.py's workloads
 python compare.py cpu       # ResNet-18, batch 32
+python compare.py host      # what the host spends on each op, with no GPU
 python compare.py startup   # time added to `import torch`
 python compare.py soak      # memory and step time over 100,000 steps
 """
@@ -67,7 +68,7 @@ def compare_soak(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["gpu", "cpu", "startup", "soak"])
+    parser.add_argument("parts", nargs="+", choices=["gpu", "cpu", "host", "startup", "soak"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
@@ -79,6 +80,10 @@ def main() -> None:
         compare_steps([HERE / "train_step.py", *options.workloads], options.peers, options)
     if "cpu" in options.parts:
         compare_steps([HERE / "host_step.py", "resnet18"], [], options)
+    if "host" in options.parts:
+        # A step this small would be sampled for the history, and so scanned whole, which one on a GPU is not.
+        unsampled = argparse.Namespace(**{**vars(options), "flags": [*options.flags, "--history-every", "0"]})
+        compare_steps([HERE / "host_step.py", "tiny_gpt"], [], unsampled)
     if "startup" in options.parts:
         compare_startup(options)
     if "soak" in options.parts:

@@ -25,14 +25,39 @@ def trainer(model: nn.Module, x: torch.Tensor, optimizer: torch.optim.Optimizer)
     return timed_step
 
 
+def report(workload: str, seconds: list[float]) -> None:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    print(json.dumps({"workload": workload, "step_ms": statistics.median(seconds) * 1e3, "peak_gib": peak}))
+
+
 def resnet18() -> None:
     import torchvision
 
     model = torchvision.models.resnet18()
     step = trainer(model, torch.randn(32, 3, 224, 224), torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9))
-    times = [step() for _ in range(10)][3:]
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    print(json.dumps({"workload": "resnet18_cpu", "step_ms": statistics.median(times) * 1e3, "peak_gib": peak}))
+    report("resnet18_cpu", [step() for _ in range(10)][3:])
+
+
+def tiny_gpt() -> None:
+    """As many ops as train_step.py's, on tensors so small that only the host's work per op counts."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    torch.set_num_threads(1)
+    config = GPT2Config(vocab_size=16, n_embd=8, n_layer=6, n_head=2, n_positions=4, bos_token_id=0, eos_token_id=0)
+    model, tokens = GPT2LMHeadModel(config).train(), torch.randint(16, (1, 4))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, foreach=True)
+    scaler = torch.amp.GradScaler("cpu", init_scale=128)
+    times = []
+    for _ in range(400):
+        start = time.perf_counter()
+        with torch.autocast("cpu", torch.float16):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        optimizer.zero_grad()
+        times.append(time.perf_counter() - start)
+    report("tiny_gpt_host", times)
 
 
 def soak() -> None:
@@ -47,4 +72,4 @@ def soak() -> None:
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    {"resnet18": resnet18, "soak": soak}[sys.argv[1]]()
+    {"resnet18": resnet18, "tiny_gpt": tiny_gpt, "soak": soak}[sys.argv[1]]()

@@ -72,7 +72,8 @@ def _finish_children(process: ModuleType) -> None:
 
 
 def _finish_at_exit() -> None:
-    error = getattr(sys, "last_value", None)
+    # At an interactive prompt, an exception does not end the program.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     if _started:
         from nanhound import _session
 

@@ -31,6 +31,10 @@ class StepCounter:
             self._stepped.add(optimizer)
             self._close_if_complete()
 
+    def dismiss(self, optimizer: Hashable) -> None:
+        """It steps only inside another's step, so it is not waited for."""
+        self._expected.discard(optimizer)
+
     def await_scaler(self) -> None:
         """The iteration lasts until the GradScaler's update."""
         self._scaler_pending = True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -42,6 +43,15 @@ def _identity(optimizer: Any) -> int:
     """The same for an optimizer and its wrappers."""
     groups = getattr(optimizer, "param_groups", ())
     return next((id(parameter) for group in groups for parameter in group["params"]), id(optimizer))
+
+
+def _inside_another_step() -> bool:
+    """For a step hook. The stack tells, since a step that raises calls no hook to say that it is over."""
+    step = sys._getframe(2)
+    frame = step.f_back
+    while frame is not None and frame.f_code is not step.f_code:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _addresses(optimizer: Optimizer) -> list[int]:
@@ -204,6 +214,9 @@ class TrainingHooks:
         def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             if is_compiling() or not self._active:
                 return
+            if _inside_another_step():
+                self._counter.dismiss(_identity(optimizer))
+                return
             self._enter_step(optimizer)
             if self._optimizer_steps.get(_identity(optimizer), 0) % _STEPS_BETWEEN_WATCHES == 0:
                 self._names.watch_parameters(optimizer)
@@ -213,10 +226,10 @@ class TrainingHooks:
 
         @uncompiled
         def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-            if is_compiling() or not self._active:
+            if is_compiling() or not self._active or _inside_another_step():
                 return
             self._tracer.set_activity(Activity.NONE)
-            if self._addresses_before_step and self._addresses_before_step != _addresses(optimizer):
+            if self._addresses_before_step != _addresses(optimizer):
                 self._names.check_parameters(optimizer)
             key = _identity(optimizer)
             steps = self._optimizer_steps.get(key, 0)
