@@ -16,6 +16,12 @@ if(NANHOUND_WITH_CUDA)
     ${CUDAToolkit_LIBRARY_ROOT}/extras/CUPTI/include ${TORCH_ROOT}/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/include)
   target_include_directories(nanhound_tracer SYSTEM PRIVATE ${CUPTI_INCLUDE})
 endif()
+# at::parallel_for is inline, and serial without OpenMP. torch uses GCC's runtime,
+# which ThreadSanitizer cannot follow.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT NANHOUND_SANITIZE STREQUAL "thread")
+  target_compile_options(nanhound_tracer PRIVATE -fopenmp)
+  target_link_options(nanhound_tracer PRIVATE -fopenmp)
+endif()
 set_target_properties(nanhound_tracer PROPERTIES OUTPUT_NAME nanhound)
 
 add_library(nanhound_preload SHARED preload.cc)

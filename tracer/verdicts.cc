@@ -1,6 +1,7 @@
 #include "tracer/verdicts.h"
 
 #include <ATen/Parallel.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <utility>
@@ -16,6 +17,15 @@ using State = Value::State;
 // A stream can be stuck on a peer that waits for this host to move on.
 constexpr absl::Duration kPatience = absl::Seconds(30);
 constexpr double kCostlyCut = 0.3;
+
+const pid_t kFirstProcess = getpid();
+
+void InParallel(int64_t count,
+                const std::function<void(int64_t, int64_t)>& body) {
+  // After fork(), OpenMP would wait for ever for its parent's threads.
+  if (getpid() != kFirstProcess) return body(0, count);
+  at::parallel_for(0, count, 1, body);
+}
 
 Value& LastWitness(Value& value) {
   Value* last = &value;
@@ -45,10 +55,7 @@ Scanner* Verdicts::ScannerFor(c10::Device device) {
   std::unique_ptr<Scanner>& scanner = scanners_[SlotOf(device)];
   if (scanner) return scanner.get();
   if (device.is_cpu()) {
-    scanner =
-        MakeCpuScanner({cpu_delay_polls_, [](int64_t count, const auto& body) {
-                          at::parallel_for(0, count, 1, body);
-                        }});
+    scanner = MakeCpuScanner({cpu_delay_polls_, InParallel});
   } else if (auto made = MakeCudaScanner(device.index()); made.ok()) {
     scanner = *std::move(made);
   } else {
