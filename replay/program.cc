@@ -10,6 +10,7 @@
 #include <mutex>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/memory/memory.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
@@ -112,8 +113,12 @@ absl::StatusOr<const OpInfo*> Program::FindOp(const pb::Op& op) {
     return absl::PermissionDeniedError(
         "it is refused, because it computes no tensor by itself");
   }
-  // A random op may not need a kernel: its outputs are saved.
-  if (device_.is_cpu() && op.generator_state().empty() &&
+  // A random op may not need a kernel: its outputs are saved. One on sparse
+  // tensors is refused later, for that reason.
+  const bool holds_all = absl::c_none_of(
+      op.arguments(),
+      [](const pb::Argument& argument) { return argument.has_unsupported(); });
+  if (device_.is_cpu() && op.generator_state().empty() && holds_all &&
       !handle.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU) &&
       !HasStandIn(*info)) {
     return absl::UnimplementedError(

@@ -158,3 +158,21 @@ def test_a_typo_at_the_prompt_is_no_finding(tmp_path):
     typed = "import torch; torch.ones(2) + 1\npritn(1)\n"
     process = command("run", "-o", tmp_path, "--", sys.executable, "-i", input=typed)
     assert (process.returncode, nanhound.load(tmp_path).findings) == (0, ())
+
+
+def test_a_large_scan_in_a_forked_child_does_not_wait_for_its_parents_threads(tmp_path):
+    source = """
+        import torch
+
+        def serial_op():
+            print(ones.cumsum(0)[-1].item())
+
+        torch.set_num_threads(2)
+        ones = torch.ones(1 << 20)
+        child = torch.multiprocessing.get_context("fork").Process(target=serial_op, daemon=True)
+        child.start()
+        child.join(60)
+        print(child.exitcode)
+        """
+    process, _ = run_script(tmp_path, source)
+    assert process.stdout.split() == ["1048576.0", "0"]
