@@ -164,7 +164,7 @@ void Window::EndStep() {
 
 void Window::EvictSpent() {
   // One op leaves as one arrives, so the allocators hand out memory that is
-  // still in the cache. Freeing a whole step at once costs far more.
+  // still in the cache. Freeing a whole step at once is slower.
   const auto is_older_than = [&](int64_t step) {
     return !settled_.empty() && settled_.front()->context.step < step;
   };

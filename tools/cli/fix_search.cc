@@ -74,18 +74,7 @@ class Search {
                                  " is spent; raise --max-runs");
       }
       if (auto objection = Objection(traced)) {
-        if (!MayBeEarlierRounding(traced.run)) return *objection;
-        NANHOUND_ASSIGN_OR_RETURN(const bool clean_in_fp32, RunInFp32());
-        if (!clean_in_fp32) return *objection;
-        outcome_.fp32_cures = true;
-        outcome_.advice = {
-            "Keep buffers, constants and data in float32 on their way to this "
-            "op: model.half() and model.to(dtype) also round a model's "
-            "buffers."};
-        return absl::StrCat(
-            Brief(traced.run.findings.front().finding),
-            "; the program runs clean with every op in fp32, "
-            "but the precision was lost before the slice began");
+        return GiveUp(traced.run, *objection);
       }
       for (const RunFinding& found : traced.run.findings) {
         outcome_.warnings.push_back(Brief(found.finding));
@@ -231,6 +220,19 @@ class Search {
     const pb::Finding& finding = run.findings.front().finding;
     return (finding.kind() == pb::KIND_INF || finding.kind() == pb::KIND_NAN) &&
            absl::EndsWith(finding.dtype(), "float16");
+  }
+
+  absl::StatusOr<std::string> GiveUp(const Run& run, std::string objection) {
+    if (!MayBeEarlierRounding(run)) return objection;
+    NANHOUND_ASSIGN_OR_RETURN(const bool clean_in_fp32, RunInFp32());
+    if (!clean_in_fp32) return objection;
+    outcome_.fp32_cures = true;
+    outcome_.advice = {
+        "Keep buffers, constants and data in float32 on their way to this op: "
+        "model.half() and model.to(dtype) also round a model's buffers."};
+    return absl::StrCat(Brief(run.findings.front().finding),
+                        "; the program runs clean with every op in fp32, but "
+                        "the precision was lost before the slice began");
   }
 
   // Whether the program runs clean with every op in fp32.

@@ -73,7 +73,8 @@ def _finish_children(process: ModuleType) -> None:
 
 def _finish_at_exit() -> None:
     # At an interactive prompt, an exception does not end the program.
-    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    interactive = hasattr(sys, "ps1") and (sys.flags.interactive or sys.argv == [""])
+    error = None if interactive else getattr(sys, "last_value", None)
     if _started:
         from nanhound import _session
 

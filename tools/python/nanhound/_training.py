@@ -20,7 +20,6 @@ from nanhound._patching import is_compiling, uncompiled, wrap
 from nanhound._steps import StepCounter
 
 Original = Callable[..., Any]
-_has_storage = torch._C._has_storage
 
 # Tensors seldom change places, and naming them all takes a millisecond or so.
 _STEPS_BETWEEN_WATCHES = 100
@@ -59,7 +58,9 @@ def _addresses(optimizer: Optimizer) -> list[int]:
     if type(optimizer).__module__.startswith("torch."):
         return []
     parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    return [tensor.data_ptr() for tensor in parameters if type(tensor) is nn.Parameter and _has_storage(tensor)]
+    return [
+        tensor.data_ptr() for tensor in parameters if type(tensor) is nn.Parameter and torch._C._has_storage(tensor)
+    ]
 
 
 class TrainingHooks:
