@@ -15,6 +15,7 @@
 #include "tracer/dispatch_key.h"
 #include "tracer/native_loop.h"
 #include "tracer/subclasses.h"
+#include "tracer/tensor_facts.h"
 #include "tracer/thread_context.h"
 #include "tracer/tracer.h"
 

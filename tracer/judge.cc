@@ -34,10 +34,15 @@ Chain WorstOf(const Value& value) {
   return value.chains() ? value.chains()->Worst() : nullptr;
 }
 
-// Such as log() of zeros and ones. One that is -inf throughout hides nothing.
-bool IsMaskInBuffer(Role role, const Value& value) {
-  return role.type == pb::Damage::BUFFER && value.is_mask() &&
-         value.census.neg_inf < static_cast<uint64_t>(value.region.elements());
+// Whether a non-finite operand leaves a tensor with this role worse than it
+// was.
+bool IsNewlySpoilt(Role role, const Operand& operand) {
+  const Value& value = *operand.value;
+  // Such as log() of zeros and ones. One that is -inf throughout hides nothing.
+  const bool is_mask =
+      role.type == pb::Damage::BUFFER && value.is_mask() &&
+      value.census.neg_inf < static_cast<uint64_t>(value.region.elements());
+  return !is_mask && !(operand.replaced && operand.replaced->dirty());
 }
 
 bool IsHopeless(const Op& update) {
@@ -119,8 +124,7 @@ void Judge::JudgeCheck(const Op& check) {
         break;
       default:
         if (IsReal(found.chain) && birth.entry == Entry::kComputed &&
-            !IsMaskInBuffer(check.check, *input.value) &&
-            !(input.replaced && input.replaced->dirty())) {
+            IsNewlySpoilt(check.check, input)) {
           Save(std::move(found));
         }
     }
@@ -139,8 +143,7 @@ void Judge::JudgeOutput(const std::shared_ptr<Op>& op, size_t index) {
                                           op->constants.clean());
   const bool spoils = output.in_place && output.value->is_float &&
                       output.role.type != pb::Damage::NONE && unwanted &&
-                      !loaded && !IsMaskInBuffer(output.role, *output.value) &&
-                      !(output.replaced && output.replaced->dirty());
+                      !loaded && IsNewlySpoilt(output.role, output);
   if (!spoils && !stop_at_first_) return;
   Save({.chain = chain,
         .damage =

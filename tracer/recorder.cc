@@ -5,66 +5,13 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "tracer/device.h"
 #include "tracer/formats.h"
+#include "tracer/tensor_facts.h"
 
 namespace nanhound {
 namespace {
 
 using State = Value::State;
-
-Region RegionOf(const c10::TensorImpl& impl) {
-  const auto size = static_cast<int16_t>(impl.itemsize());
-  const auto dtype = static_cast<int16_t>(impl.dtype().toScalarType());
-  if (!impl.is_non_overlapping_and_dense()) {
-    return Region::Of({impl.sizes().data(), impl.sizes().size()},
-                      {impl.strides().data(), impl.strides().size()},
-                      impl.storage_offset(), size, dtype);
-  }
-  const int64_t begin = impl.storage_offset() * size;
-  Region region{{begin, begin + impl.numel() * size}, size, dtype};
-  region.dims.push_back({impl.numel(), 1});
-  return region;
-}
-
-// Of a plain tensor. Nothing if there are no elements to trace.
-std::optional<Region> RegionIfAny(const c10::TensorImpl& impl) {
-  if (impl.numel() == 0) return std::nullopt;
-  Region region = RegionOf(impl);
-  if (region.extent.end >
-      static_cast<int64_t>(impl.unsafe_storage().nbytes())) {
-    return std::nullopt;
-  }
-  return region;
-}
-
-std::optional<Region> TracedRegionOf(const at::Tensor& tensor) {
-  if (!IsPlain(tensor)) return std::nullopt;
-  return RegionIfAny(*tensor.unsafeGetTensorImpl());
-}
-
-// Fills in what the tensor itself says, and returns its traced region.
-std::optional<Region> Describe(const at::Tensor& tensor, Operand& operand) {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  operand.dtype = tensor.scalar_type();
-  operand.opaque = !IsPlain(tensor);
-  if (operand.opaque) return std::nullopt;
-  for (const int64_t size : impl.sizes()) operand.shape.push_back(size);
-  for (const int64_t stride : impl.strides()) operand.shape.push_back(stride);
-  operand.offset = impl.storage_offset();
-  operand.device = impl.device();
-  operand.stream = CurrentStream(operand.device);
-  operand.conjugate = impl.is_conj();
-  operand.negative = impl.is_neg();
-  const c10::Storage& storage = impl.unsafe_storage();
-  // A storage that has moved into shared memory has lost only its allocator.
-  operand.borrowed = !storage.resizable() || storage.allocator() == nullptr;
-  return RegionIfAny(impl);
-}
-
-const c10::Storage& StorageOf(const at::Tensor& plain) {
-  return plain.unsafeGetTensorImpl()->unsafe_storage();
-}
 
 void Locate(const at::Tensor& tensor, const StorageState& state,
             const Region& region, Operand& operand) {
@@ -204,16 +151,6 @@ void Inherit(const Op& op, const Operand& output) {
 
 }  // namespace
 
-bool IsPlain(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers(
-      {Key::Python, Key::Functionalize, Key::ZeroTensor, Key::Batched,
-       Key::FuncTorchBatched, Key::FuncTorchGradWrapper});
-  const c10::DispatchKeySet keys = tensor.key_set();
-  return keys.has(Key::Dense) && !keys.has_any(kWrappers) &&
-         tensor.has_storage() && CanScan(tensor.device());
-}
-
 void Recorder::RecordArguments(Op& op, Arguments arguments) {
   const OpInfo& info = op.kind()->info;
   op.arguments.reserve(arguments.size());
@@ -253,7 +190,7 @@ void Recorder::RecordArguments(Op& op, Arguments arguments) {
 void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
                         int position, bool reads) {
   Operand& operand = op.inputs.emplace_back(slot, position);
-  std::optional<Region> region = Describe(tensor, operand);
+  std::optional<Region> region = DescribeTensor(tensor, operand);
   op.partly_traced |= operand.opaque;
   if (!region) return;
   StorageState& state = storages_->Of(StorageOf(tensor));
@@ -321,7 +258,7 @@ void Recorder::RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
 bool Recorder::FillOutput(const std::shared_ptr<Op>& op,
                           const at::Tensor& tensor, Entry entry) {
   Operand& operand = op->outputs.back();
-  std::optional<Region> region = Describe(tensor, operand);
+  std::optional<Region> region = DescribeTensor(tensor, operand);
   if (!region) {
     if (operand.opaque &&
         !tensor.key_set().has_backend(c10::BackendComponent::MetaBit) &&
@@ -379,7 +316,7 @@ void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
   if (!replaced.defined()) return;
   if (const std::optional<Region> region = TracedRegionOf(replaced)) {
     check.inputs.back().replaced =
-        storages_->Of(replaced.storage()).Find(*region);
+        storages_->Of(StorageOf(replaced)).Find(*region);
   }
 }
 

@@ -14,9 +14,6 @@
 
 namespace nanhound {
 
-// Whether its elements lie in a storage that can be scanned.
-bool IsPlain(const at::Tensor& tensor);
-
 // Fills in an Op from the tensors of a call. Guarded by the Tracer's lock. The
 // pointees must outlive it.
 class Recorder {

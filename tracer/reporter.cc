@@ -72,8 +72,7 @@ const char* NoteOn(const Birth& birth, const Diagnosis& diagnosis) {
     case Entry::kUnseen:
       return "The value was already there when this op read it. It came from "
              "data, a checkpoint, shared memory or code outside the "
-             "dispatcher; for "
-             "torch.compile, --eager names the op.";
+             "dispatcher; for torch.compile, --eager names the op.";
     case Entry::kHandedIn:
       return "The value came in here from NumPy or Python numbers.";
     case Entry::kReceived:

@@ -205,8 +205,7 @@ class Chooser {
   }
 
   static bool IsRealFault(const Value& value) {
-    return value.taint &&
-           value.taint->Worst()->birth->strength == Strength::kReal;
+    return value.taint && IsReal(value.taint->Worst());
   }
 
   static bool WritesRealFault(const Op& op) {

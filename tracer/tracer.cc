@@ -17,6 +17,7 @@
 #include "tracer/generators.h"
 #include "tracer/launch_log.h"
 #include "tracer/python_api.h"
+#include "tracer/tensor_facts.h"
 #include "tracer/thread_context.h"
 
 namespace nanhound {
