@@ -214,7 +214,8 @@ std::vector<std::string> Remedies(const pb::Finding& finding,
     }
   }
   if (diagnosis.verdict == Verdict::kOverflow &&
-      finding.kind() == pb::KIND_OVERFLOW && finding.step() > 0) {
+      finding.kind() == pb::KIND_OVERFLOW && finding.step() > 0 &&
+      !OriginImproves(finding.slice(), diagnosis.runs)) {
     return untested(
         "the values outgrow even float32. If they climb step by step, which "
         "`nanhound report` shows, lower the learning rate or clip the "

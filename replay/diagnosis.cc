@@ -59,15 +59,6 @@ std::string FindMismatch(const pb::Slice& slice, const Diagnosis& diagnosis) {
   return "";
 }
 
-bool OriginImproves(const pb::Slice& slice,
-                    const std::vector<RunResult>& runs) {
-  const size_t origin = slice.origin();
-  if (origin >= runs[kReferenceRun].ops.size()) return false;
-  return origin >= runs[kRecordedRun].ops.size() ||
-         runs[kReferenceRun].ops[origin].non_finite() <
-             runs[kRecordedRun].ops[origin].non_finite();
-}
-
 bool FaultIsGoneInFp32(const pb::Slice& slice,
                        const std::vector<RunResult>& runs) {
   const RunResult& reference = runs[kReferenceRun];
@@ -242,6 +233,15 @@ std::vector<std::string> WithDefaults(const pb::Slice& slice,
 }
 
 }  // namespace
+
+bool OriginImproves(const pb::Slice& slice,
+                    const std::vector<RunResult>& runs) {
+  const size_t origin = slice.origin();
+  if (origin >= runs[kReferenceRun].ops.size()) return false;
+  return origin >= runs[kRecordedRun].ops.size() ||
+         runs[kReferenceRun].ops[origin].non_finite() <
+             runs[kRecordedRun].ops[origin].non_finite();
+}
 
 absl::string_view VerdictName(Verdict verdict) {
   switch (verdict) {

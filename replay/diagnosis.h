@@ -44,6 +44,9 @@ struct Diagnosis {
   bool reproduced() const { return mismatch.empty(); }
 };
 
+// Whether the origin has fewer non-finite results in fp32 than as recorded.
+bool OriginImproves(const pb::Slice& slice, const std::vector<RunResult>& runs);
+
 // Checks the slice against the recording, compares it with fp32 and with each
 // of `what_ifs` (see PrecisionPlan), and says what went wrong.
 absl::StatusOr<Diagnosis> Diagnose(Replayer& replayer,

@@ -68,6 +68,9 @@ absl::Status CompareWithRecording(Program& program, const Outputs& replayed,
     };
     if (bytes(got).equal(bytes(saved))) continue;
     check->bit_exact = false;
+    check->error_from_recording = std::max(
+        check->error_from_recording,
+        IsFloatOrComplex(got) ? Measure(got, saved).relative_error : 1);
     if (!IsFloatOrComplex(got)) continue;
     const at::Tensor before = Classes(saved);
     const at::Tensor now = Classes(got);

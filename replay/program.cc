@@ -162,6 +162,13 @@ void ApplySettings(const pb::Environment& environment) {
     if (name == "allow_tf32_cudnn") context.setAllowTF32CuDNN(on);
     if (name == "allow_fp16_reduction") context.setAllowFP16ReductionCuBLAS(on);
     if (name == "allow_bf16_reduction") context.setAllowBF16ReductionCuBLAS(on);
+    if (name == "allow_fp16_accumulation") {
+      context.setAllowFP16AccumulationCuBLAS(on);
+    }
+    if (name == "cudnn_deterministic") context.setDeterministicCuDNN(on);
+    if (name == "deterministic") {
+      context.setDeterministicAlgorithms(on, /*warn_only=*/true);
+    }
   }
 }
 

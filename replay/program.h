@@ -64,7 +64,7 @@ class Program {
   absl::flat_hash_map<uint64_t, at::Tensor> blobs_;
 };
 
-// Makes the process use the recorded TF32 and reduced-precision settings.
+// Makes the process use the recorded settings that choose among kernels.
 void ApplySettings(const pb::Environment& environment);
 
 // Gives `device`'s default generator `state`, or a fixed one if that is empty.

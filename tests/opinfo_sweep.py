@@ -36,6 +36,10 @@ class Tally:
     calls: int = 0
     changed: set = field(default_factory=set)
     problems: dict = field(default_factory=lambda: collections.defaultdict(set))  # Empty for an op that round-trips.
+    errors: dict = field(default_factory=dict)  # The largest relative error of each op that gave other bits.
+
+    def note_error(self, op, error):
+        self.errors[op] = max(self.errors.get(op, 0), error)
 
     def add(self, other):
         self.samples += other.samples
@@ -44,6 +48,8 @@ class Tally:
         self.changed |= other.changed
         for op, problems in other.problems.items():
             self.problems[op] |= problems
+        for op, error in other.errors.items():
+            self.note_error(op, error)
 
 
 def bits(value):
@@ -121,6 +127,9 @@ def sweep_one(index, device):
             for path in Path(folder).iterdir():
                 for name, problem in Checker.check(path):
                     tally.calls += 1
+                    if problem.startswith(("races ", "other bits ")):
+                        problem, _, error = problem.rpartition(" ")
+                        tally.note_error(name, float(error))
                     tally.problems[name] |= {problem.rpartition(": ")[2][:100]} - {""}
     tally.problems = dict(tally.problems)
     return tally
@@ -151,7 +160,8 @@ def main():
                 worker.kill()
     failing = {op: problems for op, problems in sorted(total.problems.items()) if problems}
     for op, problems in failing.items():
-        print(f"does not round-trip: {op}: {'; '.join(sorted(problems)[:3])}")
+        error = f", off by {total.errors[op]:.0e} at most" if op in total.errors else ""
+        print(f"does not round-trip: {op}: {'; '.join(sorted(problems)[:3])}{error}")
     for name in sorted(total.changed):
         print(f"changed by tracing: {name}")
     share = 1 - len(failing) / len(total.problems)

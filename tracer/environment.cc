@@ -60,6 +60,7 @@ void AddSettings(pb::Environment* environment) {
   add("allow_fp16_accumulation",
       [&] { return context.allowFP16AccumulationCuBLAS(); });
   add("cudnn_benchmark", [&] { return context.benchmarkCuDNN(); });
+  add("cudnn_deterministic", [&] { return context.deterministicCuDNN(); });
   add("deterministic", [&] { return context.deterministicAlgorithms(); });
 }
 

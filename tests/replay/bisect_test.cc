@@ -156,5 +156,33 @@ TEST_F(BisectTest, AFullyMaskedRowGetsAnUntestedRemedy) {
               ElementsAre(AllOf(HasSubstr("masked"), HasSubstr("Untested"))));
 }
 
+TEST_F(BisectTest, AnOverflowOfFloat32LateInARunPointsAtTheLearningRate) {
+  const at::Tensor x = Values({1e30}, at::kBFloat16);
+  Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor", {x, x});
+  finding().set_step(9);
+  EXPECT_THAT(Bisect().advice, ElementsAre(HasSubstr("outgrow even float32")));
+}
+
+TEST_F(BisectTest, AnOriginThatFitsFloat32IsNotSaidToOutgrowIt) {
+  const at::Tensor square =
+      Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor", {Half({300}), Half({300})});
+  Op("aten::exp", {square});
+  finding().set_step(9);
+  const Bisection bisection = Bisect();
+  EXPECT_THAT(bisection.reason, HasSubstr("a later op then fails"));
+  EXPECT_THAT(bisection.advice, IsEmpty());
+}
+
+TEST_F(BisectTest, AnExponentialThatOverflowsFloat32GetsItsOwnRemedy) {
+  Origin(pb::KIND_OVERFLOW, "aten::exp", {Half({100})});
+  EXPECT_THAT(Bisect().advice, ElementsAre(HasSubstr("logsumexp")));
+}
+
+TEST_F(BisectTest, AnOverflowingGradientNeedsItsParameterInFloat32) {
+  RecordOverflow(*this);
+  finding().mutable_site()->set_phase(pb::BACKWARD);
+  EXPECT_THAT(Bisect().advice, Contains(HasSubstr("parameters in float32")));
+}
+
 }  // namespace
 }  // namespace nanhound::replay

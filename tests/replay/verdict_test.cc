@@ -1,3 +1,5 @@
+#include <ATen/Context.h>
+
 #include <cmath>
 
 #include "gmock/gmock.h"
@@ -183,6 +185,32 @@ TEST_F(VerdictTest, AnOriginWithAnotherPatternDoesNotReproduce) {
   EXPECT_THAT(diagnosis.mismatch, HasSubstr("2 of 2 elements"));
   EXPECT_EQ(diagnosis.fp32_cures, std::nullopt);
   EXPECT_EQ(diagnosis.verdict, Verdict::kUnknown);
+}
+
+TEST_F(VerdictTest, AnOriginWithOtherBitsSaysHowFarOffItIs) {
+  Op("aten::neg", {Half({-INFINITY, -5})});
+  Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor",
+         {Half({300, 2}), Half({300, 2})});
+  op(1).mutable_outputs(0)->mutable_tensor()->set_blob(
+      op(0).outputs(0).tensor().blob());
+  const OriginCheck origin = Diagnose().origin;
+  EXPECT_FALSE(origin.bit_exact);
+  EXPECT_NEAR(origin.error_from_recording, 0.2, 1e-6);
+}
+
+TEST_F(VerdictTest, TheRecordedSettingsChooseTheKernels) {
+  RecordOverflow(*this);
+  auto& settings = *finding().mutable_environment()->mutable_settings();
+  settings["deterministic"] = settings["cudnn_deterministic"] =
+      settings["allow_fp16_accumulation"] = "true";
+  EXPECT_TRUE(Diagnose().reproduced());
+  at::Context& context = at::globalContext();
+  EXPECT_TRUE(context.deterministicAlgorithms());
+  EXPECT_TRUE(context.deterministicCuDNN());
+  EXPECT_TRUE(context.allowFP16AccumulationCuBLAS());
+  context.setDeterministicAlgorithms(false, false);
+  context.setDeterministicCuDNN(false);
+  context.setAllowFP16AccumulationCuBLAS(false);
 }
 
 TEST_F(VerdictTest, ASliceThatMissesItsSinkDoesNotReproduce) {

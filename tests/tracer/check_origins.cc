@@ -1,6 +1,8 @@
 // For opinfo_sweep.py. For each trace whose path comes in on stdin, replays the
 // origin of every finding alone, and prints a line "op<TAB>problem" for each;
-// the problem is empty if the outputs are the recorded bits. Then a blank line.
+// the problem is empty if the outputs are the recorded bits. If they are other
+// bits, it ends with their relative error, after "races" if replays differ among
+// themselves. Then a blank line.
 #include <iostream>
 #include <string>
 
@@ -13,6 +15,8 @@
 namespace nanhound {
 namespace {
 
+constexpr int kMostRepeats = 20;
+
 absl::Status RoundTrip(const pb::Finding& finding, const TraceReader& trace) {
   NANHOUND_ASSIGN_OR_RETURN(const auto replayer,
                             replay::Replayer::Create(finding, trace, ""));
@@ -20,7 +24,16 @@ absl::Status RoundTrip(const pb::Finding& finding, const TraceReader& trace) {
                             replayer->CheckOriginAlone({}));
   if (check.bit_exact) return absl::OkStatus();
   const std::string why = absl::StrCat(check.skipped, check.mismatch);
-  return absl::UnknownError(why.empty() ? "other bits" : why);
+  if (!why.empty()) return absl::UnknownError(why);
+  const double error = check.error_from_recording;
+  for (int i = 0; i < kMostRepeats; ++i) {
+    NANHOUND_ASSIGN_OR_RETURN(const replay::OriginCheck again,
+                              replayer->CheckOriginAlone({}));
+    if (again.error_from_recording != error) {
+      return absl::UnknownError(absl::StrCat("races ", error));
+    }
+  }
+  return absl::UnknownError(absl::StrCat("other bits ", error));
 }
 
 }  // namespace
