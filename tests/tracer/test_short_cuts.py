@@ -5,13 +5,14 @@ import random
 import runpy
 import sys
 
+import nanhound
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
 from nanhound import _native
-from support import ROOT, descend, gist, marks_origin, only
+from support import ROOT, command, descend, gist, marks_origin, only
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
@@ -19,6 +20,8 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 POISONS = (float("nan"), float("inf"), -float("inf"))
 # They need cuDNN.
 GPU_ONLY = {"cudnn_batch_norm", "cudnn_batch_norm_backward"}
+# Their device-side assert would take this process's GPU from every later test.
+ASSERTING = {"bf16_bin_index_rounds_up", "focal_loss_bad_index", "inplace_normalise_bad_index", "label_out_of_range"}
 
 
 def stem(op):
@@ -168,14 +171,18 @@ def story(result):
     ]
 
 
+def story_in_own_process(script, device, scan, folder):
+    flags = ["--scan", scan, "--history-every", "0"]
+    command("run", "-o", folder / scan, *flags, "--", sys.executable, script, device)
+    return story(nanhound.load(folder / scan))
+
+
 @pytest.mark.parametrize("script", sorted((ROOT / "tests/cases").glob("*/*.py")), ids=lambda path: path.stem)
-def test_a_case_has_the_same_findings_either_way(trace, device, script, monkeypatch):
-    if device == "cuda" and script.stem in (
-        "label_out_of_range",
-        "inplace_normalise_bad_index",
-        "focal_loss_bad_index",
-    ):
-        pytest.skip("a device-side assert would end this process; see test_device_asserts.py")
+def test_a_case_has_the_same_findings_either_way(trace, device, script, monkeypatch, tmp_path):
+    if device == "cuda" and script.stem in ASSERTING:
+        fast, every = (story_in_own_process(script, device, scan, tmp_path) for scan in ("fast", "every"))
+        assert fast == every != []
+        return
     monkeypatch.setattr(sys, "argv", [str(script), device])
     stories = []
     for scan in ("fast", "every"):
