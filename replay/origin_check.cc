@@ -32,12 +32,9 @@ at::Tensor Classes(const at::Tensor& tensor) {
       .to(at::kByte);
 }
 
-absl::StatusOr<bool> HasInputs(Program& program) {
-  Execution execution(program, {});
-  NANHOUND_RETURN_IF_ERROR(execution.Prepare());
-  const std::vector<at::Tensor> inputs = execution.Inputs();
-  const std::vector<TensorArgument> arguments =
-      TensorArguments(program.slice().ops(0));
+bool HasInputs(const pb::Op& op, Execution& prepared) {
+  const std::vector<at::Tensor> inputs = prepared.Inputs();
+  const std::vector<TensorArgument> arguments = TensorArguments(op);
   for (size_t i = 0; i < inputs.size(); ++i) {
     const bool is_read = inputs[i].defined() && inputs[i].numel() > 0;
     if (is_read && arguments[i].tensor->blob() == 0) return false;
@@ -188,15 +185,37 @@ absl::Status CompareElements(Program& program, const std::vector<Outputs>& runs,
 
 }  // namespace
 
-absl::StatusOr<OriginCheck> CheckOrigin(
-    Program& origin, const std::vector<std::string>& what_ifs) {
+absl::StatusOr<OriginCheck> Reproduce(Program& origin) {
   const pb::Op& op = origin.slice().ops(0);
   OriginCheck check;
-  NANHOUND_ASSIGN_OR_RETURN(const bool has_inputs, HasInputs(origin));
-  if (!has_inputs) {
+  Execution run(origin, {});
+  NANHOUND_RETURN_IF_ERROR(run.Prepare());
+  if (!HasInputs(op, run)) {
     check.skipped = "its inputs were not all saved";
     return check;
   }
+  NANHOUND_RETURN_IF_ERROR(run.Run());
+  const std::optional<OpFailure>& failure = run.failure();
+  if (failure && op.error().empty()) {
+    check.mismatch =
+        absl::StrCat("run alone, the origin raises: ", failure->message);
+  } else if (!failure && !op.error().empty()) {
+    check.mismatch = "run alone, the origin does not raise";
+  } else if (!failure) {
+    Outputs outputs(op.outputs_size());
+    for (int i = 0; i < op.outputs_size(); ++i) outputs[i] = run.Visible(i);
+    NANHOUND_RETURN_IF_ERROR(CompareWithRecording(origin, outputs, &check));
+  }
+  // A promoted op read fp32 shadows, which a trace does not hold.
+  if (op.promoted()) check.mismatch.clear();
+  return check;
+}
+
+absl::StatusOr<OriginCheck> CheckOrigin(
+    Program& origin, const std::vector<std::string>& what_ifs) {
+  const pb::Op& op = origin.slice().ops(0);
+  NANHOUND_ASSIGN_OR_RETURN(OriginCheck check, Reproduce(origin));
+  if (!check.skipped.empty()) return check;
   std::vector<Outputs> outputs(2 + what_ifs.size());
   const auto keep = [&](int, const std::vector<Execution*>& runs) {
     for (size_t run = 0; run < runs.size(); ++run) {
@@ -207,19 +226,6 @@ absl::StatusOr<OriginCheck> CheckOrigin(
     }
   };
   NANHOUND_ASSIGN_OR_RETURN(check.runs, RunSideBySide(origin, what_ifs, keep));
-
-  const std::optional<OpFailure>& failure = check.runs[kRecordedRun].failure;
-  if (failure && op.error().empty()) {
-    check.mismatch =
-        absl::StrCat("run alone, the origin raises: ", failure->message);
-  } else if (!failure && !op.error().empty()) {
-    check.mismatch = "run alone, the origin does not raise";
-  } else if (!failure) {
-    NANHOUND_RETURN_IF_ERROR(
-        CompareWithRecording(origin, outputs[kRecordedRun], &check));
-  }
-  // A promoted op read fp32 shadows, which a trace does not hold.
-  if (op.promoted()) check.mismatch.clear();
 
   // An op that ran in fp32 can only diverge in the first what-if.
   const size_t compared = TouchesLowPrecision(op) || what_ifs.empty()

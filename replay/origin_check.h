@@ -10,10 +10,13 @@
 
 namespace nanhound::replay {
 
-// Runs `origin`, a program made from OriginAlone(), checks it against its saved
-// outputs and compares its precisions element by element. On the recorded type
-// of device the same elements must be NaN, +Inf and -Inf; on another, it is
-// enough that some are non-finite. Throws as Execution does.
+// Runs `origin`, a program made from OriginAlone(), and checks it against its
+// saved outputs. On the recorded type of device the same elements must be NaN,
+// +Inf and -Inf; on another, it is enough that some are non-finite. Throws as
+// Execution does.
+absl::StatusOr<OriginCheck> Reproduce(Program& origin);
+
+// Also compares its precisions element by element.
 absl::StatusOr<OriginCheck> CheckOrigin(
     Program& origin, const std::vector<std::string>& what_ifs);
 

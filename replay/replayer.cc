@@ -71,6 +71,18 @@ std::optional<std::string> WhyNothingToReplay(const pb::Finding& finding) {
   return "the trace holds no slice for this finding, as with --no-tensors";
 }
 
+absl::StatusOr<OriginCheck> WithOriginAlone(
+    const Program& whole, const TraceReader& trace, const std::string& device,
+    absl::FunctionRef<absl::StatusOr<OriginCheck>(Program&)> check) {
+  return WithoutExceptions([&]() -> absl::StatusOr<OriginCheck> {
+    const pb::Slice alone = OriginAlone(whole.slice());
+    NANHOUND_ASSIGN_OR_RETURN(
+        const std::unique_ptr<Program> origin,
+        Program::Create(alone, trace, device, whole.asserted()));
+    return check(*origin);
+  });
+}
+
 }  // namespace
 
 struct Replayer::State {
@@ -119,15 +131,15 @@ absl::StatusOr<std::vector<RunResult>> Replayer::Compare(
   });
 }
 
+absl::StatusOr<OriginCheck> Replayer::ReproduceOriginAlone() {
+  return WithOriginAlone(*state_->program, trace_, device(), Reproduce);
+}
+
 absl::StatusOr<OriginCheck> Replayer::CheckOriginAlone(
     const std::vector<std::string>& what_ifs) {
-  return WithoutExceptions([&]() -> absl::StatusOr<OriginCheck> {
-    const pb::Slice alone = OriginAlone(slice());
-    NANHOUND_ASSIGN_OR_RETURN(
-        const std::unique_ptr<Program> origin,
-        Program::Create(alone, trace_, device(), state_->program->asserted()));
-    return CheckOrigin(*origin, what_ifs);
-  });
+  return WithOriginAlone(
+      *state_->program, trace_, device(),
+      [&](Program& origin) { return CheckOrigin(origin, what_ifs); });
 }
 
 absl::StatusOr<int> Replayer::FirstSuspect() {

@@ -30,9 +30,11 @@ class Replayer {
   std::string device() const;
   bool device_differs() const;
 
-  // See RunSideBySide(), CheckOrigin(), Judge::first() and Judge::Try().
+  // See RunSideBySide(), Reproduce(), CheckOrigin(), Judge::first() and
+  // Judge::Try().
   absl::StatusOr<std::vector<RunResult>> Compare(
       const std::vector<std::string>& what_ifs);
+  absl::StatusOr<OriginCheck> ReproduceOriginAlone();
   absl::StatusOr<OriginCheck> CheckOriginAlone(
       const std::vector<std::string>& what_ifs);
   absl::StatusOr<int> FirstSuspect();

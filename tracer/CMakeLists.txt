@@ -1,13 +1,13 @@
 # The parts that need no LibTorch.
-add_library(nanhound_provenance STATIC budget.cc provenance.cc region.cc)
+add_library(nanhound_provenance STATIC budget.cc pool.cc provenance.cc region.cc)
 target_link_libraries(nanhound_provenance PUBLIC nanhound_proto absl::inlined_vector)
 
 add_library(nanhound_tracer SHARED
   c_api.cc coroner.cc coverage.cc cupti.cc device.cc diagnosis.cc environment.cc evidence.cc
-  failure_facts.cc fixer.cc generators.cc history.cc hook.cc judge.cc keeper.cc launch_log.cc
+  failure_facts.cc fixer.cc generators.cc history.cc hook.cc interception.cc judge.cc keeper.cc launch_log.cc
   locks.cc native_loop.cc op_kind.cc pass_rules.cc places.cc recorder.cc reporter.cc
   slice_choice.cc slice_encoder.cc stack_capture.cc storage_table.cc subclasses.cc tensor_facts.cc
-  thread_context.cc trace_output.cc tracer.cc tracker.cc verdicts.cc version.cc window.cc)
+  thread_context.cc trace_output.cc tracer.cc tracker.cc verdicts.cc version.cc view_kernels.cc window.cc)
 target_link_libraries(nanhound_tracer PRIVATE
   nanhound_provenance nanhound_ops nanhound_kernels absl::node_hash_map absl::hash ${CMAKE_DL_LIBS})
 if(NANHOUND_WITH_CUDA)

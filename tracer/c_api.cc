@@ -21,6 +21,8 @@
 #include "tracer/include/nanhound/nanhound.h"
 #include "tracer/launch_log.h"
 #include "tracer/places.h"
+#include "tracer/python_api.h"
+#include "tracer/stack_capture.h"
 #include "tracer/thread_context.h"
 #include "tracer/tracer.h"
 
@@ -82,6 +84,23 @@ void WithTracer(Action&& action) {
 Role RoleOf(int damage, const char* name) {
   return {static_cast<pb::Damage::Type>(damage),
           Places::Get().InternName(name)};
+}
+
+// Returns the id that was current. An id of -1 only asks.
+uint32_t SetModule(int64_t id) {
+  ThreadState& thread = ThisThread();
+  if (id < 0) return thread.module;
+  NoteModuleBoundary();
+  if (thread.module == 0) {
+    // The thread may be older than the tracer.
+    HookThisThread();
+    thread.trains = true;
+    // An optimizer that raised has not said that it was done.
+    if (thread.activity == Activity::kOptimizer) {
+      thread.activity = Activity::kNone;
+    }
+  }
+  return std::exchange(thread.module, id);
 }
 
 std::terminate_handler next_terminate_handler = nullptr;
@@ -167,20 +186,15 @@ NANHOUND_API uint32_t nanhound_module_id(const char* path, const char* type) {
   return Places::Get().InternName(path, type);
 }
 
-// Returns the id that was current. An id of -1 only asks.
-NANHOUND_API uint32_t nanhound_set_module(int64_t id) {
-  ThreadState& thread = ThisThread();
-  if (id < 0) return thread.module;
-  if (thread.module == 0) {
-    // The thread may be older than the tracer.
-    nanhound_hook_thread();
-    thread.trains = true;
-    // An optimizer that raised has not said that it was done.
-    if (thread.activity == Activity::kOptimizer) {
-      thread.activity = Activity::kNone;
-    }
-  }
-  return std::exchange(thread.module, id);
+// Returns SetModule() as a Python function, which is far quicker to call than
+// one of ctypes. `caller` is the code that calls it around each module.
+NANHOUND_API void* nanhound_module_setter(void* caller) {
+  static PythonMethodOfOne method{
+      "set_module", [](void*, void* id) {
+        return PyLong_FromLongLong(SetModule(PyLong_AsLongLong(id)));
+      }};
+  SetModuleCallCode(caller);
+  return PyCFunction_NewEx(&method, nullptr, nullptr);
 }
 
 // Returns the Activity that was current.

@@ -92,7 +92,7 @@ void Coroner::QueueGuards(Op& op, Arguments arguments) {
   }
 }
 
-void Coroner::BeforeOp(const std::shared_ptr<Op>& op, Arguments arguments) {
+void Coroner::BeforeOp(const Shared<Op>& op, Arguments arguments) {
   const Asserts asserts = op->kind()->asserts;
   if (asserts == Asserts::kNever || GpuInput(*op) == nullptr) return;
   QueueGuards(*op, arguments);
@@ -104,7 +104,7 @@ void Coroner::BeforeOp(const std::shared_ptr<Op>& op, Arguments arguments) {
       });
   if (!from_float && asserts != Asserts::kOnValues) return;
 
-  auto check = std::make_shared<Op>();
+  auto check = MakeShared<Op>();
   check->sequence = op->sequence;
   check->context = op->context;
   check->context.own.op = nullptr;
@@ -150,7 +150,7 @@ void Coroner::AfterOp(Op& op) {
   }
 }
 
-void Coroner::NoteFailure(const std::shared_ptr<Op>& op, Arguments arguments) {
+void Coroner::NoteFailure(const Shared<Op>& op, Arguments arguments) {
   if (GpuInput(*op) == nullptr) QueueGuards(*op, arguments);
   for (const IndexGuard& guard : op->guards) {
     guard.check->Wait(absl::Seconds(1)).IgnoreError();
@@ -159,7 +159,7 @@ void Coroner::NoteFailure(const std::shared_ptr<Op>& op, Arguments arguments) {
   failures_.push_back({op, op->context, FactsOf(*op)});
 }
 
-Report Coroner::PrepareFailure(const std::shared_ptr<Op>& op, pb::Failure facts,
+Report Coroner::PrepareFailure(const Shared<Op>& op, pb::Failure facts,
                                pb::Damage::Type type) {
   Case found{.chain = CauseOfFailure(*op, facts), .end = {.last = op}};
   if (found.chain) found.chain->birth->damaging = true;
@@ -178,7 +178,7 @@ void Coroner::ReportLostDevice() {
   const auto found = std::find_if(ops.begin(), ops.end(), [&](const auto& op) {
     return KilledTheContext(*op);
   });
-  const std::shared_ptr<Op> culprit = found == ops.end() ? nullptr : *found;
+  const Shared<Op> culprit = found == ops.end() ? nullptr : *found;
   if (!culprit) ReportUnknownKernel();
   verdicts_->Abandon();
   // Later ops never ran, so what they seem to show is noise.
@@ -238,7 +238,7 @@ void Coroner::ReportException(pb::Finding exception,
        ++failure) {
     if (!Quotes(messages, failure->facts.message())) continue;
     failure->facts.set_exception_type(exception.failure().exception_type());
-    if (const std::shared_ptr<Op> op = failure->op.lock()) {
+    if (const Shared<Op> op = failure->op.lock()) {
       reporter_->Save(PrepareFailure(op, failure->facts, pb::Damage::OP_ERROR));
       return;
     }

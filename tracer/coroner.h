@@ -30,11 +30,11 @@ class Coroner {
   // Queues a look at the indices of a GPU op that may assert. If a NaN may have
   // reached it, this waits for the open verdicts; and if the op is then bound
   // to assert, it copies the finding to the host while the context still lives.
-  void BeforeOp(const std::shared_ptr<Op>& op, Arguments arguments);
+  void BeforeOp(const Shared<Op>& op, Arguments arguments);
   void AfterOp(Op& op);
 
   // The op raised. That is an incident only if the exception ends the program.
-  void NoteFailure(const std::shared_ptr<Op>& op, Arguments arguments);
+  void NoteFailure(const Shared<Op>& op, Arguments arguments);
 
   // Call it once, when Verdicts::health() has gone bad.
   void ReportLostDevice();
@@ -46,7 +46,7 @@ class Coroner {
 
  private:
   struct Failure {
-    std::weak_ptr<Op> op;  // A caught error must not keep tensors alive.
+    Weak<Op> op;  // A caught error must not keep tensors alive.
     Context context;
     pb::Failure facts;
   };
@@ -54,7 +54,7 @@ class Coroner {
   // For an op with a GPU input. Null if it could not be queued.
   std::unique_ptr<PendingScan> QueueMarker(const Op& op);
   void QueueGuards(Op& op, Arguments arguments);
-  Report PrepareFailure(const std::shared_ptr<Op>& op, pb::Failure facts,
+  Report PrepareFailure(const Shared<Op>& op, pb::Failure facts,
                         pb::Damage::Type type);
   void ReportUnknownKernel();
   void ReportProgramError(pb::Finding exception, int64_t step);

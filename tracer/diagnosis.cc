@@ -207,7 +207,7 @@ pb::Kind KindByName(const Birth& birth) {
 
 Diagnosis Diagnose(const Birth& birth) {
   Diagnosis diagnosis{.kind = KindByName(birth)};
-  const std::shared_ptr<Op> op = birth.op.lock();
+  const Shared<Op> op = birth.op.lock();
   if (!op) return diagnosis;
   try {
     if (birth.entry == Entry::kComputed) {

@@ -21,21 +21,21 @@ size_t MostOps(const Birth& birth) {
 }
 
 // The latest ancestors first, as far as the window has them.
-std::vector<std::shared_ptr<Op>> Ancestors(const Op& origin, size_t most_ops,
-                                           int64_t most_bytes) {
-  std::map<uint64_t, std::shared_ptr<Op>> frontier;
+std::vector<Shared<Op>> Ancestors(const Op& origin, size_t most_ops,
+                                  int64_t most_bytes) {
+  std::map<uint64_t, Shared<Op>> frontier;
   const auto add_producers = [&](const Op& op) {
     for (const Operand& input : op.inputs) {
       if (!input.value || !input.value->is_float) continue;
       ForEachWrite(*input.value, [&](const Value& write) {
-        std::shared_ptr<Op> producer = write.producer.lock();
+        Shared<Op> producer = write.producer.lock();
         if (producer && write.step >= origin.context.step) {
           frontier.try_emplace(producer->sequence, producer);
         }
       });
     }
   };
-  std::vector<std::shared_ptr<Op>> ancestors;
+  std::vector<Shared<Op>> ancestors;
   add_producers(origin);
   while (!frontier.empty() && ancestors.size() < most_ops && most_bytes > 0) {
     ancestors.push_back(frontier.extract(std::prev(frontier.end())).mapped());
@@ -48,7 +48,7 @@ std::vector<std::shared_ptr<Op>> Ancestors(const Op& origin, size_t most_ops,
 }  // namespace
 
 void EvidenceLocker::Open(const std::shared_ptr<Birth>& birth,
-                          const std::shared_ptr<Op>& origin) {
+                          const Shared<Op>& origin) {
   const uint64_t site = Places::Get().SiteKey(birth->context);
   birth->habitual = harmless_sites_.contains(site);
   std::vector<size_t> same_site;

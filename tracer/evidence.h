@@ -15,7 +15,7 @@ namespace nanhound {
 struct OutputRef {
   const Operand& operand() const { return op->outputs[output]; }
 
-  std::shared_ptr<Op> op;
+  Shared<Op> op;
   size_t output = 0;
 };
 
@@ -24,8 +24,8 @@ struct Evidence {
   std::shared_ptr<Birth> birth;
   uint64_t site = 0;
   uint64_t review = 0;  // How many reviews came before it.
-  std::shared_ptr<Op> origin;
-  std::vector<std::shared_ptr<Op>> ancestors;
+  Shared<Op> origin;
+  std::vector<Shared<Op>> ancestors;
   std::vector<OutputRef> descendants;  // The first few, in order.
   int64_t descendant_bytes = 0;
   // The first place where a finite result may have been changed by it.
@@ -44,8 +44,7 @@ class EvidenceLocker {
       : slice_bytes_(slice_bytes), on_harmless_(std::move(on_harmless)) {}
 
   // Sets whether the new birth is habitual, and keeps its op and ancestors.
-  void Open(const std::shared_ptr<Birth>& birth,
-            const std::shared_ptr<Op>& origin);
+  void Open(const std::shared_ptr<Birth>& birth, const Shared<Op>& origin);
   void AddDescendant(const Birth& birth, const OutputRef& descendant);
 
   // Lets go of the births that are not `live`.

@@ -1,9 +1,7 @@
 #include "tracer/hook.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <exception>
 #include <memory>
@@ -13,33 +11,16 @@
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "tracer/dispatch_key.h"
+#include "tracer/interception.h"
 #include "tracer/native_loop.h"
 #include "tracer/subclasses.h"
 #include "tracer/tensor_facts.h"
 #include "tracer/thread_context.h"
 #include "tracer/tracer.h"
+#include "tracer/view_kernels.h"
 
 namespace nanhound {
 namespace {
-
-constexpr c10::DispatchKeySet kBelowHook(c10::DispatchKeySet::FULL_AFTER,
-                                         kHookKey);
-// Stands for an op that is not on the tape, whose kernels are still not
-// foreign.
-constexpr uint64_t kUntracedOp = ~uint64_t{0};
-
-std::string MessageOf(const std::exception& error) {
-  const auto* known = dynamic_cast<const c10::Error*>(&error);
-  return known ? known->what_without_backtrace() : error.what();
-}
-
-// The op only works out shapes, as while torch.compile traces a function.
-bool IsMakeBelieve(c10::DispatchKeySet keys) {
-  return keys.has_backend(c10::BackendComponent::MetaBit) ||
-         (keys.has(c10::DispatchKey::Python) &&
-          c10::impl::TorchDispatchModeTLS::get_mode(
-              c10::impl::TorchDispatchModeKey::FAKE));
-}
 
 // One call of an op, on its way through the hook.
 class Call {
@@ -50,13 +31,8 @@ class Call {
 
   void PassOn() { op_.redispatchBoxed(keys_, stack_); }
 
-  // The ops that its kernel calls are its own business.
   void Run(uint64_t sequence = kUntracedOp, Fixer* fixer = nullptr) {
-    const c10::impl::ExcludeDispatchKeyGuard unhooked(kHookKey);
-    const absl::Cleanup restore =
-        [this, outer = std::exchange(thread_->running_op, sequence)] {
-          thread_->running_op = outer;
-        };
+    const RunningOp running(thread_, sequence);
     if (fixer == nullptr) return PassOn();
     promoted_ = fixer->Run(kind_->info, stack_, [&](Stack* stack) {
       op_.redispatchBoxed(keys_, stack);
@@ -124,7 +100,7 @@ class Call {
                   !fixer->Promotes(context, arguments_))) {
       fixer = nullptr;
     }
-    std::shared_ptr<Op> op =
+    Shared<Op> op =
         tracer.Begin(context, arguments_, fixer != nullptr, first_try);
     const absl::Cleanup discard = [&] { tracer.Discard(std::move(op)); };
     RaiseIfDue(tracer);
@@ -193,10 +169,8 @@ void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
               Stack* stack) {
   ThreadState& thread = ThisThread();
   Call call(op, keys, stack, &thread);
-  const bool wanted =
-      !thread.in_tracer && !at::in_parallel_region() && !IsMakeBelieve(keys);
-  const std::shared_ptr<Tracer> tracer = wanted ? Tracer::Active() : nullptr;
-  if (!tracer || tracer->StandsAside()) return call.Run();
+  const std::shared_ptr<Tracer> tracer = TracerFor(keys, thread);
+  if (!tracer) return call.Run();
   call.Trace(*tracer);
 }
 
@@ -214,6 +188,7 @@ absl::Status InstallHook() {
     new c10::RegistrationHandleRAII(dispatcher.registerFallback(
         kHookKey, c10::KernelFunction::makeFromBoxedFunction<&Fallback>(),
         "nanhound"));
+    RegisterViewKernels();
     return absl::OkStatus();
   }());
   return status;

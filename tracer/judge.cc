@@ -69,7 +69,7 @@ Judge::Judge(const pb::Options& options, StorageTable* storages,
   };
 }
 
-void Judge::OnSettled(const std::shared_ptr<Op>& op) {
+void Judge::OnSettled(const Shared<Op>& op) {
   tracker_.Follow(op);
   const OpKind* kind = op->kind();
   if (kind == nullptr) {
@@ -131,7 +131,7 @@ void Judge::JudgeCheck(const Op& check) {
   }
 }
 
-void Judge::JudgeOutput(const std::shared_ptr<Op>& op, size_t index) {
+void Judge::JudgeOutput(const Shared<Op>& op, size_t index) {
   const Operand& output = op->outputs[index];
   const Chain chain = WorstOf(*output.value);
   const Birth& birth = *chain->birth;
@@ -151,7 +151,7 @@ void Judge::JudgeOutput(const std::shared_ptr<Op>& op, size_t index) {
         .end = {.damaged = output.value}});
 }
 
-void Judge::JudgeRange(const std::shared_ptr<Op>& op, size_t index) {
+void Judge::JudgeRange(const Shared<Op>& op, size_t index) {
   const auto beyond = [](const Operand& operand) {
     return operand.value && operand.value->census.max_abs > kFloat16Largest;
   };
@@ -198,7 +198,7 @@ void Judge::NoteGradients(const Op& op) {
 
 void Judge::JudgeSkippedStep(const Op& op) {
   const Chain chain = std::exchange(skipped_.chain, nullptr);
-  const std::shared_ptr<Value> gradient = std::move(skipped_.gradient);
+  const Shared<Value> gradient = std::move(skipped_.gradient);
   if (!chain) {
     skipped_.in_a_row = 0;
     return;

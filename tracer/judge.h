@@ -26,7 +26,7 @@ class Judge : public Window::Listener {
   Judge(const pb::Options& options, StorageTable* storages,
         const Verdicts* verdicts, Reporter* reporter, History* history);
 
-  void OnSettled(const std::shared_ptr<Op>& op) override;
+  void OnSettled(const Shared<Op>& op) override;
   bool ReleaseSome() override { return locker_.ReleaseOne(); }
 
   // The program is ending, and every op has settled.
@@ -37,7 +37,7 @@ class Judge : public Window::Listener {
  private:
   struct SkippedSteps {
     Chain chain;  // What has reached the gradients of this step.
-    std::shared_ptr<Value> gradient;
+    Shared<Value> gradient;
     int in_a_row = 0;     // Over births that a lower scale does not remove.
     uint64_t probes = 0;  // Over those that it does.
     int64_t first_probe = 0;
@@ -45,8 +45,8 @@ class Judge : public Window::Listener {
   };
 
   void JudgeCheck(const Op& check);
-  void JudgeOutput(const std::shared_ptr<Op>& op, size_t index);
-  void JudgeRange(const std::shared_ptr<Op>& op, size_t index);
+  void JudgeOutput(const Shared<Op>& op, size_t index);
+  void JudgeRange(const Shared<Op>& op, size_t index);
   void JudgeSending(const Op& op);
   void NoteGradients(const Op& op);
   void JudgeSkippedStep(const Op& op);

@@ -26,7 +26,7 @@ void Keeper::Hold(StorageState& state, const c10::Storage& storage,
     operand.version = state.version.lock();
     if (!operand.version) {
       state.version = operand.version =
-          std::make_shared<Version>(ledger, storages_, storage);
+          MakeShared<Version>(ledger, &state, storage);
       window_->NoteHeld(operand.device, storage.nbytes());
     }
     return;
@@ -36,11 +36,11 @@ void Keeper::Hold(StorageState& state, const c10::Storage& storage,
       {.target = &target, .undo = {target.region.extent}, .wants_copy = true}};
   if (target.region.extent.bytes() <= kLargestBorrowedCopy) MakeCopies(plan);
   if (!plan[0].undo.copy && needs_census) {
-    operand.version = std::make_shared<Version>(ledger, storages_, storage);
+    operand.version = MakeShared<Version>(ledger, &state, storage);
     verdicts_->Request(operand);
     verdicts_->Submit();
   }
-  operand.version = std::make_shared<Version>(ledger, std::move(plan[0].undo));
+  operand.version = MakeShared<Version>(ledger, std::move(plan[0].undo));
 }
 
 void Keeper::BeforeWrites(Op& op, const std::vector<Target>& targets,
@@ -62,8 +62,8 @@ void Keeper::BeforeWrites(Op& op, const std::vector<Target>& targets,
   verdicts_->Submit();
   // Two targets may share a storage, and each must end its newest version.
   for (Plan& plan : plans) {
-    std::weak_ptr<Version>& newest = plan.target->state->version;
-    if (const std::shared_ptr<Version> version = newest.lock()) {
+    Weak<Version>& newest = plan.target->state->version;
+    if (const Shared<Version> version = newest.lock()) {
       plan.version = version->Supersede(std::move(plan.undo));
       newest = plan.version;
     }
@@ -85,7 +85,7 @@ bool Keeper::UseRecipe(Op& op, Plan& plan) {
       !value->region.dense()) {
     return false;
   }
-  std::shared_ptr<Op> producer = value->producer.lock();
+  Shared<Op> producer = value->producer.lock();
   if (!producer || !producer->kind()->repeatable || producer->random ||
       producer->promoted || producer->partly_traced ||
       producer->pin_depth >= kDeepestRecipe ||
@@ -174,7 +174,7 @@ void Keeper::ScanBeforeItIsGone(const Plan& plan) {
         !value->region.extent.Overlaps(plan.undo.extent)) {
       continue;
     }
-    const std::shared_ptr<Op> producer = value->producer.lock();
+    const Shared<Op> producer = value->producer.lock();
     if (!producer) continue;
     // With a witness, it is recomputed only in the rare case that that is
     // dirty.

@@ -27,10 +27,9 @@ class Keeper {
     Region region;
   };
 
-  Keeper(Ledgers* ledgers, StorageTable* storages, Verdicts* verdicts,
-         Window* window, Coverage* coverage)
+  Keeper(Ledgers* ledgers, Verdicts* verdicts, Window* window,
+         Coverage* coverage)
       : ledgers_(ledgers),
-        storages_(storages),
         verdicts_(verdicts),
         window_(window),
         coverage_(coverage) {}
@@ -51,7 +50,7 @@ class Keeper {
  private:
   struct Plan {
     const Target* target;
-    std::shared_ptr<Version> version;
+    Shared<Version> version;
     Undo undo;
     bool wants_copy = false;
   };
@@ -61,7 +60,6 @@ class Keeper {
   void ScanBeforeItIsGone(const Plan& plan);
 
   Ledgers* const ledgers_;
-  StorageTable* const storages_;
   Verdicts* const verdicts_;
   Window* const window_;
   Coverage* const coverage_;

@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "kernels/scanner.h"
 #include "tracer/context.h"
+#include "tracer/pool.h"
 
 namespace nanhound {
 
@@ -52,7 +53,7 @@ struct Birth {
   std::optional<Context> constant;  // The constant that it was made from.
   // The op that gave birth, and which output. If the value was not computed:
   // the first op to read it, and which input.
-  std::weak_ptr<Op> op;
+  Weak<Op> op;
   size_t operand = 0;
   std::weak_ptr<Evidence> evidence;
 };

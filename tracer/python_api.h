@@ -25,11 +25,22 @@ NANHOUND_WEAK void* PyObject_GetAttrString(void* object, const char* name);
 NANHOUND_WEAK void* PyUnicode_EncodeFSDefault(void* text);
 NANHOUND_WEAK char* PyBytes_AsString(void* bytes);
 NANHOUND_WEAK void* PyLong_AsVoidPtr(void* number);
+NANHOUND_WEAK void* PyLong_FromLongLong(long long number);
+NANHOUND_WEAK long long PyLong_AsLongLong(void* number);
+NANHOUND_WEAK void* PyCFunction_NewEx(void* method, void* self, void* module);
 NANHOUND_WEAK void PyErr_Fetch(void** type, void** value, void** traceback);
 NANHOUND_WEAK void PyErr_Restore(void* type, void* value, void* traceback);
 }
 
 namespace nanhound {
+
+// A PyMethodDef with METH_O, which the stable ABI fixes.
+struct PythonMethodOfOne {
+  const char* name;
+  void* (*call)(void* self, void* argument);
+  int flags = 0x8;
+  const char* doc = nullptr;
+};
 
 inline bool ProcessRunsPython() {
   return Py_IsInitialized != nullptr && Py_IsInitialized() != 0;

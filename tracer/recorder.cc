@@ -21,9 +21,8 @@ void Locate(const at::Tensor& tensor, const StorageState& state,
       static_cast<const char*>(StorageOf(tensor).data()) + region.extent.begin;
 }
 
-std::shared_ptr<Value> NewValue(Region&& region, Entry entry,
-                                const Context& context) {
-  auto value = std::make_shared<Value>(std::move(region));
+Shared<Value> NewValue(Region&& region, Entry entry, const Context& context) {
+  auto value = MakeShared<Value>(std::move(region));
   value->entry = entry;
   value->is_float = FormatOf(value->dtype()).has_value();
   value->state = !value->is_float            ? State::kKnown
@@ -226,7 +225,7 @@ void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
   if (!targets.empty()) keeper_->BeforeWrites(op, targets, may_copy);
 }
 
-void Recorder::RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
+void Recorder::RecordOutputs(const Shared<Op>& op, Arguments arguments,
                              Arguments results) {
   const OpInfo& info = op->kind()->info;
   const bool collective = info.type() == OpInfo::Type::kCollective;
@@ -255,8 +254,8 @@ void Recorder::RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
   });
 }
 
-bool Recorder::FillOutput(const std::shared_ptr<Op>& op,
-                          const at::Tensor& tensor, Entry entry) {
+bool Recorder::FillOutput(const Shared<Op>& op, const at::Tensor& tensor,
+                          Entry entry) {
   Operand& operand = op->outputs.back();
   std::optional<Region> region = DescribeTensor(tensor, operand);
   if (!region) {
@@ -306,7 +305,7 @@ void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
   if (std::optional<Region> region = TracedRegionOf(tensor)) {
     // A CUDA graph refills its outputs at each step, with no op.
     StorageState& state = storages_->Of(StorageOf(tensor));
-    const std::shared_ptr<Value> seen = state.Find(*region);
+    const Shared<Value> seen = state.Find(*region);
     if (seen && seen->step < check.context.step && !MayCarryChain(*seen)) {
       state.AddWrite(
           NewValue(*std::move(region), Entry::kUnseen, check.context));

@@ -26,7 +26,7 @@ class Recorder {
   // Then, if it is really going to run.
   void PrepareWrites(Op& op, Arguments arguments, bool may_copy);
   // After it has run.
-  void RecordOutputs(const std::shared_ptr<Op>& op, Arguments arguments,
+  void RecordOutputs(const Shared<Op>& op, Arguments arguments,
                      Arguments results);
 
   // Makes `tensor` an input of a check. It takes the place of `replaced`, if
@@ -41,8 +41,7 @@ class Recorder {
   void AddInput(Op& op, const at::Tensor& tensor, size_t slot, int position,
                 bool reads);
   // Completes the op's last output. False if there is nothing to trace in it.
-  bool FillOutput(const std::shared_ptr<Op>& op, const at::Tensor& tensor,
-                  Entry entry);
+  bool FillOutput(const Shared<Op>& op, const at::Tensor& tensor, Entry entry);
 
   StorageTable* const storages_;
   Keeper* const keeper_;

@@ -213,7 +213,7 @@ void Reporter::DescribeBirth(Case& found, pb::Finding* finding) {
     return;
   }
 
-  const std::shared_ptr<Op> op = birth.op.lock();
+  const Shared<Op> op = birth.op.lock();
   if (!op) {
     finding->add_notes(
         "The op's tensors were no longer held, so none are saved.");

@@ -21,7 +21,7 @@ constexpr double kChainShare = 0.6;
 
 // An op, or one position of its parallel lists.
 struct Part {
-  std::shared_ptr<Op> op;
+  Shared<Op> op;
   int position = -1;
 };
 using Parts = std::map<std::pair<uint64_t, int>, Part>;
@@ -291,7 +291,7 @@ class Chooser {
 }  // namespace
 
 bool SliceChoice::Computes(const Value& write) const {
-  const std::shared_ptr<Op> op = write.producer.lock();
+  const Shared<Op> op = write.producer.lock();
   const auto member = op ? members.find(op->sequence) : members.end();
   if (member == members.end()) return false;
   const std::vector<int>& positions = member->second.positions;

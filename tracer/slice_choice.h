@@ -15,14 +15,14 @@ namespace nanhound {
 
 // What a slice is to explain.
 struct SliceRequest {
-  std::shared_ptr<Op> origin;
+  Shared<Op> origin;
   int position = -1;  // In the origin's parallel lists.
   const Birth* birth =
       nullptr;  // Null if the origin is just an op that failed.
   // The chain leads to a damaged value, or into an op that failed or in which
   // it vanished.
-  std::shared_ptr<Value> damaged;
-  std::shared_ptr<Op> last;
+  Shared<Value> damaged;
+  Shared<Op> last;
   std::optional<size_t> last_output;  // Where it vanished.
   int64_t budget = 0;                 // For the values that must be saved.
 };
@@ -30,7 +30,7 @@ struct SliceRequest {
 // The ops of a slice.
 struct SliceChoice {
   struct Member {
-    std::shared_ptr<Op> op;
+    Shared<Op> op;
     std::vector<int> positions;  // Sorted; empty for all of the op.
     bool on_chain = false;
   };

@@ -26,6 +26,16 @@ constexpr int kMostFrames = 256;
 // The code of torch.autograd's way into the engine, once a stack has shown it.
 std::atomic<void*> engine_entry = nullptr;
 
+std::atomic<void*> module_call_code = nullptr;
+
+// The frames from the innermost module call outwards, which stay as they are
+// until a module is entered or left.
+struct OuterFrames {
+  void* module_call = nullptr;
+  uint64_t key = 0;
+};
+thread_local OuterFrames outer_frames;
+
 std::string TextAttribute(void* object, const char* name) {
   void* text = PyObject_GetAttrString(object, name);
   void* bytes = text ? PyUnicode_EncodeFSDefault(text) : nullptr;
@@ -67,14 +77,32 @@ void Pin(void* code) {
   if (pinned.insert(code).second) Py_IncRef(code);
 }
 
-uint32_t CapturePythonStack(bool in_backward) {
-  const PythonScope python;
-  uint64_t stack_key = 0;
-  WalkPythonFrames([&](void*, void* code, uint64_t key) {
+// 0 for a stack with no frames.
+uint64_t PythonStackKey(bool in_backward) {
+  OuterFrames& known = outer_frames;
+  OuterFrames outer;
+  uint64_t inner_key = 0;
+  WalkPythonFrames([&](void* frame, void* code, uint64_t key) {
     if (in_backward && code == engine_entry) return false;
-    stack_key = Mix(stack_key, key);
+    if (outer.module_call == nullptr && code == module_call_code) {
+      if (frame == known.module_call) {
+        outer = known;
+        return false;
+      }
+      outer.module_call = frame;
+    }
+    uint64_t& part = outer.module_call != nullptr ? outer.key : inner_key;
+    part = Mix(part, key);
     return true;
   });
+  if (outer.module_call == nullptr) return inner_key;
+  known = outer;
+  return Mix(inner_key, outer.key);
+}
+
+uint32_t CapturePythonStack(bool in_backward) {
+  const PythonScope python;
+  const uint64_t stack_key = PythonStackKey(in_backward);
   if (stack_key == 0) return 0;
   if (const uint32_t id = Places::Get().FindStack(stack_key)) return id;
 
@@ -155,6 +183,13 @@ uint32_t CaptureNativeStack(bool in_backward) {
 }
 
 }  // namespace
+
+void SetModuleCallCode(void* code) {
+  Pin(code);
+  module_call_code = code;
+}
+
+void NoteModuleBoundary() { outer_frames = {}; }
 
 uint32_t CaptureStack(bool in_backward) {
   if (!ProcessRunsPython()) return CaptureNativeStack(in_backward);

@@ -10,6 +10,12 @@ namespace nanhound {
 // it stops where the autograd engine was entered. It may take the GIL.
 uint32_t CaptureStack(bool in_backward);
 
+// Spares CaptureStack() most frames. Each frame of the Python function with
+// this `code` must call NoteModuleBoundary() before and after it calls the
+// module. Requires the GIL.
+void SetModuleCallCode(void* code);
+void NoteModuleBoundary();
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_TRACER_STACK_CAPTURE_H_

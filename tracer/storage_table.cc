@@ -24,15 +24,19 @@ Extents Without(const Extents& extents, const Extent& cut) {
   return rest;
 }
 
-template <typename Predicate>
-void EraseIf(StorageState::Values& values, Predicate predicate) {
+template <typename Values, typename Predicate>
+void EraseIf(Values& values, Predicate predicate) {
   values.erase(std::remove_if(values.begin(), values.end(), predicate),
                values.end());
 }
 
 }  // namespace
 
-std::shared_ptr<Value> StorageState::Find(const Region& region) const {
+void StorageState::Forget() {
+  table_->states_.erase(owner_._unsafe_get_target());
+}
+
+Shared<Value> StorageState::Find(const Region& region) const {
   for (auto write = writes_.rbegin(); write != writes_.rend(); ++write) {
     if ((*write)->region == region) return *write;
     if ((*write)->region.extent.Overlaps(region.extent)) break;
@@ -43,7 +47,7 @@ std::shared_ptr<Value> StorageState::Find(const Region& region) const {
   return nullptr;
 }
 
-void StorageState::AddRead(const std::shared_ptr<Value>& value, bool trusted) {
+void StorageState::AddRead(const Shared<Value>& value, bool trusted) {
   bool all_computed = trusted;
   Extents uncovered = {value->region.extent};
   for (auto it = writes_.rbegin(); it != writes_.rend() && !uncovered.empty();
@@ -74,7 +78,7 @@ void StorageState::AddRead(const std::shared_ptr<Value>& value, bool trusted) {
   reads_.push_back(value);
 }
 
-void StorageState::AddWrite(std::shared_ptr<Value> value) {
+void StorageState::AddWrite(Shared<Value> value) {
   const Region& region = value->region;
   if (reads_.empty() && writes_.empty()) {
     return writes_.push_back(std::move(value));
@@ -98,7 +102,7 @@ void StorageState::AddWrite(std::shared_ptr<Value> value) {
 }
 
 bool StorageState::IsOnTape(const Extent& extent) const {
-  const auto held = [&](const std::shared_ptr<Value>& value) {
+  const auto held = [&](const Shared<Value>& value) {
     return value.use_count() > 1 && value->region.extent.Overlaps(extent);
   };
   return std::any_of(writes_.begin(), writes_.end(), held) ||
@@ -106,8 +110,7 @@ bool StorageState::IsOnTape(const Extent& extent) const {
 }
 
 void StorageState::SetRole(const Extent& extent, Role role) {
-  std::erase_if(roles_,
-                [&](const auto& entry) { return entry.first == extent; });
+  EraseIf(roles_, [&](const auto& entry) { return entry.first == extent; });
   roles_.emplace_back(extent, role);
 }
 
@@ -121,7 +124,7 @@ Role StorageState::RoleOf(const Extent& extent) const {
 StorageState& StorageTable::Of(const c10::Storage& storage) {
   if (states_.size() >= forget_at_) ForgetDead();
   const auto [entry, added] = states_.try_emplace(
-      storage.unsafeGetStorageImpl(), storage, last_id_ + 1);
+      storage.unsafeGetStorageImpl(), this, storage, last_id_ + 1);
   last_id_ += added ? 1 : 0;
   return entry->second;
 }

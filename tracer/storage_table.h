@@ -15,40 +15,47 @@
 
 namespace nanhound {
 
+class StorageTable;
+
 // Which values a storage holds now.
 class StorageState {
  public:
-  using Values = absl::InlinedVector<std::shared_ptr<Value>, 1>;
+  using Values = absl::InlinedVector<Shared<Value>, 1>;
 
-  StorageState(const c10::Storage& storage, uint64_t id)
-      : owner_(storage.getWeakStorageImpl()), id_(id) {}
+  StorageState(StorageTable* table, const c10::Storage& storage, uint64_t id)
+      : table_(table), owner_(storage.getWeakStorageImpl()), id_(id) {}
+
+  // Destroys this state, whose storage is about to be freed. The table finds
+  // other dead ones in due course.
+  void Forget();
 
   uint64_t id() const { return id_; }
   const Values& writes() const { return writes_; }
 
   // The value that a read of `region` sees; null if it needs a new one.
-  std::shared_ptr<Value> Find(const Region& region) const;
+  Shared<Value> Find(const Region& region) const;
   // Fills in the sources of such a new value. If the storage is `trusted` to
   // change only through ops, later reads find it.
-  void AddRead(const std::shared_ptr<Value>& value, bool trusted);
-  void AddWrite(std::shared_ptr<Value> value);
+  void AddRead(const Shared<Value>& value, bool trusted);
+  void AddWrite(Shared<Value> value);
   // Whether an op on the tape refers to a value in `extent`.
   bool IsOnTape(const Extent& extent) const;
 
   void SetRole(const Extent& extent, Role role);
   Role RoleOf(const Extent& extent) const;
 
-  std::weak_ptr<Version> version;  // The newest, while the tape holds it.
+  Weak<Version> version;  // The newest, while the tape holds it.
 
  private:
   friend class StorageTable;
 
+  StorageTable* table_;
   // Also stops the storage's address from being used for another.
   c10::weak_intrusive_ptr<c10::StorageImpl> owner_;
   uint64_t id_;
   Values writes_;  // Oldest first. Later ones may hide parts of earlier ones.
   Values reads_;
-  std::vector<std::pair<Extent, Role>> roles_;
+  absl::InlinedVector<std::pair<Extent, Role>, 1> roles_;
 };
 
 // The state of every storage that an op has touched. It keeps no tensor data
@@ -58,18 +65,18 @@ class StorageTable {
   // Valid as long as the storage lives.
   StorageState& Of(const c10::Storage& storage);
 
-  // For a storage that is about to be freed. Others are found in due course.
-  void Forget(const c10::Storage& storage) {
-    states_.erase(storage.unsafeGetStorageImpl());
-  }
-
   // Visits the values of the storages that the program still holds.
   void ForEachLiveValue(absl::FunctionRef<void(const Value&)> visit);
 
  private:
+  friend class StorageState;
+
   void ForgetDead();
 
-  absl::node_hash_map<const c10::StorageImpl*, StorageState> states_;
+  using Key = const c10::StorageImpl*;
+  absl::node_hash_map<Key, StorageState, absl::Hash<Key>, std::equal_to<>,
+                      PoolAllocator<std::pair<const Key, StorageState>>>
+      states_;
   size_t forget_at_ = 0;
   uint64_t last_id_ = 0;
 };

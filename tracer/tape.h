@@ -17,6 +17,7 @@
 #include "kernels/scanner.h"
 #include "tracer/context.h"
 #include "tracer/op_kind.h"
+#include "tracer/pool.h"
 #include "tracer/provenance.h"
 #include "tracer/region.h"
 
@@ -66,11 +67,11 @@ struct Value {
   // The op that gave it its dtype; if it was not computed, the op it entered
   // by.
   Spot place;
-  std::weak_ptr<Op> producer;
+  Weak<Op> producer;
   // Another value that would be dirty if this one were.
-  std::shared_ptr<Value> witness;
+  Shared<Value> witness;
   // For a read that matches no single write: the writes that it overlaps.
-  std::vector<std::shared_ptr<Value>> sources;
+  PoolVector<Shared<Value>> sources;
   // Null if it is clean. Until a lazy value is judged, what it may hold.
   std::unique_ptr<Taint> taint;
 };
@@ -93,8 +94,8 @@ struct Operand {
   int64_t bytes() const { return value ? value->region.bytes() : 0; }
 
   // Both are null if the op did not read it, or it is empty or not strided.
-  std::shared_ptr<Value> value;
-  std::shared_ptr<Version> version;
+  Shared<Value> value;
+  Shared<Version> version;
   absl::InlinedVector<int64_t, 8> shape;  // The sizes, then the strides.
   int64_t offset = 0;
   uint64_t storage = 0;           // An id; 0 if it has none that can be traced.
@@ -113,7 +114,7 @@ struct Operand {
   bool passed_on = false;
   bool borrowed = false;  // Its memory belongs to NumPy, a file or a process.
   // For an output with a role: what it overwrote.
-  std::shared_ptr<Value> replaced;
+  Shared<Value> replaced;
 };
 
 // A look at an index argument, queued ahead of the op.
@@ -142,9 +143,9 @@ struct Op {
   uint64_t sequence = 0;
   Context context;
   // With None for each tensor, and the length for each list of tensors.
-  Stack arguments;
-  std::vector<Operand> inputs;  // Every real tensor argument, in order.
-  std::vector<Operand> outputs;
+  PoolVector<c10::IValue> arguments;
+  PoolVector<Operand> inputs;  // Every real tensor argument, in order.
+  PoolVector<Operand> outputs;
   Census constants;  // Its non-finite scalar arguments.
   int64_t written_bytes = 0;
   Role check;  // For a check: the damage that a dirty input would be.
@@ -162,7 +163,7 @@ struct Op {
   // Autocast's state, if the op raised.
   bool autocast_enabled = false;
   // The ops that can recompute what this one overwrote.
-  std::vector<std::shared_ptr<Op>> pins;
+  PoolVector<Shared<Op>> pins;
   std::vector<IndexGuard> guards;
   // Ready once the stream has reached the op's kernels, and once they have
   // ended. Only if they might assert.

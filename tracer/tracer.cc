@@ -96,7 +96,7 @@ Tracer::Tracer(const pb::Options& options, std::unique_ptr<Fixer> fixer)
       history_(options),
       judge_(options, &storages_, &verdicts_, &reporter_, &history_),
       window_(WindowBytes(options), &ledgers_, &verdicts_, &judge_, &coverage_),
-      keeper_(&ledgers_, &storages_, &verdicts_, &window_, &coverage_),
+      keeper_(&ledgers_, &verdicts_, &window_, &coverage_),
       recorder_(&storages_, &keeper_, &coverage_),
       coroner_(&verdicts_, &window_, &judge_, &reporter_),
       samples_step_(history_.Samples(0, 0)),
@@ -109,6 +109,7 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
   if (ended_) return;
   thread.in_tracer = true;
   const absl::Cleanup leave = [&] { thread.in_tracer = false; };
+  const Pool::Scope pooled(&pool_);
   // The tracer's own ops must meet no mode or transform of the program's.
   const c10::impl::ForceDispatchKeyGuard plain(
       c10::default_included_set,
@@ -152,8 +153,8 @@ bool Tracer::StandsAside() {
   return gpu >= 0 && IsCapturing(CurrentStream(c10::Device(c10::kCUDA, gpu)));
 }
 
-std::shared_ptr<Op> Tracer::NewOp(const Context& context) {
-  auto op = std::make_shared<Op>();
+Shared<Op> Tracer::NewOp(const Context& context) {
+  auto op = MakeShared<Op>();
   op->sequence = NextSequenceNumber();
   op->context = context;
   op->context.step = step_;
@@ -162,14 +163,14 @@ std::shared_ptr<Op> Tracer::NewOp(const Context& context) {
   return op;
 }
 
-std::shared_ptr<Op> Tracer::Begin(const Context& context, Arguments arguments,
-                                  bool promoted, bool may_copy) {
-  std::shared_ptr<Op> begun;
+Shared<Op> Tracer::Begin(const Context& context, Arguments arguments,
+                         bool promoted, bool may_copy) {
+  Shared<Op> begun;
   Guarded([&] {
     const OpInfo& info = context.own.op->info;
     const Activity activity = ThisThread().activity;
     window_.SetPhase(context.phase);
-    std::shared_ptr<Op> op = NewOp(context);
+    Shared<Op> op = NewOp(context);
     op->promoted = promoted;
     op->scales_loss = activity == Activity::kScalingLoss;
     op->seeds_backward =
@@ -186,10 +187,9 @@ std::shared_ptr<Op> Tracer::Begin(const Context& context, Arguments arguments,
   return begun;
 }
 
-void Tracer::End(std::shared_ptr<Op> op, Arguments arguments,
-                 Arguments results) {
+void Tracer::End(Shared<Op> op, Arguments arguments, Arguments results) {
   Guarded([&] {
-    const std::shared_ptr<Op> own = std::move(op);
+    const Shared<Op> own = std::move(op);
     recorder_.RecordOutputs(own, arguments, results);
     coroner_.AfterOp(*own);
     // A worker hands a batch over by writing it into shared memory.
@@ -200,10 +200,12 @@ void Tracer::End(std::shared_ptr<Op> op, Arguments arguments,
   Discard(std::move(op));
 }
 
-void Tracer::Append(std::shared_ptr<Op> op) {
+void Tracer::Append(Shared<Op> op) {
   if (!op->outputs.empty() && op->outputs[0].device.is_cuda()) {
     const c10::Device gpu = op->outputs[0].device;
-    if (gpu_index_.exchange(gpu.index()) < 0) {
+    const int last_gpu = gpu_index_.load(std::memory_order_relaxed);
+    gpu_index_.store(gpu.index(), std::memory_order_relaxed);
+    if (last_gpu < 0) {
       output_.UseGpu(gpu);
       if (const absl::Status status = WatchLaunches(); !status.ok()) {
         coverage_.Miss("the names of kernels, and launches outside any op",
@@ -219,11 +221,11 @@ void Tracer::Append(std::shared_ptr<Op> op) {
   }
 }
 
-void Tracer::Fail(std::shared_ptr<Op> op, const Context& context,
-                  Arguments arguments, const std::string& message) {
+void Tracer::Fail(Shared<Op> op, const Context& context, Arguments arguments,
+                  const std::string& message) {
   const bool autocast = AutocastIsOn();
   Guarded([&] {
-    std::shared_ptr<Op> own = std::move(op);
+    Shared<Op> own = std::move(op);
     if (!own) {
       own = NewOp(context);
       // Their inputs may be gigabytes that the program is about to free.
@@ -242,13 +244,13 @@ void Tracer::Fail(std::shared_ptr<Op> op, const Context& context,
   Discard(std::move(op));
 }
 
-void Tracer::Discard(std::shared_ptr<Op> op) {
+void Tracer::Discard(Shared<Op> op) {
   if (!op) return;
   const std::lock_guard lock(mutex_);
   op.reset();
 }
 
-bool Tracer::Relieve(std::shared_ptr<Op> op, Arguments arguments) {
+bool Tracer::Relieve(Shared<Op> op, Arguments arguments) {
   bool relieved = false;
   Guarded([&] {
     const at::Tensor state = op ? op->generator_state : at::Tensor();
@@ -279,7 +281,7 @@ void Tracer::Check(const at::Tensor& tensor, Role role,
   const Context context = CaptureContext(nullptr);
   Guarded([&] {
     if (worker_) return;
-    std::shared_ptr<Op> check = NewOp(context);
+    Shared<Op> check = NewOp(context);
     check->check = role;
     recorder_.RecordChecked(*check, tensor, replaced);
     // What no op wrote may be refilled before the check's turn comes.

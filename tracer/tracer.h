@@ -54,16 +54,16 @@ class Tracer {
 
   // Null if the op cannot be traced. Unless `may_copy`, it allocates no
   // tensors.
-  std::shared_ptr<Op> Begin(const Context& context, Arguments arguments,
-                            bool promoted, bool may_copy);
-  void End(std::shared_ptr<Op> op, Arguments arguments, Arguments results);
+  Shared<Op> Begin(const Context& context, Arguments arguments, bool promoted,
+                   bool may_copy);
+  void End(Shared<Op> op, Arguments arguments, Arguments results);
   // With no `op`, one is made from `context`.
-  void Fail(std::shared_ptr<Op> op, const Context& context, Arguments arguments,
+  void Fail(Shared<Op> op, const Context& context, Arguments arguments,
             const std::string& message);
-  void Discard(std::shared_ptr<Op> op);
+  void Discard(Shared<Op> op);
   // The op ran out of memory. True if memory was given back, and its generator
   // rewound, so that it is worth running again.
-  bool Relieve(std::shared_ptr<Op> op, Arguments arguments);
+  bool Relieve(Shared<Op> op, Arguments arguments);
   void NoteAllocation(const Context& context, Arguments results);
 
   // A non-finite `tensor` is damage of `role.type`, unless it takes the place
@@ -91,8 +91,8 @@ class Tracer {
  private:
   void Guarded(absl::FunctionRef<void()> action);
   void Recover(const char* cause);
-  std::shared_ptr<Op> NewOp(const Context& context);
-  void Append(std::shared_ptr<Op> op);
+  Shared<Op> NewOp(const Context& context);
+  void Append(Shared<Op> op);
   void Settle();
   void WriteSummary(bool finished);
 
@@ -105,8 +105,9 @@ class Tracer {
   std::atomic<bool> incident_due_ = false;
 
   // The rest is guarded by the mutex. Members that hold ops come after the
-  // ledgers, the storages and the verdicts, which must outlive them.
+  // pool, the ledgers, the storages and the verdicts, which must outlive them.
   GilAwareMutex mutex_;
+  Pool pool_;
   Ledgers ledgers_;
   Coverage coverage_;
   StorageTable storages_;

@@ -51,7 +51,7 @@ Taint TaintOfInputs(const Op& op, int position, std::optional<size_t> except) {
   return taint;
 }
 
-void Tracker::Follow(const std::shared_ptr<Op>& op) {
+void Tracker::Follow(const Shared<Op>& op) {
   scaler_in_use_ |= op->scales_loss;
   bool tainted = false;
   for (size_t i = 0; i < op->inputs.size(); ++i) {
@@ -74,7 +74,7 @@ void Tracker::Follow(const std::shared_ptr<Op>& op) {
   if (tainted && op->kind() != nullptr) NoteVanishing(op);
 }
 
-void Tracker::JudgeInput(const std::shared_ptr<Op>& op, size_t input) {
+void Tracker::JudgeInput(const Shared<Op>& op, size_t input) {
   Value& value = *op->inputs[input].value;
   if (value.state != Value::State::kKnown) return;
   if (value.unknown) {
@@ -103,8 +103,7 @@ void Tracker::JudgeInput(const std::shared_ptr<Op>& op, size_t input) {
   SetTaint(value, taint);
 }
 
-Chain Tracker::BirthOutside(const std::shared_ptr<Op>& op, size_t input,
-                            Class born) {
+Chain Tracker::BirthOutside(const Shared<Op>& op, size_t input, Class born) {
   const Operand& operand = op->inputs[input];
   const Value& value = *operand.value;
   const Value& entrance = Entrance(value);
@@ -133,7 +132,7 @@ Chain Tracker::BirthOutside(const std::shared_ptr<Op>& op, size_t input,
   return Begin(Register(std::move(birth), op), hop);
 }
 
-void Tracker::JudgeOutput(const std::shared_ptr<Op>& op, size_t output) {
+void Tracker::JudgeOutput(const Shared<Op>& op, size_t output) {
   const Operand& operand = op->outputs[output];
   Value& value = *operand.value;
   const OpKind& kind = *op->kind();
@@ -179,7 +178,7 @@ void Tracker::JudgeOutput(const std::shared_ptr<Op>& op, size_t output) {
   }
 }
 
-void Tracker::NoteVanishing(const std::shared_ptr<Op>& op) {
+void Tracker::NoteVanishing(const Shared<Op>& op) {
   for (const Operand& input : op->inputs) {
     if (!input.value || !input.value->chains()) continue;
     std::optional<size_t> finite;
@@ -203,8 +202,7 @@ void Tracker::NoteVanishing(const std::shared_ptr<Op>& op) {
   }
 }
 
-std::shared_ptr<Birth> Tracker::Register(Birth birth,
-                                         const std::shared_ptr<Op>& op) {
+std::shared_ptr<Birth> Tracker::Register(Birth birth, const Shared<Op>& op) {
   birth.serial = ++births_;
   birth.op = op;
   auto shared = std::make_shared<Birth>(std::move(birth));

@@ -22,26 +22,26 @@ class Tracker {
   explicit Tracker(EvidenceLocker* locker) : locker_(locker) {}
 
   // For each op, in order.
-  void Follow(const std::shared_ptr<Op>& op);
+  void Follow(const Shared<Op>& op);
 
   // The real chain that an op last wrote, and that value. It may be null.
   const Chain& latest() const { return latest_; }
-  std::shared_ptr<Value> latest_value() const { return latest_value_.lock(); }
+  Shared<Value> latest_value() const { return latest_value_.lock(); }
   uint64_t constants() const { return constants_; }
 
  private:
-  void JudgeInput(const std::shared_ptr<Op>& op, size_t input);
-  Chain BirthOutside(const std::shared_ptr<Op>& op, size_t input, Class born);
-  void JudgeOutput(const std::shared_ptr<Op>& op, size_t output);
-  void NoteVanishing(const std::shared_ptr<Op>& op);
-  std::shared_ptr<Birth> Register(Birth birth, const std::shared_ptr<Op>& op);
+  void JudgeInput(const Shared<Op>& op, size_t input);
+  Chain BirthOutside(const Shared<Op>& op, size_t input, Class born);
+  void JudgeOutput(const Shared<Op>& op, size_t output);
+  void NoteVanishing(const Shared<Op>& op);
+  std::shared_ptr<Birth> Register(Birth birth, const Shared<Op>& op);
 
   EvidenceLocker* const locker_;
   uint64_t births_ = 0;
   uint64_t constants_ = 0;
   bool scaler_in_use_ = false;
   Chain latest_;
-  std::weak_ptr<Value> latest_value_;
+  Weak<Value> latest_value_;
   uint64_t latest_sequence_ = 0;
   bool latest_was_read_ = false;
 };

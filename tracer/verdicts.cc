@@ -64,7 +64,7 @@ Scanner* Verdicts::ScannerFor(c10::Device device) {
   return scanner.get();
 }
 
-void Verdicts::Add(std::shared_ptr<Op> op) {
+void Verdicts::Add(Shared<Op> op) {
   ++added_;
   const Operand* first_float = nullptr;
   for (const Operand& output : op->outputs) {
@@ -86,7 +86,7 @@ void Verdicts::Add(std::shared_ptr<Op> op) {
     }
   }
   if (first_float != nullptr && op->kind()->never_bears && !op->promoted) {
-    const std::shared_ptr<Value>& input = op->inputs.front().value;
+    const Shared<Value>& input = op->inputs.front().value;
     if (input && input->entry == Entry::kComputed &&
         first_float->value->state == State::kOpen) {
       first_float->value->witness = input;
@@ -219,14 +219,14 @@ void Verdicts::Collect() {
   }
 }
 
-std::shared_ptr<Op> Verdicts::PopSettled() {
+Shared<Op> Verdicts::PopSettled() {
   while (flushed_ > 0) {
     const bool abandoned = added_ - ops_.size() < abandoned_;
     if (waiting_for_scan_) Collect();
     // After a failed kernel the ops stay, so that the culprit can be found.
     if (waiting_for_scan_ || (!health_.ok() && !abandoned)) return nullptr;
     if (abandoned || Resolve(*ops_.front())) {
-      std::shared_ptr<Op> op = std::move(ops_.front());
+      Shared<Op> op = std::move(ops_.front());
       ops_.pop_front();
       --flushed_;
       return op;
@@ -253,7 +253,7 @@ bool Verdicts::ResolveOutput(Value& value) {
     RescanBehindDirtyWitnesses();
     return value.state == State::kKnown;
   }
-  std::shared_ptr<Value> keep_alive;
+  Shared<Value> keep_alive;
   for (Value* next = &value; next->state == State::kOpen;
        next = keep_alive.get()) {
     next->state = State::kKnown;

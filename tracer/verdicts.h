@@ -31,7 +31,7 @@ class Verdicts {
   Scanner* ScannerFor(c10::Device device);
 
   // Takes an op that has run. Its `passed_on` inputs get their witness.
-  void Add(std::shared_ptr<Op> op);
+  void Add(Shared<Op> op);
 
   // Asks for the operand's census, unless it is known or on its way. The data
   // must not be overwritten until the next Submit().
@@ -45,7 +45,7 @@ class Verdicts {
 
   // The oldest op, if all that is needed to judge it is known. It must be
   // judged before the next call. Never waits.
-  std::shared_ptr<Op> PopSettled();
+  Shared<Op> PopSettled();
 
   // Waits until PopSettled() can get further. Requires flushed ops.
   void WaitForOldest();
@@ -58,7 +58,7 @@ class Verdicts {
   // Not OK once one has.
   const absl::Status& health() const { return health_; }
 
-  const std::deque<std::shared_ptr<Op>>& ops() const { return ops_; }
+  const std::deque<Shared<Op>>& ops() const { return ops_; }
   size_t flushed_ops() const { return flushed_; }
   size_t open_ops() const { return ops_.size() - flushed_; }
   int64_t open_bytes() const { return open_bytes_; }
@@ -68,7 +68,7 @@ class Verdicts {
     c10::Device device;
     Stream stream = nullptr;
     std::vector<ScanItem> items;
-    std::vector<std::shared_ptr<Value>> values;
+    std::vector<Shared<Value>> values;
     std::vector<at::Tensor> restored;
     std::unique_ptr<PendingScan> scan;
   };
@@ -85,7 +85,7 @@ class Verdicts {
   const int cpu_delay_polls_;
   Coverage* const coverage_;
   std::array<std::unique_ptr<Scanner>, kDeviceSlots> scanners_;
-  std::deque<std::shared_ptr<Op>> ops_;  // The flushed ones, then the open.
+  std::deque<Shared<Op>> ops_;  // The flushed ones, then the open.
   size_t flushed_ = 0;
   int64_t open_bytes_ = 0;
   uint64_t added_ = 0;

@@ -48,10 +48,13 @@ size_t HolderCount(const c10::StorageImpl& storage) {
          (wrapped ? 1 : 0);
 }
 
-void Ledger::Recount() {
+int64_t Ledger::Recount() {
+  int64_t largest_shared = 0;
   for (size_t i = 0; i < shared_.size();) {
     Version* version = shared_[i];
     if (HolderCount(*version->storage_.unsafeGetStorageImpl()) > 1) {
+      largest_shared =
+          std::max<int64_t>(largest_shared, version->storage_.nbytes());
       ++i;
       continue;
     }
@@ -61,15 +64,15 @@ void Ledger::Recount() {
     shared_[i]->ledger_index_ = i;
     shared_.pop_back();
   }
+  return largest_shared;
 }
 
-std::shared_ptr<Copy> Copy::Allocate(Ledger* ledger, c10::Device device,
-                                     int64_t bytes) {
+Shared<Copy> Copy::Allocate(Ledger* ledger, c10::Device device, int64_t bytes) {
   try {
     const c10::DeviceGuard guard(device);
-    return std::make_shared<Copy>(
-        ledger, c10::Storage(c10::Storage::use_byte_size_t(), bytes,
-                             c10::GetAllocator(device.type())));
+    return MakeShared<Copy>(ledger,
+                            c10::Storage(c10::Storage::use_byte_size_t(), bytes,
+                                         c10::GetAllocator(device.type())));
   } catch (const std::exception&) {
     return nullptr;
   }
@@ -82,9 +85,9 @@ Copy::Copy(Ledger* ledger, c10::Storage storage)
 
 Copy::~Copy() { ledger_->extra_bytes_ -= storage_.nbytes(); }
 
-Version::Version(Ledger* ledger, StorageTable* table, c10::Storage storage)
+Version::Version(Ledger* ledger, StorageState* state, c10::Storage storage)
     : ledger_(ledger),
-      table_(table),
+      state_(state),
       storage_(std::move(storage)),
       ledger_index_(ledger->shared_.size()) {
   ledger_->shared_.push_back(this);
@@ -94,11 +97,18 @@ Version::Version(Ledger* ledger, Undo undo)
     : ledger_(ledger), undo_(std::move(undo)) {}
 
 Version::~Version() {
-  if (storage_.unique()) table_->Forget(storage_);
+  if (storage_.unique()) state_->Forget();
   Release();
   // Recursion would overflow the stack on a long run of partial writes.
-  std::shared_ptr<Version> next = std::move(next_);
+  Shared<Version> next = std::move(next_);
   while (next && next.use_count() == 1) next = std::move(next->next_);
+}
+
+void Version::PrefetchHoldings() const {
+  Prefetch(undo_.copy);
+  if (!storage_) return;
+  Prefetch(storage_.unsafeGetStorageImpl(), sizeof(c10::StorageImpl));
+  Prefetch(state_, sizeof(StorageState));
 }
 
 c10::Storage Version::Release() {
@@ -114,10 +124,10 @@ c10::Storage Version::Release() {
   return std::exchange(storage_, {});
 }
 
-std::shared_ptr<Version> Version::Supersede(Undo undo) {
+Shared<Version> Version::Supersede(Undo undo) {
   const bool whole =
       undo.extent.Contains({0, static_cast<int64_t>(storage_.nbytes())});
-  auto next = std::make_shared<Version>(ledger_, table_, Release());
+  auto next = MakeShared<Version>(ledger_, state_, Release());
   undo_ = std::move(undo);
   if (!whole) next_ = next;
   return next;
@@ -188,7 +198,7 @@ class Restorer {
 
   absl::Status Recompute(Version* version) {
     Undo& undo = version->undo_;
-    const std::shared_ptr<Op> op = undo.recipe.lock();
+    const Shared<Op> op = undo.recipe.lock();
     if (!op) return Lost();
     const Operand& output = op->outputs[undo.recipe_output];
     undo.stream = CurrentStream(output.device);
@@ -198,9 +208,8 @@ class Restorer {
     NANHOUND_ASSIGN_OR_RETURN(const at::Tensor again,
                               Rerun(*op, undo.recipe_output, std::nullopt));
     undo.copy_offset = undo.extent.begin % 16;
-    std::shared_ptr<Copy> copy =
-        Copy::Allocate(version->ledger_, output.device,
-                       undo.copy_offset + undo.extent.bytes());
+    Shared<Copy> copy = Copy::Allocate(version->ledger_, output.device,
+                                       undo.copy_offset + undo.extent.bytes());
     if (!copy) return Lost();
     ViewAt(copy->storage(), undo.copy_offset, output).copy_(again);
     undo.copy = std::move(copy);

@@ -21,8 +21,9 @@ class Ledger {
  public:
   // As of the last Recount(), less what has been freed since.
   int64_t extra_bytes() const { return extra_bytes_; }
-  // Finds the storages that the program has let go of.
-  void Recount();
+  // Finds the storages that the program has let go of. Returns the size of the
+  // largest of the others.
+  int64_t Recount();
 
  private:
   friend class Copy;
@@ -39,8 +40,8 @@ size_t HolderCount(const c10::StorageImpl& storage);
 class Copy {
  public:
   // Null if the device has no memory for it. It is not filled.
-  static std::shared_ptr<Copy> Allocate(Ledger* ledger, c10::Device device,
-                                        int64_t bytes);
+  static Shared<Copy> Allocate(Ledger* ledger, c10::Device device,
+                               int64_t bytes);
 
   Copy(Ledger* ledger, c10::Storage storage);
   Copy(const Copy&) = delete;
@@ -58,10 +59,10 @@ class Copy {
 // running again the op that made them. With neither, they are lost.
 struct Undo {
   Extent extent;
-  std::shared_ptr<Copy> copy;
+  Shared<Copy> copy;
   int64_t copy_offset = 0;  // Equal to extent.begin modulo 16.
   Stream stream = nullptr;  // That fills the copy.
-  std::weak_ptr<Op> recipe;
+  Weak<Op> recipe;
   size_t recipe_output = 0;
 };
 
@@ -69,8 +70,8 @@ struct Undo {
 // storage; each older one holds an Undo and the next version.
 class Version {
  public:
-  // If it is the storage's last holder, `table` forgets the storage with it.
-  Version(Ledger* ledger, StorageTable* table, c10::Storage storage);
+  // If it is the storage's last holder, `state` is forgotten with it.
+  Version(Ledger* ledger, StorageState* state, c10::Storage storage);
   // Of memory that cannot be held: only `undo.extent` can be read.
   Version(Ledger* ledger, Undo undo);
   Version(const Version&) = delete;
@@ -78,7 +79,9 @@ class Version {
   ~Version();
 
   // Ends this version, which must be the newest, and returns the next.
-  std::shared_ptr<Version> Supersede(Undo undo);
+  Shared<Version> Supersede(Undo undo);
+  // What destroying it will touch.
+  void PrefetchHoldings() const;
 
  private:
   friend class Ledger;
@@ -88,12 +91,12 @@ class Version {
   c10::Storage Release();
 
   Ledger* ledger_;
-  StorageTable* table_ = nullptr;
+  StorageState* state_ = nullptr;  // Valid while it holds the storage.
   c10::Storage storage_;
   int64_t counted_bytes_ = 0;
   size_t ledger_index_ = 0;  // In Ledger::shared_, until it is counted.
   Undo undo_;
-  std::shared_ptr<Version> next_;
+  Shared<Version> next_;
 };
 
 // The operand as its op saw it, for work on `stream` to read. It may share

@@ -10,6 +10,33 @@ constexpr size_t kMostOpenOps = 256;
 constexpr size_t kMostFlushedOps = 8192;
 constexpr size_t kMostSettledOps = 4096;
 
+int64_t Weight(const Op& op) {
+  return 1 + op.inputs.size() + op.outputs.size();
+}
+
+template <typename Visit>
+void ForEachOperand(const Op& op, Visit&& visit) {
+  for (const Operand& input : op.inputs) visit(input);
+  for (const Operand& output : op.outputs) visit(output);
+}
+
+// An op is a step old when it is freed, so all its records have left the cache.
+// Each of the next few is one pointer further on its way back in.
+void PrefetchOldest(const std::deque<Shared<Op>>& ops) {
+  if (ops.size() < 4) return;
+  Prefetch(ops[3]);
+  Prefetch(ops[2]->arguments);
+  Prefetch(ops[2]->inputs);
+  Prefetch(ops[2]->outputs);
+  ForEachOperand(*ops[1], [](const Operand& operand) {
+    Prefetch(operand.value);
+    Prefetch(operand.version);
+  });
+  ForEachOperand(*ops[0], [](const Operand& operand) {
+    if (operand.version) operand.version->PrefetchHoldings();
+  });
+}
+
 }  // namespace
 
 Window::Window(std::optional<int64_t> budget, Ledgers* ledgers,
@@ -20,15 +47,16 @@ Window::Window(std::optional<int64_t> budget, Ledgers* ledgers,
       listener_(listener),
       coverage_(coverage) {}
 
-void Window::Append(std::shared_ptr<Op> op) {
+void Window::Append(Shared<Op> op) {
   const c10::Device device =
       op->outputs.empty() ? c10::kCPU : op->outputs.front().device;
   const Account& account = AccountOf(device);
   coverage_->written_bytes += op->written_bytes;
   const bool grew = op->written_bytes > 0;
+  const int64_t weight = Weight(*op);
   verdicts_->Add(std::move(op));
   // Freeing a tensor of a dead context can abort the process.
-  if (verdicts_->health().ok()) EvictSpent();
+  if (verdicts_->health().ok()) EvictSpent(weight);
 
   if (verdicts_->open_ops() >= kMostOpenOps) {
     verdicts_->FlushSome(/*must=*/true);
@@ -61,14 +89,13 @@ Window::Account& Window::AccountOf(c10::Device device) {
 }
 
 void Window::Poll() {
-  while (std::shared_ptr<Op> op = verdicts_->PopSettled()) {
+  while (Shared<Op> op = verdicts_->PopSettled()) {
     Settle(std::move(op));
   }
 }
 
-void Window::Settle(std::shared_ptr<Op> op) {
+void Window::Settle(Shared<Op> op) {
   listener_->OnSettled(op);
-  step_ = op->context.step;
   if (settled_.size() >= 2 * kMostSettledOps) EvictOldest();
   settled_bytes_ += op->written_bytes;
   settled_.push_back(std::move(op));
@@ -108,9 +135,12 @@ int64_t Window::MakeRoom(c10::Device device, int64_t bytes) {
 void Window::Sweep(c10::Device device, int64_t room) {
   Account& account = accounts_[SlotOf(device)];
   Ledger& ledger = (*ledgers_)[SlotOf(device)];
-  ledger.Recount();
+  const int64_t largest_shared = ledger.Recount();
   account.unswept = 0;
   UpdateBudget(device);
+  // The program may drop any storage, and allocate as much again, before the
+  // next sweep.
+  room = std::max(room, std::min(largest_shared, account.budget.base() / 2));
   const int64_t budget = account.budget.bytes();
   coverage_->peak_window_bytes =
       std::max<uint64_t>(coverage_->peak_window_bytes, ledger.extra_bytes());
@@ -162,20 +192,27 @@ void Window::EndStep() {
   }
 }
 
-void Window::EvictSpent() {
-  // One op leaves as one arrives, so the allocators hand out memory that is
-  // still in the cache. Freeing a whole step at once is slower.
-  const auto is_older_than = [&](int64_t step) {
-    return !settled_.empty() && settled_.front()->context.step < step;
+void Window::EvictSpent(int64_t weight) {
+  // As much leaves as arrives, and one op more. In a loop, that frees the very
+  // blocks that the next op needs, and they are still in the cache. Freeing a
+  // whole step at once is slower.
+  const int64_t step = verdicts_->ops().front()->context.step;
+  const auto is_older_than = [&](int64_t limit) {
+    return !settled_.empty() && settled_.front()->context.step < limit;
   };
-  if (settled_.size() < kMostSettledOps && !is_older_than(step_)) return;
-  EvictOldest();
-  if (is_older_than(step_ - 1)) EvictOldest();
+  weight_to_evict_ += is_older_than(step - 1) ? 2 * weight : weight;
+  while (weight_to_evict_ >= 0 &&
+         (settled_.size() >= kMostSettledOps || is_older_than(step))) {
+    weight_to_evict_ -= Weight(*settled_.front());
+    EvictOldest();
+  }
+  weight_to_evict_ = std::min<int64_t>(weight_to_evict_, 0);
 }
 
 void Window::EvictOldest() {
   settled_bytes_ -= settled_.front()->written_bytes;
   settled_.pop_front();
+  PrefetchOldest(settled_);
 }
 
 }  // namespace nanhound

@@ -28,7 +28,7 @@ class Window {
    public:
     virtual ~Listener() = default;
     // Called for each op, in order, once its verdicts are in.
-    virtual void OnSettled(const std::shared_ptr<Op>& op) = 0;
+    virtual void OnSettled(const Shared<Op>& op) = 0;
     // Lets go of some ops that it holds. False if it holds none.
     virtual bool ReleaseSome() = 0;
   };
@@ -40,12 +40,12 @@ class Window {
 
   // Takes an op that has run. It waits only if the window is over its budget,
   // and then only for the oldest verdicts.
-  void Append(std::shared_ptr<Op> op);
+  void Append(Shared<Op> op);
 
   // Settles the ops whose verdicts are in.
   void Poll();
   // For an op that was popped from the verdicts by hand.
-  void Settle(std::shared_ptr<Op> op);
+  void Settle(Shared<Op> op);
   // Settles every op, unless the device is lost.
   void Drain();
   // Also frees all that is held. False if nothing was.
@@ -75,7 +75,7 @@ class Window {
   Account& AccountOf(c10::Device device);
   void Sweep(c10::Device device, int64_t room);
   void UpdateBudget(c10::Device device);
-  void EvictSpent();
+  void EvictSpent(int64_t weight);
   void EvictOldest();
 
   std::optional<int64_t> wanted_budget_;
@@ -85,10 +85,10 @@ class Window {
   Coverage* const coverage_;
   std::array<Account, kDeviceSlots> accounts_;
   std::vector<c10::Device> devices_;  // Those in use.
-  std::deque<std::shared_ptr<Op>> settled_;
+  std::deque<Shared<Op>> settled_;
   int64_t settled_bytes_ = 0;
+  int64_t weight_to_evict_ = 0;  // Negative after a long op has left.
   bool in_optimizer_ = false;
-  int64_t step_ = 0;  // Of the op that settled last.
 };
 
 }  // namespace nanhound

@@ -1,8 +1,8 @@
 // For opinfo_sweep.py. For each trace whose path comes in on stdin, replays the
 // origin of every finding alone, and prints a line "op<TAB>problem" for each;
 // the problem is empty if the outputs are the recorded bits. If they are other
-// bits, it ends with their relative error, after "races" if replays differ among
-// themselves. Then a blank line.
+// bits, it ends with their relative error, after "races" if replays differ
+// among themselves. Then a blank line.
 #include <iostream>
 #include <string>
 
@@ -21,14 +21,14 @@ absl::Status RoundTrip(const pb::Finding& finding, const TraceReader& trace) {
   NANHOUND_ASSIGN_OR_RETURN(const auto replayer,
                             replay::Replayer::Create(finding, trace, ""));
   NANHOUND_ASSIGN_OR_RETURN(const replay::OriginCheck check,
-                            replayer->CheckOriginAlone({}));
+                            replayer->ReproduceOriginAlone());
   if (check.bit_exact) return absl::OkStatus();
   const std::string why = absl::StrCat(check.skipped, check.mismatch);
   if (!why.empty()) return absl::UnknownError(why);
   const double error = check.error_from_recording;
   for (int i = 0; i < kMostRepeats; ++i) {
     NANHOUND_ASSIGN_OR_RETURN(const replay::OriginCheck again,
-                              replayer->CheckOriginAlone({}));
+                              replayer->ReproduceOriginAlone());
     if (again.error_from_recording != error) {
       return absl::UnknownError(absl::StrCat("races ", error));
     }

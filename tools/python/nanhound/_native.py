@@ -12,7 +12,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable
-from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import c_char_p, c_double, c_int, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "run_id": (c_char_p,),
     "connect": (None, c_char_p, c_void_p, c_void_p),
     "module_id": (c_uint32, c_char_p, c_char_p),
-    "set_module": (c_uint32, c_int64),
+    "module_setter": (py_object, py_object),
     "set_activity": (c_int, c_int),
     "check": (None, c_void_p, c_int, c_char_p, c_void_p),
     "watch": (None, c_void_p, c_int, c_char_p),
@@ -47,7 +47,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "pass_rule_ops": (c_char_p,),
 }
 # These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
-_QUICK = ("set_module", "set_activity", "module_id", "watch", "take_incident")
+_QUICK = ("module_setter", "set_activity", "module_id", "watch", "take_incident")
 
 
 class Unavailable(RuntimeError):

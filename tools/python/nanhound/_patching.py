@@ -26,6 +26,12 @@ def uncompiled(function: Function) -> Function:
     return function
 
 
+def replace(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """While is_compiling(), the wrapper must only call the original."""
+    _hide_from_dynamo(wrapper.__code__, callees_too=False)
+    setattr(owner, name, functools.wraps(getattr(owner, name))(wrapper))
+
+
 def wrap(owner: Any, name: str) -> Callable[[Function], Function]:
     """Replaces `owner.name` with `hook(original, ...)`. In a compiled graph, the original runs alone."""
 
@@ -37,9 +43,8 @@ def wrap(owner: Any, name: str) -> Callable[[Function], Function]:
                 return original(*args, **kwargs)
             return hook(original, *args, **kwargs)
 
-        for code in (wrapper.__code__, hook.__code__):
-            _hide_from_dynamo(code, callees_too=False)
-        setattr(owner, name, functools.wraps(original)(wrapper))
+        _hide_from_dynamo(hook.__code__, callees_too=False)
+        replace(owner, name, wrapper)
         return hook
 
     return install

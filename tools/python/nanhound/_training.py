@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nanhound._names import Names, handle
 from nanhound._native import Activity, Damage, Tracer, encode
-from nanhound._patching import is_compiling, uncompiled, wrap
+from nanhound._patching import is_compiling, replace, uncompiled, wrap
 from nanhound._steps import StepCounter
 
 Original = Callable[..., Any]
@@ -120,16 +120,16 @@ class TrainingHooks:
             raise SystemExit(0)
 
     def _hook_modules(self) -> None:
-        names, ids, set_module = self._names, self._names.module_ids, self._tracer.set_module
+        names, ids, original = self._names, self._names.module_ids, nn.Module.__call__
 
         @uncompiled
         def find(module: nn.Module) -> int:
             # One that is made on the fly inside another counts as that one.
-            return int(set_module(-1)) or names.learn(module)
+            return set_module(-1) or names.learn(module)
 
-        @wrap(nn.Module, "__call__")
-        def call(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if not self._active:
+        # Not through wrap(), whose second frame would slow every module call.
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not self._active:
                 return original(module, *args, **kwargs)
             outer = set_module(ids.get(id(module)) or find(module))
             try:
@@ -139,6 +139,9 @@ class TrainingHooks:
             if not outer and not self._saw_backward:
                 self._check_output(module, result)
             return result
+
+        set_module: Callable[[int], int] = self._tracer.module_setter(call.__code__)
+        replace(nn.Module, "__call__", call)
 
         @uncompiled
         def on_submodule(parent: nn.Module, _name: str, child: nn.Module | None) -> None:

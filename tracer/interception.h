@@ -1,0 +1,48 @@
+// What each kernel on the hook's key needs, to trace an op and to pass it on.
+#ifndef NANHOUND_TRACER_INTERCEPTION_H_
+#define NANHOUND_TRACER_INTERCEPTION_H_
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "tracer/dispatch_key.h"
+#include "tracer/thread_context.h"
+#include "tracer/tracer.h"
+
+namespace nanhound {
+
+inline constexpr c10::DispatchKeySet kBelowHook(c10::DispatchKeySet::FULL_AFTER,
+                                                kHookKey);
+// Stands for an op that is not on the tape, whose kernels are still not
+// foreign.
+inline constexpr uint64_t kUntracedOp = ~uint64_t{0};
+
+// Null if this call of an op must run untouched.
+std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys,
+                                  const ThreadState& thread);
+
+std::string MessageOf(const std::exception& error);
+
+// While an op's kernel runs. The ops that it calls are its own business.
+class RunningOp {
+ public:
+  RunningOp(ThreadState* thread, uint64_t sequence)
+      : thread_(thread), outer_(std::exchange(thread->running_op, sequence)) {}
+  RunningOp(const RunningOp&) = delete;
+  RunningOp& operator=(const RunningOp&) = delete;
+  ~RunningOp() { thread_->running_op = outer_; }
+
+ private:
+  const c10::impl::ExcludeDispatchKeyGuard unhooked_{kHookKey};
+  ThreadState* const thread_;
+  const uint64_t outer_;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_INTERCEPTION_H_
