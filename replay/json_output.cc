@@ -80,7 +80,8 @@ Json OriginJson(const pb::Slice& slice, const OriginCheck& check) {
   if (!check.skipped.empty()) return json;
   json["reproduced"] = check.mismatch.empty();
   json["bit_exact"] = check.bit_exact;
-  json["error_from_recording"] = Number(check.error_from_recording);
+  json["error_from_recording"] =
+      check.error_from_recording ? Number(*check.error_from_recording) : Json();
   json["runs"] = RunsAt(check.runs, 0);
   json["compared"] = OrNull(check.compared);
   json["sizes"] = check.sizes;

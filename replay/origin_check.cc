@@ -63,15 +63,19 @@ absl::Status CompareWithRecording(Program& program, const Outputs& replayed,
       return ViewOf(tensor.storage(), at::kByte,
                     {tensor.numel() * tensor.element_size()}, {1}, 0);
     };
+    const auto note_error = [&](double error) {
+      check->error_from_recording =
+          std::max(check->error_from_recording.value_or(0), error);
+    };
+    note_error(0);
     if (bytes(got).equal(bytes(saved))) continue;
     check->bit_exact = false;
-    check->error_from_recording = std::max(
-        check->error_from_recording,
-        IsFloatOrComplex(got) ? Measure(got, saved).relative_error : 1);
+    note_error(IsFloatOrComplex(got) ? Measure(got, saved).relative_error : 1);
     if (!IsFloatOrComplex(got)) continue;
     const at::Tensor before = Classes(saved);
     const at::Tensor now = Classes(got);
     const int64_t differing = before.ne(now).sum().item().toLong();
+    if (differing > 0) note_error(1);
     // Another device has other auxiliary outputs, and rounds differently.
     const bool agrees =
         program.device_differs()

@@ -69,9 +69,9 @@ struct OriginCheck {
   std::string skipped;   // Why it could not be run alone, if so.
   std::string mismatch;  // How it differs from the recording, if it does.
   bool bit_exact = false;
-  // Of its worst output against the recorded one, as in Stats; 1 for an integer
-  // output that differs.
-  double error_from_recording = 0;
+  // Of its worst output against the recorded one, as in Stats; at least 1 if
+  // integers or non-finite values differ. Nothing if no output was compared.
+  std::optional<double> error_from_recording;
   std::vector<RunResult> runs;
   // The run that the rest compares with fp32; empty if an op raised.
   std::string compared;

@@ -7,6 +7,7 @@ must give the recorded bits. It needs the build of `make test`.
 import argparse
 import collections
 import concurrent.futures
+import json
 import multiprocessing
 import os
 import random
@@ -45,11 +46,28 @@ class Tally:
         self.samples += other.samples
         self.unsteady += other.unsteady
         self.calls += other.calls
-        self.changed |= other.changed
+        self.changed.update(other.changed)
         for op, problems in other.problems.items():
-            self.problems[op] |= problems
+            self.problems[op].update(problems)
         for op, error in other.errors.items():
             self.note_error(op, error)
+
+
+class Journal:
+    """The tallies of finished OpInfos, one JSON line each."""
+
+    def __init__(self, path):
+        self.path = path
+        self.tallies = {}
+        for line in path.read_text().splitlines() if path and path.exists() else []:
+            name, fields = json.loads(line)
+            self.tallies[name] = Tally(**fields)
+
+    def add(self, name, tally):
+        self.tallies[name] = tally
+        if self.path:
+            with self.path.open("a") as file:
+                print(json.dumps([name, vars(tally)], default=sorted), file=file)
 
 
 def bits(value):
@@ -141,23 +159,31 @@ def main():
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--sample", type=int, help="only this many OpInfos, chosen with a fixed seed")
     parser.add_argument("--seconds", type=float, help="give up after this long, and report what was done")
+    parser.add_argument("--journal", type=Path, help="keep results in this file, and go on from those that it holds")
     parser.add_argument("-j", type=int, default=os.cpu_count())
     options = parser.parse_args()
     chosen = [i for i, op in enumerate(op_db) if not options.words or any(word in op.name for word in options.words)]
     chosen = random.Random(0).sample(chosen, options.sample or len(chosen))
     os.environ["OMP_NUM_THREADS"] = "1"
-    total, unfinished = Tally(), []
+    journal = Journal(options.journal)
     with ProcessPoolExecutor(options.j, multiprocessing.get_context("spawn")) as pool:
-        jobs = {pool.submit(sweep_one, index, options.device): op_db[index].full_name for index in chosen}
+        left = [index for index in chosen if op_db[index].full_name not in journal.tallies]
+        jobs = {pool.submit(sweep_one, index, options.device): op_db[index].full_name for index in left}
         try:
             for done, job in enumerate(as_completed(jobs, options.seconds), 1):
-                total.add(job.result())
+                journal.add(jobs[job], job.result())
                 print(f"{done}/{len(jobs)} {jobs[job]}", file=sys.stderr, flush=True)
         except concurrent.futures.TimeoutError:
-            unfinished = sorted(name for job, name in jobs.items() if not job.done())
-            print(f"out of time for {len(unfinished)} OpInfos: {' '.join(unfinished)}")
             for worker in multiprocessing.active_children():
                 worker.kill()
+    total, unfinished = Tally(), []
+    for name in sorted(op_db[index].full_name for index in chosen):
+        if name in journal.tallies:
+            total.add(journal.tallies[name])
+        else:
+            unfinished.append(name)
+    if unfinished:
+        print(f"out of time for {len(unfinished)} OpInfos: {' '.join(unfinished)}")
     failing = {op: problems for op, problems in sorted(total.problems.items()) if problems}
     for op, problems in failing.items():
         error = f", off by {total.errors[op]:.0e} at most" if op in total.errors else ""

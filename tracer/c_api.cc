@@ -64,6 +64,7 @@ absl::Status Start(pb::Options options) {
   }
   NANHOUND_RETURN_IF_ERROR(InstallHook());
   hook_installed = true;
+  ForgetModuleCalls();
   NANHOUND_RETURN_IF_ERROR(Tracer::Start(options));
   HookThisThread();
   ThisThread().trains = true;

@@ -40,7 +40,7 @@ inline std::optional<Format> FormatOf(c10::ScalarType dtype) {
 // For a region of floats whose first element is at `data`.
 inline ScanItem ScanItemOf(const void* data, const Region& region) {
   const auto dtype = static_cast<c10::ScalarType>(region.dtype);
-  ScanItem item{data, *FormatOf(dtype), region.dims};
+  ScanItem item{data, *FormatOf(dtype), region.dims()};
   if (!c10::isComplexType(dtype)) return item;
   for (Dim& dim : item.dims) dim.stride *= 2;
   if (item.dims.back().stride == 2) {

@@ -27,6 +27,7 @@ class Judge : public Window::Listener {
         const Verdicts* verdicts, Reporter* reporter, History* history);
 
   void OnSettled(const Shared<Op>& op) override;
+  bool HoldsSome() const override { return !locker_.empty(); }
   bool ReleaseSome() override { return locker_.ReleaseOne(); }
 
   // The program is ending, and every op has settled.

@@ -2,7 +2,9 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
+#include <array>
 #include <mutex>
+#include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/hash/hash.h"
@@ -47,9 +49,7 @@ std::optional<size_t> MaskOf(const OpInfo& info) {
   return bias ? bias : info.Find("attn_mask");
 }
 
-}  // namespace
-
-const OpKind& OpKind::Of(const c10::OperatorHandle& op) {
+const OpKind& LookUp(const c10::OperatorHandle& op) {
   static auto& kinds = *new absl::flat_hash_map<const void*, const OpKind*>;
   const c10::FunctionSchema& schema = op.schema();
   const std::lock_guard lock(TableMutex());
@@ -60,6 +60,19 @@ const OpKind& OpKind::Of(const c10::OperatorHandle& op) {
     kind = new OpKind(op);
   }
   return *kind;
+}
+
+}  // namespace
+
+const OpKind& OpKind::Of(const c10::OperatorHandle& op) {
+  // For aten's ops, which are never unloaded. It takes no lock.
+  thread_local std::array<std::pair<size_t, const OpKind*>, 251> recent = {};
+  const size_t address = std::hash<c10::OperatorHandle>()(op);
+  auto& slot = recent[address % recent.size()];
+  if (slot.first == address) return *slot.second;
+  const OpKind& kind = LookUp(op);
+  if (kind.info.is_aten()) slot = {address, &kind};
+  return kind;
 }
 
 OpKind::OpKind(const c10::OperatorHandle& op)

@@ -88,12 +88,13 @@ Shared<T> MakeShared(Arguments&&... arguments) {
       PoolAllocator<T>(), std::forward<Arguments>(arguments)...);
 }
 
-// Starts to bring memory into the cache. Any address will do.
+// Starts to bring memory into the cache, to be written. Any address will do.
 inline void Prefetch(const void* begin, size_t bytes) {
   constexpr size_t kLine = 64;
   const char* first = static_cast<const char*>(begin);
-  for (size_t at = 0; at < bytes; at += kLine) __builtin_prefetch(first + at);
-  if (bytes > 0) __builtin_prefetch(first + bytes - 1);
+  for (size_t at = 0; at < bytes; at += kLine)
+    __builtin_prefetch(first + at, 1);
+  if (bytes > 0) __builtin_prefetch(first + bytes - 1, 1);
 }
 
 template <typename T>

@@ -17,24 +17,29 @@ Region Region::Of(absl::Span<const int64_t> sizes,
   std::sort(dims.begin(), dims.end(),
             [](const Dim& a, const Dim& b) { return a.stride > b.stride; });
 
-  Region region{{offset * element_bytes, (last + 1) * element_bytes},
-                static_cast<int16_t>(element_bytes),
-                static_cast<int16_t>(dtype)};
+  Dims merged;
   for (const Dim& dim : dims) {
-    if (!region.dims.empty() &&
-        region.dims.back().stride == dim.size * dim.stride) {
-      region.dims.back() = {region.dims.back().size * dim.size, dim.stride};
+    if (!merged.empty() && merged.back().stride == dim.size * dim.stride) {
+      merged.back() = {merged.back().size * dim.size, dim.stride};
     } else {
-      region.dims.push_back(dim);
+      merged.push_back(dim);
     }
   }
-  if (region.dims.empty()) region.dims.push_back({1, 1});
-  return region;
+  if (merged.size() == 1 && merged[0].stride == 1) merged.clear();
+  return {{offset * element_bytes, (last + 1) * element_bytes},
+          static_cast<int16_t>(element_bytes),
+          static_cast<int16_t>(dtype),
+          {merged.begin(), merged.end()}};
+}
+
+Dims Region::dims() const {
+  return dense() ? Dims{{elements(), 1}} : Dims(strided.begin(), strided.end());
 }
 
 int64_t Region::elements() const {
+  if (dense()) return extent.bytes() / element_bytes;
   int64_t count = 1;
-  for (const Dim& dim : dims) count *= dim.size;
+  for (const Dim& dim : strided) count *= dim.size;
   return count;
 }
 

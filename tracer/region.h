@@ -2,6 +2,7 @@
 #define NANHOUND_TRACER_REGION_H_
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "kernels/scanner.h"
@@ -31,9 +32,12 @@ struct Region {
                    absl::Span<const int64_t> strides, int64_t offset,
                    int element_bytes, int dtype);
 
-  bool dense() const { return dims.size() == 1 && dims[0].stride == 1; }
+  bool dense() const { return strided.empty(); }
+  Dims dims() const;
   int64_t elements() const;
-  int64_t bytes() const { return elements() * element_bytes; }
+  int64_t bytes() const {
+    return dense() ? extent.bytes() : elements() * element_bytes;
+  }
   // It may say no wrongly if this region has gaps, but never yes.
   bool Covers(const Region& other) const {
     return dense() ? extent.Contains(other.extent) : *this == other;
@@ -43,7 +47,8 @@ struct Region {
   Extent extent;
   int16_t element_bytes = 0;
   int16_t dtype = 0;
-  Dims dims;  // By falling stride, and merged where they can be.
+  // By falling stride, and merged where they can be. Empty if it is dense.
+  std::vector<Dim> strided;
 };
 
 }  // namespace nanhound

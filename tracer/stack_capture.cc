@@ -27,12 +27,14 @@ constexpr int kMostFrames = 256;
 std::atomic<void*> engine_entry = nullptr;
 
 std::atomic<void*> module_call_code = nullptr;
+std::atomic<uint64_t> module_call_epoch = 0;
 
 // The frames from the innermost module call outwards, which stay as they are
 // until a module is entered or left.
 struct OuterFrames {
   void* module_call = nullptr;
   uint64_t key = 0;
+  uint64_t epoch = 0;
 };
 thread_local OuterFrames outer_frames;
 
@@ -80,12 +82,12 @@ void Pin(void* code) {
 // 0 for a stack with no frames.
 uint64_t PythonStackKey(bool in_backward) {
   OuterFrames& known = outer_frames;
-  OuterFrames outer;
+  OuterFrames outer{.epoch = module_call_epoch};
   uint64_t inner_key = 0;
   WalkPythonFrames([&](void* frame, void* code, uint64_t key) {
     if (in_backward && code == engine_entry) return false;
     if (outer.module_call == nullptr && code == module_call_code) {
-      if (frame == known.module_call) {
+      if (frame == known.module_call && outer.epoch == known.epoch) {
         outer = known;
         return false;
       }
@@ -190,6 +192,8 @@ void SetModuleCallCode(void* code) {
 }
 
 void NoteModuleBoundary() { outer_frames = {}; }
+
+void ForgetModuleCalls() { ++module_call_epoch; }
 
 uint32_t CaptureStack(bool in_backward) {
   if (!ProcessRunsPython()) return CaptureNativeStack(in_backward);

@@ -15,6 +15,8 @@ uint32_t CaptureStack(bool in_backward);
 // module. Requires the GIL.
 void SetModuleCallCode(void* code);
 void NoteModuleBoundary();
+// For all threads, after a time in which boundaries went unnoted.
+void ForgetModuleCalls();
 
 }  // namespace nanhound
 

@@ -6,6 +6,7 @@
 #define NANHOUND_TRACER_TAPE_H_
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/SmallVector.h>
 
 #include <cstdint>
 #include <memory>
@@ -13,7 +14,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/container/inlined_vector.h"
 #include "kernels/scanner.h"
 #include "tracer/context.h"
 #include "tracer/op_kind.h"
@@ -96,7 +96,7 @@ struct Operand {
   // Both are null if the op did not read it, or it is empty or not strided.
   Shared<Value> value;
   Shared<Version> version;
-  absl::InlinedVector<int64_t, 8> shape;  // The sizes, then the strides.
+  c10::SmallVector<int64_t, 8> shape;  // The sizes, then the strides.
   int64_t offset = 0;
   uint64_t storage = 0;           // An id; 0 if it has none that can be traced.
   const void* address = nullptr;  // Of its first element.

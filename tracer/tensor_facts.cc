@@ -14,9 +14,7 @@ Region RegionOf(const c10::TensorImpl& impl) {
                       impl.storage_offset(), size, dtype);
   }
   const int64_t begin = impl.storage_offset() * size;
-  Region region{{begin, begin + impl.numel() * size}, size, dtype};
-  region.dims.push_back({impl.numel(), 1});
-  return region;
+  return {{begin, begin + impl.numel() * size}, size, dtype};
 }
 
 // Of a plain tensor. Nothing if there are no elements to trace.
@@ -53,8 +51,13 @@ std::optional<Region> DescribeTensor(const at::Tensor& tensor,
   operand.dtype = tensor.scalar_type();
   operand.opaque = !IsPlain(tensor);
   if (operand.opaque) return std::nullopt;
-  for (const int64_t size : impl.sizes()) operand.shape.push_back(size);
-  for (const int64_t stride : impl.strides()) operand.shape.push_back(stride);
+  const c10::IntArrayRef sizes = impl.sizes();
+  const c10::IntArrayRef strides = impl.strides();
+  operand.shape.resize_for_overwrite(2 * sizes.size());
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    operand.shape[dim] = sizes[dim];
+    operand.shape[sizes.size() + dim] = strides[dim];
+  }
   operand.offset = impl.storage_offset();
   operand.device = impl.device();
   operand.stream = CurrentStream(operand.device);

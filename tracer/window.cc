@@ -96,6 +96,7 @@ void Window::Poll() {
 
 void Window::Settle(Shared<Op> op) {
   listener_->OnSettled(op);
+  settled_step_ = op->context.step;
   if (settled_.size() >= 2 * kMostSettledOps) EvictOldest();
   settled_bytes_ += op->written_bytes;
   settled_.push_back(std::move(op));
@@ -138,10 +139,11 @@ void Window::Sweep(c10::Device device, int64_t room) {
   const int64_t largest_shared = ledger.Recount();
   account.unswept = 0;
   UpdateBudget(device);
-  // The program may drop any storage, and allocate as much again, before the
-  // next sweep.
-  room = std::max(room, std::min(largest_shared, account.budget.base() / 2));
   const int64_t budget = account.budget.bytes();
+  // The program may drop any storage, and allocate as much again, before the
+  // next sweep. That chance is no reason to give up a birth's evidence.
+  const int64_t most_with_evidence = std::max(budget - room, budget / 2);
+  room = std::max(room, std::min(largest_shared, account.budget.base() / 2));
   coverage_->peak_window_bytes =
       std::max<uint64_t>(coverage_->peak_window_bytes, ledger.extra_bytes());
   while (ledger.extra_bytes() > std::max<int64_t>(budget - room, 0) &&
@@ -156,7 +158,7 @@ void Window::Sweep(c10::Device device, int64_t room) {
     } else if (verdicts_->open_ops() > 0) {
       verdicts_->FlushSome(/*must=*/true);
       Poll();
-    } else if (ledger.extra_bytes() <= budget / 2 ||
+    } else if (ledger.extra_bytes() <= most_with_evidence ||
                !listener_->ReleaseSome()) {
       break;
     }
@@ -196,7 +198,10 @@ void Window::EvictSpent(int64_t weight) {
   // As much leaves as arrives, and one op more. In a loop, that frees the very
   // blocks that the next op needs, and they are still in the cache. Freeing a
   // whole step at once is slower.
-  const int64_t step = verdicts_->ops().front()->context.step;
+  // A step with a chain stays until the next one is being judged.
+  const int64_t step = listener_->HoldsSome()
+                           ? settled_step_
+                           : verdicts_->ops().front()->context.step;
   const auto is_older_than = [&](int64_t limit) {
     return !settled_.empty() && settled_.front()->context.step < limit;
   };

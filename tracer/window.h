@@ -29,6 +29,8 @@ class Window {
     virtual ~Listener() = default;
     // Called for each op, in order, once its verdicts are in.
     virtual void OnSettled(const Shared<Op>& op) = 0;
+    // Whether it holds ops of a chain, which may go on into the next step.
+    virtual bool HoldsSome() const = 0;
     // Lets go of some ops that it holds. False if it holds none.
     virtual bool ReleaseSome() = 0;
   };
@@ -87,6 +89,7 @@ class Window {
   std::vector<c10::Device> devices_;  // Those in use.
   std::deque<Shared<Op>> settled_;
   int64_t settled_bytes_ = 0;
+  int64_t settled_step_ = 0;     // That of the latest settled op.
   int64_t weight_to_evict_ = 0;  // Negative after a long op has left.
   bool in_optimizer_ = false;
 };

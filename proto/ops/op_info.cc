@@ -134,10 +134,11 @@ OpInfo::OpInfo(const c10::OperatorHandle& op)
     beta_ = Find("beta");
   }
   dropout_ = Find("dropout_p") ? Find("dropout_p") : Find("dropout");
-  has_scratch_ =
-      IsOneOf(stem_, "_ctc_loss _embedding_bag _embedding_bag_forward_only") ||
-      (absl::StrContains(stem_, "_attention") && Find("dropout_p") &&
-       !absl::StrContains(stem_, "backward"));
+  has_scratch_ = IsOneOf(stem_,
+                         "_ctc_loss _embedding_bag _embedding_bag_forward_only "
+                         "nll_loss2d_forward") ||
+                 (absl::StrContains(stem_, "_attention") && Find("dropout_p") &&
+                  !absl::StrContains(stem_, "backward"));
 }
 
 Access OpInfo::AccessTo(size_t argument, Arguments arguments) const {

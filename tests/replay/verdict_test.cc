@@ -195,7 +195,18 @@ TEST_F(VerdictTest, AnOriginWithOtherBitsSaysHowFarOffItIs) {
       op(0).outputs(0).tensor().blob());
   const OriginCheck origin = Diagnose().origin;
   EXPECT_FALSE(origin.bit_exact);
-  EXPECT_NEAR(origin.error_from_recording, 0.2, 1e-6);
+  EXPECT_NEAR(origin.error_from_recording.value_or(-1), 0.2, 1e-6);
+}
+
+TEST_F(VerdictTest, AnOriginWithOtherNonFiniteValuesIsWhollyOff) {
+  Op("aten::neg", {Half({NAN, -4})});
+  Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor",
+         {Half({300, 2}), Half({300, 2})});
+  pb::Tensor& output = *op(1).mutable_outputs(0)->mutable_tensor();
+  output.set_blob(op(0).outputs(0).tensor().blob());
+  EXPECT_EQ(Diagnose().origin.error_from_recording, 1);
+  output.clear_blob();
+  EXPECT_EQ(Diagnose().origin.error_from_recording, std::nullopt);
 }
 
 TEST_F(VerdictTest, TheRecordedSettingsChooseTheKernels) {

@@ -25,7 +25,8 @@ absl::Status RoundTrip(const pb::Finding& finding, const TraceReader& trace) {
   if (check.bit_exact) return absl::OkStatus();
   const std::string why = absl::StrCat(check.skipped, check.mismatch);
   if (!why.empty()) return absl::UnknownError(why);
-  const double error = check.error_from_recording;
+  if (!check.error_from_recording) return absl::UnknownError("no saved output");
+  const double error = *check.error_from_recording;
   for (int i = 0; i < kMostRepeats; ++i) {
     NANHOUND_ASSIGN_OR_RETURN(const replay::OriginCheck again,
                               replayer->ReproduceOriginAlone());

@@ -1,6 +1,7 @@
 """Which op is blamed, for each kind of damage."""
 
 import ctypes
+import inspect
 
 import numpy as np
 import pytest
@@ -87,6 +88,58 @@ def test_does_not_blame_a_value_that_was_overwritten_piece_by_piece(trace, devic
             rows[row] = torch.full((4,), abs(row - 45.0), device=device).log()  # origin
         (rows.view(-1)[4:] * leaf(1.0, device=device)).sum().backward()
     assert marks_origin(only(result))
+
+
+def test_tells_apart_the_lines_that_call_one_module(trace, device):
+    layer = nn.Sequential(nn.Linear(1, 1, bias=False)).to(device).half()
+    nn.init.constant_(layer[0].weight, 100)
+    with trace() as result:
+        x = layer(torch.ones(1, 1, device=device).half())
+        x = layer(x)
+        x = layer(x)  # origin
+        layer(x).sum().backward()
+    assert marks_origin(only(result))
+
+
+def test_tells_apart_the_lines_that_call_a_module_which_traces_itself(trace, device):
+    class Square(nn.Module):
+        def forward(self, x):
+            with trace() as result:
+                (x * x).sum().backward()
+            return result
+
+    square, small, large = Square(), leaf(1.0, device=device), leaf(300.0, device=device)
+    square(small)
+    square(small)
+    result, line = square(large), inspect.currentframe().f_lineno
+    assert (__file__, line) in [(frame["file"], frame["line"]) for frame in only(result).raw["stack"]]
+
+
+def test_keeps_the_evidence_of_a_birth_beside_a_large_table(trace, device):
+    table = torch.ones(4 << 20, device=device)
+    with trace(window_bytes=16 << 20) as result:
+        x = (-table[: 1 << 18]).log()  # origin
+        for _ in range(9):
+            x = x.tanh()
+        for _ in range(40):
+            table[: 1 << 18].tanh()
+        (x * leaf(1.0, device=device)).sum().backward()
+    assert marks_origin(only(result))
+    assert only(result).inputs()["self"].numel() == 1 << 18
+
+
+def test_saves_a_late_birth_of_a_site_that_spoils_the_next_step(tmp_path, device):
+    weight = leaf(1.0, device=device, dtype=torch.float32)
+    with traced(tmp_path, history_every=0) as result:
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+        carried = torch.ones(1, device=device)
+        for _ in range(2):
+            states = [torch.full((1,), -float(time), device=device).sqrt() for time in range(1, 6)]  # origin
+            (carried * weight).sum().backward()
+            optimizer.step()
+            carried = states[-1]
+    assert marks_origin(only(result))
+    assert only(result).inputs()["self"].item() == -5
 
 
 def test_judges_the_infinity_that_was_born_and_not_one_passed_on(trace, device):

@@ -78,6 +78,30 @@ def test_the_budget_covers_storages_that_ops_only_read_or_partly_write(trace, de
         assert sum(not storage.expired() for storage in storages) <= 10
 
 
+def test_the_window_leaves_room_for_a_large_storage_that_the_program_drops(trace, device):
+    with trace(window_bytes=8 << 20):
+        large = torch.ones(3 << 18, device=device)
+        held = [(StorageWeakRef(large.untyped_storage()), large.nbytes)]
+        for _ in range(100):
+            small = large[: 1 << 16].tanh()
+            held.append((StorageWeakRef(small.untyped_storage()), small.nbytes))
+        del large, small
+        # It is swept after each eighth of the budget.
+        assert sum(size for storage, size in held if not storage.expired()) <= 9 << 20
+
+
+@pytest.mark.parametrize(
+    "view", [lambda x: x.view(5), lambda x: x[7], lambda x: x.transpose(0, 3), lambda x: x.expand(3, 3)]
+)
+def test_a_view_that_fails_raises_what_it_would_have(trace, device, view):
+    x = torch.ones(2, 2, device=device)
+    with pytest.raises((RuntimeError, IndexError)) as expected:
+        view(x)
+    with trace(), pytest.raises(expected.type) as found:
+        view(x)
+    assert str(found.value) == str(expected.value)
+
+
 def test_holds_no_file_descriptor_of_a_shared_tensor(trace):
     with trace():
         torch.ones(4).share_memory_()

@@ -126,3 +126,15 @@ def test_the_scratch_of_ctc_loss_is_not_even_a_first_non_finite_value(trace, dev
     with trace(stop_at="first") as result:
         F.ctc_loss(scores.log_softmax(2), torch.tensor([[1, 2, 3], [1, 2, 0]], device=device), [20, 12], [3, 2])
     assert result.findings == ()
+
+
+def test_nor_is_the_total_weight_that_a_loss_per_pixel_leaves_unwritten(trace, device):
+    scores, labels = torch.randn(1, 3, 2, 2, device=device), torch.zeros(1, 2, 2, dtype=torch.long, device=device)
+    # It fills new memory with NaN.
+    torch.use_deterministic_algorithms(True)
+    try:
+        with trace(stop_at="first") as result:
+            F.cross_entropy(scores, labels, reduction="none")
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert result.findings == ()
