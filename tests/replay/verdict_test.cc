@@ -202,10 +202,15 @@ TEST_F(VerdictTest, AnOriginWithOtherNonFiniteValuesIsWhollyOff) {
   Op("aten::neg", {Half({NAN, -4})});
   Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor",
          {Half({300, 2}), Half({300, 2})});
-  pb::Tensor& output = *op(1).mutable_outputs(0)->mutable_tensor();
-  output.set_blob(op(0).outputs(0).tensor().blob());
+  op(1).mutable_outputs(0)->mutable_tensor()->set_blob(
+      op(0).outputs(0).tensor().blob());
   EXPECT_EQ(Diagnose().origin.error_from_recording, 1);
-  output.clear_blob();
+}
+
+TEST_F(VerdictTest, AnOriginWithNoSavedOutputHasNoError) {
+  Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor",
+         {Half({300, 2}), Half({300, 2})});
+  op(0).mutable_outputs(0)->mutable_tensor()->clear_blob();
   EXPECT_EQ(Diagnose().origin.error_from_recording, std::nullopt);
 }
 
