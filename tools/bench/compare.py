@@ -1,6 +1,7 @@
 """Measure nanhound against a bare run and today's checkers, all in one go.
 
 python compare.py gpu       # step time and memory of train_step.py's workloads
+python compare.py kernels   # the GPU's time in those steps, by whose kernels took it
 python compare.py cpu       # ResNet-18, batch 32
 python compare.py host      # what the host spends on each op, with no GPU
 python compare.py startup   # time added to `import torch`
@@ -49,6 +50,15 @@ def compare_steps(script: list[Any], peers: list[str], options: argparse.Namespa
         print(workload, f"{step['bare']:.1f}", *ratios, f"{extra:.2f}", sep=" | ", flush=True)
 
 
+def compare_kernels(options: argparse.Namespace) -> None:
+    script = [HERE / "kernel_time.py", *options.workloads]
+    bare, traced = (execute(script, traced, options.flags) for traced in (False, True))
+    print("workload | program's kernels, bare | traced | scans | copies | index checks, all in ms a step")
+    for a, b in zip(bare, traced, strict=True):
+        times = [a["program"], *(b.get(part, 0) for part in ("program", "scan", "copy", "check_indices"))]
+        print(a["workload"], *(f"{ms:.2f}" for ms in times), sep=" | ", flush=True)
+
+
 def compare_startup(options: argparse.Namespace) -> None:
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for traced in [False, True] * 3 * options.repeats:
@@ -68,7 +78,7 @@ def compare_soak(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["gpu", "cpu", "host", "startup", "soak"])
+    parser.add_argument("parts", nargs="+", choices=["gpu", "kernels", "cpu", "host", "startup", "soak"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
@@ -78,6 +88,8 @@ def main() -> None:
     options = parser.parse_args()
     if "gpu" in options.parts:
         compare_steps([HERE / "train_step.py", *options.workloads], options.peers, options)
+    if "kernels" in options.parts:
+        compare_kernels(options)
     if "cpu" in options.parts:
         compare_steps([HERE / "host_step.py", "resnet18"], [], options)
     if "host" in options.parts:
