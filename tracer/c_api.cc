@@ -192,7 +192,7 @@ NANHOUND_API uint32_t nanhound_module_id(const char* path, const char* type) {
 NANHOUND_API void* nanhound_module_setter(void* caller) {
   static PythonMethodOfOne method{
       "set_module", [](void*, void* id) {
-        return PyLong_FromLongLong(SetModule(PyLong_AsLongLong(id)));
+        return PyLong_FromSsize_t(SetModule(PyLong_AsSsize_t(id)));
       }};
   SetModuleCallCode(caller);
   return PyCFunction_NewEx(&method, nullptr, nullptr);

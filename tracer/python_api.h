@@ -4,6 +4,8 @@
 #ifndef NANHOUND_TRACER_PYTHON_API_H_
 #define NANHOUND_TRACER_PYTHON_API_H_
 
+#include <sys/types.h>
+
 #define NANHOUND_WEAK __attribute__((weak, visibility("default")))
 
 extern "C" {
@@ -25,8 +27,8 @@ NANHOUND_WEAK void* PyObject_GetAttrString(void* object, const char* name);
 NANHOUND_WEAK void* PyUnicode_EncodeFSDefault(void* text);
 NANHOUND_WEAK char* PyBytes_AsString(void* bytes);
 NANHOUND_WEAK void* PyLong_AsVoidPtr(void* number);
-NANHOUND_WEAK void* PyLong_FromLongLong(long long number);
-NANHOUND_WEAK long long PyLong_AsLongLong(void* number);
+NANHOUND_WEAK void* PyLong_FromSsize_t(ssize_t number);
+NANHOUND_WEAK ssize_t PyLong_AsSsize_t(void* number);
 NANHOUND_WEAK void* PyCFunction_NewEx(void* method, void* self, void* module);
 NANHOUND_WEAK void PyErr_Fetch(void** type, void** value, void** traceback);
 NANHOUND_WEAK void PyErr_Restore(void* type, void* value, void* traceback);
