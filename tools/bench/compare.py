@@ -65,8 +65,10 @@ def compare_startup(options: argparse.Namespace) -> None:
         start = time.perf_counter()
         execute(["-c", "import torch; torch.ones(1)"], traced, options.flags)
         seconds[traced].append(time.perf_counter() - start)
-    bare, traced_time = statistics.median(seconds[False]), statistics.median(seconds[True])
-    print(f"start-up: bare {bare:.2f} s, nanhound adds {traced_time - bare:.2f} s")
+    # On a busy machine, runs differ by more than nanhound adds, and only the fastest ones tell.
+    bare, traced_time = min(seconds[False]), min(seconds[True])
+    median = statistics.median(seconds[True]) - statistics.median(seconds[False])
+    print(f"start-up: bare {bare:.2f} s, nanhound adds {traced_time - bare:.2f} s; by the medians, {median:.2f} s")
 
 
 def compare_soak(options: argparse.Namespace) -> None:
