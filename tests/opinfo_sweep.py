@@ -54,20 +54,21 @@ class Tally:
 
 
 class Journal:
-    """The tallies of finished OpInfos, one JSON line each."""
+    """The tallies of the OpInfos that were finished on a device, one JSON line each."""
 
-    def __init__(self, path):
-        self.path = path
+    def __init__(self, path, device):
+        self.path, self.device = path, device
         self.tallies = {}
         for line in path.read_text().splitlines() if path and path.exists() else []:
-            name, fields = json.loads(line)
-            self.tallies[name] = Tally(**fields)
+            swept_on, name, fields = json.loads(line)
+            if swept_on == device:
+                self.tallies[name] = Tally(**fields)
 
     def add(self, name, tally):
         self.tallies[name] = tally
         if self.path:
             with self.path.open("a") as file:
-                print(json.dumps([name, vars(tally)], default=sorted), file=file)
+                print(json.dumps([self.device, name, vars(tally)], default=sorted), file=file)
 
 
 def bits(value):
@@ -165,7 +166,7 @@ def main():
     chosen = [i for i, op in enumerate(op_db) if not options.words or any(word in op.name for word in options.words)]
     chosen = random.Random(0).sample(chosen, options.sample or len(chosen))
     os.environ["OMP_NUM_THREADS"] = "1"
-    journal = Journal(options.journal)
+    journal = Journal(options.journal, options.device)
     with ProcessPoolExecutor(options.j, multiprocessing.get_context("spawn")) as pool:
         left = [index for index in chosen if op_db[index].full_name not in journal.tallies]
         jobs = {pool.submit(sweep_one, index, options.device): op_db[index].full_name for index in left}

@@ -21,3 +21,5 @@ def test_a_sweep_goes_on_from_its_journal(tmp_path):
     assert "erfinv" in resumed.stderr
     assert "lgamma" not in resumed.stderr
     assert resumed.stdout == sweep("lgamma", "erfinv").stdout
+    journal[1].write_text(journal[1].read_text().replace('"cpu"', '"cuda"'))
+    assert "lgamma" in sweep("lgamma", *journal).stderr
