@@ -40,6 +40,10 @@ def gaps(run):
     return " / ".join(gap.what for gap in run.coverage.unchecked)
 
 
+def leaf(*values, device, dtype=torch.float16):
+    return torch.tensor(values, device=device, dtype=dtype, requires_grad=True)
+
+
 def descend(loss, optimizer):
     optimizer.zero_grad()
     loss.backward()

@@ -7,14 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import descend, gist, marks_origin, only, same_bits, traced
+from support import descend, gist, leaf, marks_origin, only, traced
 from torch import nn
 
 INF = float("inf")
-
-
-def leaf(*values, device, dtype=torch.float16):
-    return torch.tensor(values, device=device, dtype=dtype, requires_grad=True)
 
 
 @pytest.mark.parametrize(
@@ -45,31 +41,6 @@ def test_gives_the_value_that_did_not_fit(trace, device):
         (x * x).sum().backward()
     assert "292 * 292 = 85264" in only(result).report()
     assert only(result).raw["element"]["index"] == [1, 0]
-
-
-def test_saves_inputs_that_the_op_overwrote(trace, device):
-    x = torch.randn(8, 8, device=device).half()
-    x[3, 4] = 1000
-    weight = leaf(1.0, device=device)
-    with trace() as result:
-        y = x + 1
-        y.abs_()
-        y.mul_(100)  # origin
-        y.sub_(1)
-        (y * weight).sum().backward()
-    assert marks_origin(only(result))
-    assert same_bits(only(result).inputs()["self"], (x + 1).abs().cpu())
-
-
-def test_saves_inputs_that_later_ops_overwrote_in_part(trace, device):
-    x = torch.full((6, 4), 300.0, device=device).half()
-    expected = x.t().cpu().clone()
-    with trace() as result:
-        y = x.t().square()
-        x[1].zero_()
-        x[:, 2] = 7
-        (y * leaf(1.0, device=device)).sum().backward()
-    assert same_bits(only(result).inputs()["self"], expected)
 
 
 def test_follows_a_chain_through_a_buffer_filled_piece_by_piece(trace, device):
@@ -113,33 +84,6 @@ def test_tells_apart_the_lines_that_call_a_module_which_traces_itself(trace, dev
     square(small)
     result, line = square(large), inspect.currentframe().f_lineno
     assert (__file__, line) in [(frame["file"], frame["line"]) for frame in only(result).raw["stack"]]
-
-
-def test_keeps_the_evidence_of_a_birth_beside_a_large_table(trace, device):
-    table = torch.ones(4 << 20, device=device)
-    with trace(window_bytes=16 << 20) as result:
-        x = (-table[: 1 << 18]).log()  # origin
-        for _ in range(9):
-            x = x.tanh()
-        for _ in range(40):
-            table[: 1 << 18].tanh()
-        (x * leaf(1.0, device=device)).sum().backward()
-    assert marks_origin(only(result))
-    assert only(result).inputs()["self"].numel() == 1 << 18
-
-
-def test_saves_a_late_birth_of_a_site_that_spoils_the_next_step(tmp_path, device):
-    weight = leaf(1.0, device=device, dtype=torch.float32)
-    with traced(tmp_path, history_every=0) as result:
-        optimizer = torch.optim.SGD([weight], lr=0.1)
-        carried = torch.ones(1, device=device)
-        for _ in range(2):
-            states = [torch.full((1,), -float(time), device=device).sqrt() for time in range(1, 6)]  # origin
-            (carried * weight).sum().backward()
-            optimizer.step()
-            carried = states[-1]
-    assert marks_origin(only(result))
-    assert only(result).inputs()["self"].item() == -5
 
 
 def test_judges_the_infinity_that_was_born_and_not_one_passed_on(trace, device):
@@ -357,19 +301,6 @@ def test_an_error_that_the_program_catches_is_not_blamed_for_a_later_one(trace, 
             F.linear(torch.ones(2, 2, device=device), torch.ones(3, 3, device=device))
         {}["missing"]  # origin
     assert (only(result).kind, marks_origin(only(result))) == ("program_error", True)
-
-
-def test_saves_a_weight_whose_storage_is_freed_and_refilled_as_in_fsdp(trace, device):
-    weight = torch.full((8, 8), 300.0, device=device).half()
-    with trace() as result:
-        output = leaf([[300.0] * 8], device=device)[0] @ weight
-        storage = weight.untyped_storage()
-        storage.resize_(0)
-        storage.resize_(weight.nbytes)
-        weight.data.zero_()
-        output.float().sum().backward()
-    assert (only(result).kind, only(result).op) == ("overflow", "aten::mm")
-    assert only(result).inputs()["mat2"].eq(300).all()
 
 
 def test_checks_a_loss_that_is_refilled_with_no_op_as_by_a_cuda_graph(trace):

@@ -128,7 +128,7 @@ def test_the_scratch_of_ctc_loss_is_not_even_a_first_non_finite_value(trace, dev
     assert result.findings == ()
 
 
-def test_nor_is_the_total_weight_that_a_loss_per_pixel_leaves_unwritten(trace, device):
+def test_the_unwritten_total_weight_of_a_loss_per_pixel_is_no_first_non_finite_value(trace, device):
     scores, labels = torch.randn(1, 3, 2, 2, device=device), torch.zeros(1, 2, 2, dtype=torch.long, device=device)
     # It fills new memory with NaN.
     torch.use_deterministic_algorithms(True)
