@@ -69,7 +69,7 @@ void CUPTIAPI OnLaunch(void*, CUpti_CallbackDomain, CUpti_CallbackId id,
   const auto& data = *static_cast<const CUpti_CallbackData*>(raw);
   const ThreadState& thread = ThisThread();
   if (data.callbackSite != CUPTI_API_ENTER || thread.in_tracer ||
-      data.symbolName == nullptr) {
+      thread.running_op == kUnloggedOp || data.symbolName == nullptr) {
     return;
   }
   try {

@@ -31,7 +31,7 @@ class Call {
 
   void PassOn() { op_.redispatchBoxed(keys_, stack_); }
 
-  void Run(uint64_t sequence = kUntracedOp, Fixer* fixer = nullptr) {
+  void Run(uint64_t sequence = kUnloggedOp, Fixer* fixer = nullptr) {
     const RunningOp running(thread_, sequence);
     if (fixer == nullptr) return PassOn();
     promoted_ = fixer->Run(kind_->info, stack_, [&](Stack* stack) {
@@ -107,7 +107,8 @@ class Call {
 
     const size_t base = stack_->size() - arguments_.size();
     try {
-      Run(op ? op->sequence : kUntracedOp, fixer);
+      Run(op && kind_->asserts != Asserts::kNever ? op->sequence : kUnloggedOp,
+          fixer);
     } catch (const c10::OutOfMemoryError& error) {
       // An op allocates before it writes, but a list of ops may be half done.
       const bool can_retry =

@@ -18,9 +18,6 @@ namespace nanhound {
 
 inline constexpr c10::DispatchKeySet kBelowHook(c10::DispatchKeySet::FULL_AFTER,
                                                 kHookKey);
-// Stands for an op that is not on the tape, whose kernels are still not
-// foreign.
-inline constexpr uint64_t kUntracedOp = ~uint64_t{0};
 
 // Null if this call of an op must run untouched.
 std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys,

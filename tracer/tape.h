@@ -55,6 +55,7 @@ struct Value {
   bool measured = false;  // It was scanned, so max_abs is right too.
   bool unknown = false;   // It was lost before it could be scanned.
   bool judged = false;    // `taint` is final.
+  bool read = false;      // By an op that has run.
   bool accounted =
       false;  // Its sources hold all its bytes, and can be trusted.
   bool from_float = false;  // An integer that descends from a cast float.

@@ -17,6 +17,10 @@ enum class Activity : int {
   kSeedingBackward = 4,       // backward(), before the engine starts.
 };
 
+// Stands for a running op whose kernels need no names, as it is not on the tape
+// or cannot assert. They are still not foreign.
+inline constexpr uint64_t kUnloggedOp = ~uint64_t{0};
+
 struct ThreadState {
   uint32_t module = 0;
   Activity activity = Activity::kNone;

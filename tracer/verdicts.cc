@@ -16,7 +16,6 @@ using State = Value::State;
 
 // A stream can be stuck on a peer that waits for this host to move on.
 constexpr absl::Duration kPatience = absl::Seconds(30);
-constexpr double kCostlyCut = 0.3;
 
 const pid_t kFirstProcess = getpid();
 
@@ -72,8 +71,10 @@ void Verdicts::Add(Shared<Op> op) {
     if (first_float == nullptr && output.value->is_float) first_float = &output;
   }
   for (const Operand& input : op->inputs) {
-    if (!input.passed_on || !input.value || first_float == nullptr) continue;
+    if (!input.value) continue;
     Value& value = *input.value;
+    value.read = true;
+    if (!input.passed_on || first_float == nullptr) continue;
     if (value.state != State::kOpen || value.witness) continue;
     // Outputs are in the order of their positions, unless some were empty.
     const size_t position = std::max(op->PositionOf(input), 0);
@@ -169,15 +170,15 @@ void Verdicts::Flush(size_t end) {
   Submit();
 }
 
-void Verdicts::FlushSome(bool must) {
+void Verdicts::FlushSome(double most_cost) {
   const size_t open = open_ops();
   const uint64_t first = added_ - open + 1;
   // The bytes that need no scan once the op at each index is in the batch.
   std::vector<int64_t> cleared(open);
   int64_t written = 0;
-  int64_t scanned = 0;
+  int64_t crossing = 0;
   size_t best = 0;
-  double best_share = must ? 2 : kCostlyCut;
+  double best_cost = most_cost;
   // The newest op stays open: its outputs have had no chance of a witness.
   for (size_t i = 0; i + 1 < open; ++i) {
     const Op& op = *ops_[flushed_ + i];
@@ -185,20 +186,26 @@ void Verdicts::FlushSome(bool must) {
     for (const Operand& output : op.outputs) {
       const Value& value = *output.value;
       if (value.state != State::kOpen) continue;
-      scanned += output.bytes();
-      if (value.witness && !op.scan_all) {
+      // If its first reader was no witness, it is unlikely to get one.
+      if (op.scan_all || (value.read && !value.witness)) continue;
+      crossing += output.bytes();
+      if (value.witness) {
         cleared[std::max(value.witness->order, value.order) - first] +=
             output.bytes();
       }
     }
-    scanned -= cleared[i];
-    const double share = static_cast<double>(scanned) / (written + 1);
-    if ((written * 3 >= open_bytes_ || i * 2 >= open) && share <= best_share) {
+    crossing -= cleared[i];
+    const double cost = static_cast<double>(crossing) / (written + 1);
+    if ((written * 3 >= open_bytes_ || i * 2 >= open) && cost <= best_cost) {
       best = i + 1;
-      best_share = share;
+      best_cost = cost;
     }
   }
-  if (best > 0 || must) Flush(best > 0 ? flushed_ + best : ops_.size());
+  if (best > 0) {
+    Flush(flushed_ + best);
+  } else if (most_cost == kAnyCost) {
+    FlushAll();
+  }
 }
 
 void Verdicts::Collect() {

@@ -39,9 +39,11 @@ class Verdicts {
   void Submit();
 
   void FlushAll() { Flush(ops_.size()); }
-  // Flushes the first open ops, up to where few bytes cross the cut. Unless it
-  // `must`, it waits for a better cut if all are costly.
-  void FlushSome(bool must);
+  // Flushes the first open ops, up to the cheapest cut. A cut costs the scans
+  // that a later one might spare, as a share of the bytes written before it.
+  // Does nothing if all cost more than `most_cost`, unless that is kAnyCost.
+  void FlushSome(double most_cost);
+  static constexpr double kAnyCost = 1;
 
   // The oldest op, if all that is needed to judge it is known. It must be
   // judged before the next call. Never waits.

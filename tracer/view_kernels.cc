@@ -37,7 +37,7 @@ struct ViewKernel<View, at::Tensor(const at::Tensor&, Rest...)> {
       NoteAutogradNode(*kind);
     }
     try {
-      const RunningOp running(&thread, kUntracedOp);
+      const RunningOp running(&thread, kUnloggedOp);
       return View::redispatch(keys & kBelowHook, self, rest...);
     } catch (const std::exception& error) {
       if (tracer) {

@@ -10,6 +10,13 @@ constexpr size_t kMostOpenOps = 256;
 constexpr size_t kMostFlushedOps = 8192;
 constexpr size_t kMostSettledOps = 4096;
 
+// For a flush. The sooner a scan is queued, the further the host is ahead of
+// the device when the window fills and it has to wait for that scan.
+double CostWorthPaying(int64_t open_bytes, int64_t budget) {
+  if (open_bytes > budget * 2) return Verdicts::kAnyCost;
+  return open_bytes > budget / 3 ? 0.1 : 0.02;
+}
+
 int64_t Weight(const Op& op) {
   return 1 + op.inputs.size() + op.outputs.size();
 }
@@ -59,11 +66,10 @@ void Window::Append(Shared<Op> op) {
   if (verdicts_->health().ok()) EvictSpent(weight);
 
   if (verdicts_->open_ops() >= kMostOpenOps) {
-    verdicts_->FlushSome(/*must=*/true);
-  } else if (grew && verdicts_->open_bytes() > account.budget.bytes() / 3 &&
-             account.unswept > account.between_sweeps()) {
-    verdicts_->FlushSome(/*must=*/verdicts_->open_bytes() >
-                         account.budget.bytes() * 2);
+    verdicts_->FlushSome(Verdicts::kAnyCost);
+  } else if (grew && account.unswept > account.between_sweeps()) {
+    verdicts_->FlushSome(
+        CostWorthPaying(verdicts_->open_bytes(), account.budget.bytes()));
   }
   Poll();
   while (verdicts_->flushed_ops() > kMostFlushedOps &&
@@ -96,7 +102,6 @@ void Window::Poll() {
 
 void Window::Settle(Shared<Op> op) {
   listener_->OnSettled(op);
-  settled_step_ = op->context.step;
   if (settled_.size() >= 2 * kMostSettledOps) EvictOldest();
   settled_bytes_ += op->written_bytes;
   settled_.push_back(std::move(op));
@@ -156,7 +161,7 @@ void Window::Sweep(c10::Device device, int64_t room) {
       verdicts_->WaitForOldest();
       Poll();
     } else if (verdicts_->open_ops() > 0) {
-      verdicts_->FlushSome(/*must=*/true);
+      verdicts_->FlushSome(Verdicts::kAnyCost);
       Poll();
     } else if (ledger.extra_bytes() <= most_with_evidence ||
                !listener_->ReleaseSome()) {
@@ -199,9 +204,9 @@ void Window::EvictSpent(int64_t weight) {
   // blocks that the next op needs, and they are still in the cache. Freeing a
   // whole step at once is slower.
   // A step with a chain stays until the next one is being judged.
-  const int64_t step = listener_->HoldsSome()
-                           ? settled_step_
-                           : verdicts_->ops().front()->context.step;
+  const bool lingers = listener_->HoldsSome() && !settled_.empty();
+  const int64_t step =
+      (lingers ? settled_.back() : verdicts_->ops().front())->context.step;
   const auto is_older_than = [&](int64_t limit) {
     return !settled_.empty() && settled_.front()->context.step < limit;
   };

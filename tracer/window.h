@@ -89,7 +89,6 @@ class Window {
   std::vector<c10::Device> devices_;  // Those in use.
   std::deque<Shared<Op>> settled_;
   int64_t settled_bytes_ = 0;
-  int64_t settled_step_ = 0;     // That of the latest settled op.
   int64_t weight_to_evict_ = 0;  // Negative after a long op has left.
   bool in_optimizer_ = false;
 };

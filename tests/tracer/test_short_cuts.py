@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import torchvision
 import transformers
 from nanhound import _native
-from support import ROOT, command, descend, gist, marks_origin, only
+from support import ROOT, command, descend, gist, marks_origin, only, traced
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
@@ -162,6 +162,32 @@ def test_short_cuts_spare_most_bytes(trace, device):
         return result.run.raw["coverage"]["scanned_bytes"]
 
     assert scanned() < scanned(scan="every") / 10
+
+
+def test_scans_that_nothing_can_spare_do_not_wait_for_the_window_to_fill(tmp_path):
+    x, window_holds = torch.ones(256, 256), 256
+    ops = 0
+    # With prompt verdicts, so that the incident shows when the scan was queued.
+    with traced(tmp_path, stop_at="first", window_bytes=window_holds * x.nbytes, history_every=0) as result:
+        (x * 1e3).exp()
+        while ops < 2 * window_holds:
+            x = x.tanh()
+            ops += 1
+    assert only(result).op == "aten::exp"
+    assert ops < window_holds / 4
+
+
+def test_an_optimizer_step_that_fits_the_window_is_not_cut_into_batches(trace):
+    parameters = [torch.nn.Parameter(torch.ones(256, 256)) for _ in range(16)]
+    size = sum(parameter.nbytes for parameter in parameters)
+    optimizer = torch.optim.AdamW(parameters, foreach=True)
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
+    optimizer.step()
+    with trace(window_bytes=6 * size) as result:
+        optimizer.step()
+    # Only the new parameters have no witness, and the denominators, since x / inf is 0.
+    assert result.run.raw["coverage"]["scanned_bytes"] == pytest.approx(2 * size, rel=0.01)
 
 
 def story(result):
