@@ -40,7 +40,7 @@ sweep: build
 	$(VENV)/bin/python tests/opinfo_sweep.py
 
 bench: build
-	$(VENV)/bin/python tools/bench/compare.py gpu cpu host startup soak
+	$(VENV)/bin/python tools/bench/compare.py gpu kernels profile cpu host startup soak
 
 clean:
 	rm -rf build $(VENV)

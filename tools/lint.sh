@@ -22,5 +22,5 @@ print(*sorted(file for file in files if not file.endswith(('.cu', '.pb.cc'))), s
 
 # These are in no target of that build.
 torch=$(echo build/lint/torch-*)
-git ls-files 'examples/*.cc' '*_fuzzer.cc' | { grep -E "${1:-.}" || true; } | xargs -I FILE -P "$(nproc)" clang-tidy --quiet FILE -- \
+git ls-files 'examples/*.cc' '*_fuzzer.cc' tools/bench/stack_sampler.cc | { grep -E "${1:-.}" || true; } | xargs -I FILE -P "$(nproc)" clang-tidy --quiet FILE -- \
   -std=c++20 -I. -Itracer/include -isystem build/lint/generated -isystem "$torch" -DNANHOUND_LINKED

@@ -2,6 +2,7 @@
 
 python compare.py gpu       # step time and memory of train_step.py's workloads
 python compare.py kernels   # the GPU's time in those steps, by whose kernels took it
+python compare.py profile   # the host's time in those steps, by the part of nanhound that took it
 python compare.py cpu       # ResNet-18, batch 32
 python compare.py host      # what the host spends on each op, with no GPU
 python compare.py startup   # time added to `import torch`
@@ -42,12 +43,13 @@ def compare_steps(script: list[Any], peers: list[str], options: argparse.Namespa
         for row in execute([*script, *peer], tool == "nanhound", options.flags):
             rows[row["workload"]][tool].append(row)
             print(tool, row["workload"], row["step_ms"], "ms", row["peak_gib"], "GiB", file=sys.stderr)
-    print("workload", "bare ms", "nanhound", *peers, "extra GiB at peak", sep=" | ")
+    memories = [name for name in row if name.endswith("_gib")]
+    print("workload", "bare ms", "nanhound", *peers, *(f"extra {name}" for name in memories), sep=" | ")
     for workload, tools in rows.items():
         step = {tool: statistics.median(row["step_ms"] for row in runs) for tool, runs in tools.items()}
         ratios = [f"{step[tool] / step['bare']:.2f}" for tool in ("nanhound", *peers)]
-        extra = tools["nanhound"][0]["peak_gib"] - tools["bare"][0]["peak_gib"]
-        print(workload, f"{step['bare']:.1f}", *ratios, f"{extra:.2f}", sep=" | ", flush=True)
+        extras = [f"{tools['nanhound'][0][name] - tools['bare'][0][name]:.2f}" for name in memories]
+        print(workload, f"{step['bare']:.1f}", *ratios, *extras, sep=" | ", flush=True)
 
 
 def compare_kernels(options: argparse.Namespace) -> None:
@@ -57,6 +59,13 @@ def compare_kernels(options: argparse.Namespace) -> None:
     for a, b in zip(bare, traced, strict=True):
         times = [a["program"], *(b.get(part, 0) for part in ("program", "scan", "copy", "check_indices"))]
         print(a["workload"], *(f"{ms:.2f}" for ms in times), sep=" | ", flush=True)
+
+
+def profile_host(options: argparse.Namespace) -> None:
+    rows = execute([HERE / "host_profile.py", *options.workloads], True, options.flags)
+    print("ms a step", *(row["workload"] for row in rows), sep=" | ")
+    for part in rows[0]["ms"]:
+        print(part, *(f"{row['ms'][part]:.1f}" for row in rows), sep=" | ", flush=True)
 
 
 def compare_startup(options: argparse.Namespace) -> None:
@@ -80,7 +89,7 @@ def compare_soak(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["gpu", "kernels", "cpu", "host", "startup", "soak"])
+    parser.add_argument("parts", nargs="+", choices=["gpu", "kernels", "profile", "cpu", "host", "startup", "soak"])
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
@@ -92,6 +101,8 @@ def main() -> None:
         compare_steps([HERE / "train_step.py", *options.workloads], options.peers, options)
     if "kernels" in options.parts:
         compare_kernels(options)
+    if "profile" in options.parts:
+        profile_host(options)
     if "cpu" in options.parts:
         compare_steps([HERE / "host_step.py", "resnet18"], [], options)
     if "host" in options.parts:
