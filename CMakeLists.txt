@@ -5,7 +5,7 @@ option(NANHOUND_CUDA "Build the CUDA path if nvcc and a CUDA torch are found" ON
 option(NANHOUND_TESTS "Build the tests" OFF)
 option(NANHOUND_FUZZERS "Build the libFuzzer targets (needs clang)" OFF)
 set(NANHOUND_SANITIZE "" CACHE STRING "For example address,undefined or thread")
-set(NANHOUND_PARTS "proto;proto/ops;kernels;tracer;replay;tools" CACHE STRING "The folders to build")
+set(NANHOUND_PARTS "proto;kernels;tracer/ops;tracer;replay;tools" CACHE STRING "The folders to build")
 # Parsing LibTorch's headers is most of the work, so files are compiled in groups.
 set(CMAKE_UNITY_BUILD ON CACHE BOOL "")
 set(CMAKE_UNITY_BUILD_BATCH_SIZE 12 CACHE STRING "")

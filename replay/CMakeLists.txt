@@ -1,7 +1,6 @@
-add_library(nanhound_replay STATIC
-  advice.cc bisect.cc commands.cc diagnosis.cc execution.cc json_output.cc judge.cc
-  libraries.cc measure.cc op_call.cc origin_check.cc program.cc replayer.cc search.cc
-  side_by_side.cc slice.cc slice_check.cc text_output.cc)
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "/(main|crash_report)\\.cc$")
+add_library(nanhound_replay STATIC ${sources})
 target_link_libraries(nanhound_replay
   PUBLIC nanhound_ops absl::int128
   PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})

@@ -8,10 +8,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
-#include "proto/fix.h"
-#include "proto/ops/word_set.h"
-#include "proto/text.h"
+#include "proto/base/text.h"
+#include "proto/io/fix.h"
 #include "replay/slice.h"
+#include "tracer/ops/word_set.h"
 
 namespace nanhound::replay {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "proto/options.pb.h"
 #include "proto/trace.pb.h"
-#include "replay/diagnosis.h"
+#include "replay/cause.h"
 
 // What to change in the user's own program, in printable sentences.
 namespace nanhound::replay {

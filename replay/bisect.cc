@@ -10,11 +10,11 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
-#include "proto/fix.h"
-#include "proto/status_macros.h"
+#include "proto/base/status_macros.h"
+#include "proto/io/fix.h"
 #include "replay/advice.h"
-#include "replay/diagnosis.h"
-#include "replay/search.h"
+#include "replay/cause.h"
+#include "replay/delta_debug.h"
 #include "replay/slice.h"
 
 namespace nanhound::replay {

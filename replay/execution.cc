@@ -5,11 +5,11 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
-#include "proto/ops/arguments.h"
-#include "proto/status_macros.h"
-#include "proto/text.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
 #include "replay/op_call.h"
 #include "replay/slice.h"
+#include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
 namespace {
@@ -35,7 +35,7 @@ at::Tensor WithoutRepeats(at::Tensor tensor, const at::Tensor& target) {
 
 }  // namespace
 
-Execution::Execution(Program& program, PrecisionPlan plan)
+Execution::Execution(LoadedSlice& program, PrecisionPlan plan)
     : program_(program),
       plan_(std::move(plan)),
       storages_(program.slice().storages_size()) {

@@ -7,10 +7,10 @@
 #include <vector>
 
 #include "absl/status/status.h"
-#include "proto/ops/precision.h"
+#include "replay/loaded_slice.h"
 #include "replay/precision_plan.h"
-#include "replay/program.h"
 #include "replay/results.h"
+#include "tracer/ops/promoter.h"
 
 namespace nanhound::replay {
 
@@ -20,7 +20,7 @@ namespace nanhound::replay {
 // or the device fails.
 class Execution {
  public:
-  Execution(Program& program, PrecisionPlan plan);
+  Execution(LoadedSlice& program, PrecisionPlan plan);
 
   // Moves on to the next op: frees what is dead, and applies the op's loads.
   absl::Status Prepare();
@@ -54,7 +54,7 @@ class Execution {
   void Call(const at::Tensor& dropout_mask);
   void Bind(const at::Tensor& result, const pb::Output& output, bool promoted);
 
-  Program& program_;
+  LoadedSlice& program_;
   const PrecisionPlan plan_;
   // Recorded dtypes in `replaced_` become `what_if_`.
   std::vector<c10::ScalarType> replaced_;

@@ -5,7 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
-#include "proto/text.h"
+#include "proto/base/text.h"
 #include "replay/slice.h"
 
 namespace nanhound::replay {

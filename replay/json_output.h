@@ -6,7 +6,7 @@
 #include "absl/strings/string_view.h"
 #include "proto/trace.pb.h"
 #include "replay/bisect.h"
-#include "replay/diagnosis.h"
+#include "replay/cause.h"
 
 // Each is one JSON object in ASCII, with a line end. docs/replay.md lists the
 // fields.

@@ -10,7 +10,7 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "proto/text.h"
+#include "proto/base/text.h"
 
 namespace nanhound::replay {
 namespace {

@@ -12,9 +12,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "proto/ops/index_bounds.h"
-#include "proto/ops/precision.h"
-#include "proto/ops/word_set.h"
+#include "tracer/ops/index_bounds.h"
+#include "tracer/ops/promoter.h"
+#include "tracer/ops/word_set.h"
 
 namespace nanhound::replay {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <stdexcept>
 
-#include "proto/ops/op_info.h"
+#include "tracer/ops/op_info.h"
 
 // Calling one op on a device that may not be the recorded one.
 namespace nanhound::replay {

@@ -7,11 +7,11 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/ops/arguments.h"
-#include "proto/status_macros.h"
+#include "proto/base/status_macros.h"
 #include "replay/measure.h"
 #include "replay/side_by_side.h"
 #include "replay/slice.h"
+#include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
 namespace {
@@ -42,7 +42,7 @@ bool HasInputs(const pb::Op& op, Execution& prepared) {
   return true;
 }
 
-absl::Status CompareWithRecording(Program& program, const Outputs& replayed,
+absl::Status CompareWithRecording(LoadedSlice& program, const Outputs& replayed,
                                   OriginCheck* check) {
   const pb::Op& op = program.slice().ops(0);
   check->bit_exact = !op.outputs().empty();
@@ -97,7 +97,7 @@ double ElementAt(at::Tensor tensor, const std::vector<int64_t>& index) {
 }
 
 absl::StatusOr<std::vector<NamedNumber>> OperandsAt(
-    Program& program, const pb::Output& output, c10::IntArrayRef sizes,
+    LoadedSlice& program, const pb::Output& output, c10::IntArrayRef sizes,
     const std::vector<int64_t>& index) {
   const pb::Op& op = program.slice().ops(0);
   const std::vector<TensorArgument> tensors = TensorArguments(op);
@@ -138,8 +138,9 @@ int WorstOutput(const Outputs& outputs) {
   return worst;
 }
 
-absl::Status CompareElements(Program& program, const std::vector<Outputs>& runs,
-                             size_t compared, OriginCheck* check) {
+absl::Status CompareElements(LoadedSlice& program,
+                             const std::vector<Outputs>& runs, size_t compared,
+                             OriginCheck* check) {
   const int output = WorstOutput(runs[compared]);
   if (output < 0 || runs[kReferenceRun].empty()) return absl::OkStatus();
   const at::Tensor value = RealParts(runs[compared][output]);
@@ -189,7 +190,7 @@ absl::Status CompareElements(Program& program, const std::vector<Outputs>& runs,
 
 }  // namespace
 
-absl::StatusOr<OriginCheck> Reproduce(Program& origin) {
+absl::StatusOr<OriginCheck> Reproduce(LoadedSlice& origin) {
   const pb::Op& op = origin.slice().ops(0);
   OriginCheck check;
   Execution run(origin, {});
@@ -216,7 +217,7 @@ absl::StatusOr<OriginCheck> Reproduce(Program& origin) {
 }
 
 absl::StatusOr<OriginCheck> CheckOrigin(
-    Program& origin, const std::vector<std::string>& what_ifs) {
+    LoadedSlice& origin, const std::vector<std::string>& what_ifs) {
   const pb::Op& op = origin.slice().ops(0);
   NANHOUND_ASSIGN_OR_RETURN(OriginCheck check, Reproduce(origin));
   if (!check.skipped.empty()) return check;

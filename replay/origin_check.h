@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "replay/program.h"
+#include "replay/loaded_slice.h"
 #include "replay/results.h"
 
 namespace nanhound::replay {
@@ -14,11 +14,11 @@ namespace nanhound::replay {
 // saved outputs. On the recorded type of device the same elements must be NaN,
 // +Inf and -Inf; on another, it is enough that some are non-finite. Throws as
 // Execution does.
-absl::StatusOr<OriginCheck> Reproduce(Program& origin);
+absl::StatusOr<OriginCheck> Reproduce(LoadedSlice& origin);
 
 // Also compares its precisions element by element.
 absl::StatusOr<OriginCheck> CheckOrigin(
-    Program& origin, const std::vector<std::string>& what_ifs);
+    LoadedSlice& origin, const std::vector<std::string>& what_ifs);
 
 }  // namespace nanhound::replay
 

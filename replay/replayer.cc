@@ -9,11 +9,11 @@
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "proto/status_macros.h"
-#include "proto/text.h"
-#include "replay/judge.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "replay/cure_oracle.h"
+#include "replay/loaded_slice.h"
 #include "replay/origin_check.h"
-#include "replay/program.h"
 #include "replay/side_by_side.h"
 #include "replay/slice.h"
 
@@ -72,13 +72,14 @@ std::optional<std::string> WhyNothingToReplay(const pb::Finding& finding) {
 }
 
 absl::StatusOr<OriginCheck> WithOriginAlone(
-    const Program& whole, const TraceReader& trace, const std::string& device,
-    absl::FunctionRef<absl::StatusOr<OriginCheck>(Program&)> check) {
+    const LoadedSlice& whole, const TraceReader& trace,
+    const std::string& device,
+    absl::FunctionRef<absl::StatusOr<OriginCheck>(LoadedSlice&)> check) {
   return WithoutExceptions([&]() -> absl::StatusOr<OriginCheck> {
     const pb::Slice alone = OriginAlone(whole.slice());
     NANHOUND_ASSIGN_OR_RETURN(
-        const std::unique_ptr<Program> origin,
-        Program::Create(alone, trace, device, whole.asserted()));
+        const std::unique_ptr<LoadedSlice> origin,
+        LoadedSlice::Create(alone, trace, device, whole.asserted()));
     return check(*origin);
   });
 }
@@ -86,8 +87,8 @@ absl::StatusOr<OriginCheck> WithOriginAlone(
 }  // namespace
 
 struct Replayer::State {
-  std::unique_ptr<Program> program;
-  std::optional<Judge> judge;
+  std::unique_ptr<LoadedSlice> program;
+  std::optional<CureOracle> judge;
 };
 
 Replayer::Replayer(const pb::Finding& finding, const TraceReader& trace)
@@ -107,7 +108,7 @@ absl::StatusOr<std::unique_ptr<Replayer>> Replayer::Create(
       replayer->state_->program, WithoutExceptions([&] {
         ApplySettings(trace.header().environment());
         ApplySettings(finding.environment());
-        return Program::Create(
+        return LoadedSlice::Create(
             finding.slice(), trace, device,
             finding.damage().type() == pb::Damage::DEVICE_ASSERT);
       }));
@@ -139,13 +140,14 @@ absl::StatusOr<OriginCheck> Replayer::CheckOriginAlone(
     const std::vector<std::string>& what_ifs) {
   return WithOriginAlone(
       *state_->program, trace_, device(),
-      [&](Program& origin) { return CheckOrigin(origin, what_ifs); });
+      [&](LoadedSlice& origin) { return CheckOrigin(origin, what_ifs); });
 }
 
 absl::StatusOr<int> Replayer::FirstSuspect() {
   return WithoutExceptions([&]() -> absl::StatusOr<int> {
     if (!state_->judge) {
-      NANHOUND_ASSIGN_OR_RETURN(Judge judge, Judge::Create(*state_->program));
+      NANHOUND_ASSIGN_OR_RETURN(CureOracle judge,
+                                CureOracle::Create(*state_->program));
       state_->judge.emplace(std::move(judge));
     }
     return state_->judge->first();

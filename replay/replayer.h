@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/io/trace_reader.h"
 #include "proto/trace.pb.h"
-#include "proto/trace_reader.h"
 #include "replay/precision_plan.h"
 #include "replay/results.h"
 
@@ -18,7 +18,7 @@ namespace nanhound::replay {
 class Replayer {
  public:
   // Fails, saying why, if there is nothing to replay or the slice is invalid,
-  // refused or cannot run here. See Program::Create() for `device`.
+  // refused or cannot run here. See LoadedSlice::Create() for `device`.
   static absl::StatusOr<std::unique_ptr<Replayer>> Create(
       const pb::Finding& finding, const TraceReader& trace,
       const std::string& device);
@@ -30,8 +30,8 @@ class Replayer {
   std::string device() const;
   bool device_differs() const;
 
-  // See RunSideBySide(), Reproduce(), CheckOrigin(), Judge::first() and
-  // Judge::Try().
+  // See RunSideBySide(), Reproduce(), CheckOrigin(), CureOracle::first() and
+  // CureOracle::Try().
   absl::StatusOr<std::vector<RunResult>> Compare(
       const std::vector<std::string>& what_ifs);
   absl::StatusOr<OriginCheck> ReproduceOriginAlone();

@@ -2,9 +2,9 @@
 
 #include <deque>
 
-#include "proto/ops/arguments.h"
-#include "proto/status_macros.h"
+#include "proto/base/status_macros.h"
 #include "replay/measure.h"
+#include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
 namespace {
@@ -48,7 +48,7 @@ void MeasureOp(const pb::Slice& slice, int op, Execution& run,
 }  // namespace
 
 absl::StatusOr<std::vector<RunResult>> RunSideBySide(
-    Program& program, const std::vector<std::string>& what_ifs,
+    LoadedSlice& program, const std::vector<std::string>& what_ifs,
     AfterOp after_op) {
   const pb::Slice& slice = program.slice();
   std::deque<Execution> executions;

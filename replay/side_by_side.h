@@ -7,7 +7,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "replay/execution.h"
-#include "replay/program.h"
+#include "replay/loaded_slice.h"
 #include "replay/results.h"
 
 namespace nanhound::replay {
@@ -21,7 +21,7 @@ using AfterOp =
 // order in the result, and measures each op against fp32. The runs advance
 // together, so no value is kept past its last use. Throws as Execution does.
 absl::StatusOr<std::vector<RunResult>> RunSideBySide(
-    Program& program, const std::vector<std::string>& what_ifs,
+    LoadedSlice& program, const std::vector<std::string>& what_ifs,
     AfterOp after_op);
 
 }  // namespace nanhound::replay

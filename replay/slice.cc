@@ -5,7 +5,7 @@
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
-#include "proto/text.h"
+#include "proto/base/text.h"
 
 namespace nanhound::replay {
 namespace {

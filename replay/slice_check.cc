@@ -5,10 +5,10 @@
 #include "absl/algorithm/container.h"
 #include "absl/numeric/int128.h"
 #include "absl/strings/str_cat.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
 #include "proto/dtype.h"
 #include "proto/op_safety.h"
-#include "proto/status_macros.h"
-#include "proto/text.h"
 #include "replay/slice.h"
 
 namespace nanhound::replay {

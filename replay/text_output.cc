@@ -13,7 +13,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
-#include "proto/text.h"
+#include "proto/base/text.h"
 #include "replay/slice.h"
 
 namespace nanhound::replay {

@@ -5,7 +5,7 @@
 
 #include "proto/trace.pb.h"
 #include "replay/bisect.h"
-#include "replay/diagnosis.h"
+#include "replay/cause.h"
 
 // Reports for a terminal. All text from the trace is made printable.
 namespace nanhound::replay {

@@ -9,10 +9,10 @@ for sanitizer in "$@"; do
   build=$PWD/build/sanitize-${sanitizer%%,*}
   if [[ $sanitizer == thread ]]; then
     # Only the tracer and the scan have threads.
-    parts="proto;proto/ops;kernels;tracer" targets=(nanhound_tracer kernels_test) runtime=libtsan.so
-    cpp_tests=kernels python_tests=(tests/tracer/test_harmless.py tests/tracer/test_python_api.py)
+    parts="proto;kernels;tracer/ops;tracer" targets=(nanhound_tracer kernels_test) runtime=libtsan.so
+    cpp_tests=kernels python_tests=(tests/tracer/hook/test_harmless.py tests/tracer/api/test_python_api.py)
   else
-    parts="proto;proto/ops;kernels;tracer;replay;tools" targets=(all) runtime=libasan.so
+    parts="proto;kernels;tracer/ops;tracer;replay;tools" targets=(all) runtime=libasan.so
     cpp_tests=. python_tests=(tests/tracer)
   fi
   cmake -S . -B "$build" -G Ninja -DPython_EXECUTABLE="$PWD/.venv/bin/python" -DNANHOUND_TESTS=ON -DNANHOUND_CUDA=OFF \

@@ -1,13 +1,12 @@
 # The parts that need no LibTorch.
-add_library(nanhound_provenance STATIC budget.cc pool.cc provenance.cc region.cc)
+set(plain base/pool.cc base/region.cc record/window_budget.cc tape/taint.cc)
+add_library(nanhound_provenance STATIC ${plain})
 target_link_libraries(nanhound_provenance PUBLIC nanhound_proto absl::inlined_vector)
 
-add_library(nanhound_tracer SHARED
-  c_api.cc coroner.cc coverage.cc cupti.cc device.cc diagnosis.cc environment.cc evidence.cc
-  failure_facts.cc fixer.cc generators.cc history.cc hook.cc interception.cc judge.cc keeper.cc launch_log.cc
-  locks.cc native_loop.cc op_kind.cc pass_rules.cc places.cc recorder.cc reporter.cc
-  slice_choice.cc slice_encoder.cc stack_capture.cc storage_table.cc subclasses.cc tensor_facts.cc
-  thread_context.cc trace_output.cc tracer.cc tracker.cc verdicts.cc version.cc view_kernels.cc window.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cc)
+list(FILTER sources EXCLUDE REGEX "^ops/")
+list(REMOVE_ITEM sources ${plain} api/preload.cc)
+add_library(nanhound_tracer SHARED ${sources})
 target_link_libraries(nanhound_tracer PRIVATE
   nanhound_provenance nanhound_ops nanhound_kernels absl::node_hash_map absl::hash ${CMAKE_DL_LIBS})
 if(NANHOUND_WITH_CUDA)
@@ -24,7 +23,7 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT NANHOUND_SANITIZE STREQUAL "thre
 endif()
 set_target_properties(nanhound_tracer PROPERTIES OUTPUT_NAME nanhound)
 
-add_library(nanhound_preload SHARED preload.cc)
+add_library(nanhound_preload SHARED api/preload.cc)
 target_compile_definitions(nanhound_preload PRIVATE NANHOUND_TORCH_VERSION="${TORCH_VERSION}")
 target_link_libraries(nanhound_preload PRIVATE ${CMAKE_DL_LIBS})
 

@@ -12,18 +12,18 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "proto/fix.h"
-#include "proto/status_macros.h"
-#include "tracer/generators.h"
-#include "tracer/launch_log.h"
-#include "tracer/python_api.h"
-#include "tracer/tensor_facts.h"
-#include "tracer/thread_context.h"
+#include "proto/base/status_macros.h"
+#include "proto/io/fix.h"
+#include "tracer/base/cpython.h"
+#include "tracer/ops/rng_state.h"
+#include "tracer/site/launch_log.h"
+#include "tracer/site/thread_state.h"
+#include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
 namespace {
 
-constexpr int kMostFaults = 20;
+constexpr int kMaxFaults = 20;
 constexpr int64_t kWorkerWindowBytes = 32 << 20;
 // A program with no steps gets its file, and a summary, after this many ops.
 constexpr uint64_t kOpsBeforeFirstSummary = 20'000;
@@ -55,10 +55,10 @@ absl::Status Tracer::Start(const pb::Options& options) {
       nullptr, nullptr, [] { active = new std::shared_ptr<Tracer>; });
   static_cast<void>(registered);
   if (Active()) return absl::FailedPreconditionError("it is tracing already");
-  std::unique_ptr<Fixer> fixer;
+  std::unique_ptr<FixApplier> fixer;
   if (!options.fix_file().empty()) {
     NANHOUND_ASSIGN_OR_RETURN(const pb::Fix fix, ReadFix(options.fix_file()));
-    fixer = std::make_unique<Fixer>(fix);
+    fixer = std::make_unique<FixApplier>(fix);
   }
   auto tracer = std::make_shared<Tracer>(options, std::move(fixer));
   const std::lock_guard lock(TableMutex());
@@ -74,8 +74,8 @@ void Tracer::Stop() {
   }
   if (!tracer) return;
   tracer->Guarded([&] { tracer->window_.Drain(); });
-  tracer->Guarded([&] { tracer->judge_.Finish(); });
-  const bool lost_device = !tracer->verdicts_.health().ok();
+  tracer->Guarded([&] { tracer->damage_.Finish(); });
+  const bool lost_device = !tracer->scans_.health().ok();
   tracer->ended_ = false;
   tracer->Guarded([&] {
     tracer->ended_ = true;
@@ -87,18 +87,18 @@ void Tracer::Stop() {
   if (lost_device) new std::shared_ptr<Tracer>(tracer);
 }
 
-Tracer::Tracer(const pb::Options& options, std::unique_ptr<Fixer> fixer)
+Tracer::Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fixer)
     : options_(options),
-      fixer_(std::move(fixer)),
-      verdicts_(options.verdict_delay(), &coverage_),
+      fix_applier_(std::move(fixer)),
+      scans_(options.verdict_delay(), &coverage_),
       output_(options, &coverage_),
-      reporter_(options, &output_, &coverage_),
+      findings_(options, &output_, &coverage_),
       history_(options),
-      judge_(options, &storages_, &verdicts_, &reporter_, &history_),
-      window_(WindowBytes(options), &ledgers_, &verdicts_, &judge_, &coverage_),
-      keeper_(&ledgers_, &verdicts_, &window_, &coverage_),
-      recorder_(&storages_, &keeper_, &coverage_),
-      coroner_(&verdicts_, &window_, &judge_, &reporter_),
+      damage_(options, &storages_, &scans_, &findings_, &history_),
+      window_(WindowBytes(options), &ledgers_, &scans_, &damage_, &coverage_),
+      undo_writer_(&ledgers_, &scans_, &window_, &coverage_),
+      recorder_(&storages_, &undo_writer_, &coverage_),
+      failures_(&scans_, &window_, &damage_, &findings_),
       samples_step_(history_.Samples(0, 0)),
       foreign_launches_before_(LaunchLog::Get().foreign_launches()) {}
 
@@ -117,14 +117,14 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
           c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   try {
     action();
-    if (!verdicts_.health().ok() && !ended_) {
+    if (!scans_.health().ok() && !ended_) {
       ended_ = true;
-      coroner_.ReportLostDevice();
+      failures_.ReportLostDevice();
     }
     if (options_.save_every_op()) return;
-    incident_due_.store(reporter_.has_incident_to_raise(),
+    incident_due_.store(findings_.has_incident_to_raise(),
                         std::memory_order_relaxed);
-    if (summarised_findings_ != reporter_.findings()) {
+    if (summarised_findings_ != findings_.findings()) {
       WriteSummary(/*finished=*/false);
     }
   } catch (const std::exception& error) {
@@ -135,10 +135,10 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
 void Tracer::Recover(const char* cause) {
   try {
     coverage_.Fault("some ops went unchecked after a fault in nanhound", cause);
-    verdicts_.Abandon();
-    while (verdicts_.PopSettled()) {
+    scans_.Abandon();
+    while (scans_.PopSettled()) {
     }
-    if (++faults_ == kMostFaults) {
+    if (++faults_ == kMaxFaults) {
       coverage_.Miss("all later ops: tracing stopped after repeated faults");
       ++pauses_;
     }
@@ -147,13 +147,13 @@ void Tracer::Recover(const char* cause) {
   }
 }
 
-bool Tracer::StandsAside() {
+bool Tracer::IsPaused() {
   if (pauses_ > 0 || ended_) return true;
   const int gpu = gpu_index_;
   return gpu >= 0 && IsCapturing(CurrentStream(c10::Device(c10::kCUDA, gpu)));
 }
 
-Shared<Op> Tracer::NewOp(const Context& context) {
+Shared<Op> Tracer::NewOp(const OpContext& context) {
   auto op = MakeShared<Op>();
   op->sequence = NextSequenceNumber();
   op->context = context;
@@ -163,7 +163,7 @@ Shared<Op> Tracer::NewOp(const Context& context) {
   return op;
 }
 
-Shared<Op> Tracer::Begin(const Context& context, Arguments arguments,
+Shared<Op> Tracer::Begin(const OpContext& context, Arguments arguments,
                          bool promoted, bool may_copy) {
   Shared<Op> begun;
   Guarded([&] {
@@ -180,7 +180,7 @@ Shared<Op> Tracer::Begin(const Context& context, Arguments arguments,
     op->random = info.IsRandom(arguments);
     if (op->random) op->generator_state = GeneratorState(arguments);
     recorder_.RecordArguments(*op, arguments);
-    coroner_.BeforeOp(op, arguments);
+    failures_.BeforeOp(op, arguments);
     recorder_.PrepareWrites(*op, arguments, may_copy && !op->sends);
     begun = std::move(op);
   });
@@ -191,7 +191,7 @@ void Tracer::End(Shared<Op> op, Arguments arguments, Arguments results) {
   Guarded([&] {
     const Shared<Op> own = std::move(op);
     recorder_.RecordOutputs(own, arguments, results);
-    coroner_.AfterOp(*own);
+    failures_.AfterOp(*own);
     // A worker hands a batch over by writing it into shared memory.
     own->sends |= worker_ && !own->outputs.empty() && own->outputs[0].borrowed;
     Append(own);
@@ -221,7 +221,7 @@ void Tracer::Append(Shared<Op> op) {
   }
 }
 
-void Tracer::Fail(Shared<Op> op, const Context& context, Arguments arguments,
+void Tracer::Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
                   const std::string& message) {
   const bool autocast = AutocastIsOn();
   Guarded([&] {
@@ -236,9 +236,9 @@ void Tracer::Fail(Shared<Op> op, const Context& context, Arguments arguments,
     own->error = message;
     own->autocast_enabled = autocast;
     if (output_.gpu() && SpeaksOfCuda(message)) {
-      verdicts_.CheckHealth(*output_.gpu());
+      scans_.CheckHealth(*output_.gpu());
     }
-    coroner_.NoteFailure(own, arguments);
+    failures_.NoteFailure(own, arguments);
     if (!own->arguments.empty()) Append(own);
   });
   Discard(std::move(op));
@@ -250,7 +250,7 @@ void Tracer::Discard(Shared<Op> op) {
   op.reset();
 }
 
-bool Tracer::Relieve(Shared<Op> op, Arguments arguments) {
+bool Tracer::ReleaseForRetry(Shared<Op> op, Arguments arguments) {
   bool relieved = false;
   Guarded([&] {
     const at::Tensor state = op ? op->generator_state : at::Tensor();
@@ -265,7 +265,7 @@ bool Tracer::Relieve(Shared<Op> op, Arguments arguments) {
   return relieved;
 }
 
-void Tracer::NoteAllocation(const Context& context, Arguments results) {
+void Tracer::NoteAllocation(const OpContext& context, Arguments results) {
   Guarded([&] {
     for (const c10::IValue& result : results) {
       ForEachTensor(result, [&](const at::Tensor& tensor, int) {
@@ -277,8 +277,8 @@ void Tracer::NoteAllocation(const Context& context, Arguments results) {
 
 void Tracer::Check(const at::Tensor& tensor, Role role,
                    const at::Tensor& replaced) {
-  if (StandsAside() || !IsPlain(tensor)) return;
-  const Context context = CaptureContext(nullptr);
+  if (IsPaused() || !IsPlain(tensor)) return;
+  const OpContext context = CaptureContext(nullptr);
   Guarded([&] {
     if (worker_) return;
     Shared<Op> check = NewOp(context);
@@ -287,9 +287,9 @@ void Tracer::Check(const at::Tensor& tensor, Role role,
     // What no op wrote may be refilled before the check's turn comes.
     if (const Operand& input = check->inputs.front();
         input.value && input.value->state == Value::State::kLazy &&
-        !input.value->accounted) {
-      verdicts_.Request(input);
-      verdicts_.Submit();
+        !input.value->covered_by_writes) {
+      scans_.Request(input);
+      scans_.Submit();
     }
     Append(std::move(check));
     if (role.type == pb::Damage::LOSS) Settle();
@@ -297,7 +297,7 @@ void Tracer::Check(const at::Tensor& tensor, Role role,
 }
 
 void Tracer::Settle() {
-  verdicts_.FlushAll();
+  scans_.FlushAll();
   window_.Poll();
 }
 
@@ -306,14 +306,14 @@ void Tracer::Watch(const at::Tensor& tensor, Role role) {
 }
 
 void Tracer::LetGo(const c10::Storage& storage) {
-  if (StandsAside() || !CanScan(storage.device()) || storage.nbytes() == 0) {
+  if (IsPaused() || !CanScan(storage.device()) || storage.nbytes() == 0) {
     return;
   }
-  Guarded([&] { keeper_.LetGo(storages_.Of(storage), storage); });
+  Guarded([&] { undo_writer_.LetGo(storages_.Of(storage), storage); });
 }
 
 void Tracer::EndStep() {
-  const bool aside = StandsAside();
+  const bool aside = IsPaused();
   Guarded([&] {
     if (!aside) {
       // When one rank stops, the others soon hang in a collective or are
@@ -341,7 +341,7 @@ void Tracer::Miss(absl::string_view what, absl::string_view remedy,
 }
 
 void Tracer::ReleaseMemory() {
-  if (!StandsAside()) Guarded([&] { window_.Release(); });
+  if (!IsPaused()) Guarded([&] { window_.Release(); });
 }
 
 void Tracer::Pause() {
@@ -360,12 +360,12 @@ void Tracer::ReportException(pb::Finding exception,
                              const std::string& messages) {
   Guarded([&] {
     if (output_.gpu() && SpeaksOfCuda(messages)) {
-      verdicts_.CheckHealth(*output_.gpu());
+      scans_.CheckHealth(*output_.gpu());
     }
     window_.Drain();
     const bool ours = !raised_.empty() && absl::StrContains(messages, raised_);
-    if (ours || !verdicts_.health().ok()) return;
-    coroner_.ReportException(std::move(exception), messages, step_);
+    if (ours || !scans_.health().ok()) return;
+    failures_.ReportException(std::move(exception), messages, step_);
   });
 }
 
@@ -373,14 +373,14 @@ std::optional<std::string> Tracer::TakeIncident() {
   if (!incident_due_.load(std::memory_order_relaxed)) return std::nullopt;
   std::optional<std::string> message;
   Guarded([&] {
-    message = reporter_.TakeIncident();
+    message = findings_.TakeIncident();
     if (message) raised_ = *message;
   });
   return message;
 }
 
 void Tracer::WriteSummary(bool finished) {
-  summarised_findings_ = reporter_.findings();
+  summarised_findings_ = findings_.findings();
   Coverage coverage = coverage_;
   if (const uint64_t launches =
           LaunchLog::Get().foreign_launches() - foreign_launches_before_) {
@@ -392,11 +392,11 @@ void Tracer::WriteSummary(bool finished) {
   summary.set_steps(step_);
   *summary.mutable_coverage() = coverage.ToProto();
   summary.mutable_coverage()->set_ops(ops_);
-  reporter_.AddRepeats(&summary);
-  history_.Summarise([&](uint64_t site) { return reporter_.IsOrigin(site); },
+  findings_.AddRepeats(&summary);
+  history_.Summarise([&](uint64_t site) { return findings_.IsOrigin(site); },
                      &summary);
   if (last_loss_) summary.set_last_loss(*last_loss_);
-  if (fixer_) summary.set_promoted_ops(fixer_->promoted_ops());
+  if (fix_applier_) summary.set_promoted_ops(fix_applier_->promoted_ops());
   output_.Write(std::move(summary));
 }
 

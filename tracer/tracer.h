@@ -12,15 +12,15 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "proto/options.pb.h"
-#include "tracer/coroner.h"
-#include "tracer/fixer.h"
-#include "tracer/history.h"
-#include "tracer/judge.h"
-#include "tracer/keeper.h"
-#include "tracer/locks.h"
-#include "tracer/recorder.h"
-#include "tracer/reporter.h"
-#include "tracer/window.h"
+#include "tracer/base/locks.h"
+#include "tracer/damage/damage_detector.h"
+#include "tracer/damage/failure_analyzer.h"
+#include "tracer/finding/finding_builder.h"
+#include "tracer/finding/magnitude_history.h"
+#include "tracer/fix_applier.h"
+#include "tracer/record/recorder.h"
+#include "tracer/record/undo_writer.h"
+#include "tracer/record/window.h"
 
 namespace nanhound {
 
@@ -44,27 +44,27 @@ class Tracer {
   // Settles every verdict and closes the trace.
   static void Stop();
 
-  Tracer(const pb::Options& options, std::unique_ptr<Fixer> fixer);
+  Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fixer);
 
   // Whether ops must run untouched for now, as during a CUDA graph capture.
-  bool StandsAside();
+  bool IsPaused();
   void CountOp() { ops_.fetch_add(1, std::memory_order_relaxed); }
   const std::string& run_id() const { return options_.run_id(); }
-  Fixer* fixer() const { return fixer_.get(); }
+  FixApplier* fixer() const { return fix_applier_.get(); }
 
   // Null if the op cannot be traced. Unless `may_copy`, it allocates no
   // tensors.
-  Shared<Op> Begin(const Context& context, Arguments arguments, bool promoted,
+  Shared<Op> Begin(const OpContext& context, Arguments arguments, bool promoted,
                    bool may_copy);
   void End(Shared<Op> op, Arguments arguments, Arguments results);
   // With no `op`, one is made from `context`.
-  void Fail(Shared<Op> op, const Context& context, Arguments arguments,
+  void Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
             const std::string& message);
   void Discard(Shared<Op> op);
   // The op ran out of memory. True if memory was given back, and its generator
   // rewound, so that it is worth running again.
-  bool Relieve(Shared<Op> op, Arguments arguments);
-  void NoteAllocation(const Context& context, Arguments results);
+  bool ReleaseForRetry(Shared<Op> op, Arguments arguments);
+  void NoteAllocation(const OpContext& context, Arguments results);
 
   // A non-finite `tensor` is damage of `role.type`, unless it takes the place
   // of a `replaced` one that was non-finite too.
@@ -91,13 +91,13 @@ class Tracer {
  private:
   void Guarded(absl::FunctionRef<void()> action);
   void Recover(const char* cause);
-  Shared<Op> NewOp(const Context& context);
+  Shared<Op> NewOp(const OpContext& context);
   void Append(Shared<Op> op);
   void Settle();
   void WriteSummary(bool finished);
 
   const pb::Options options_;
-  const std::unique_ptr<Fixer> fixer_;
+  const std::unique_ptr<FixApplier> fix_applier_;
   std::atomic<uint64_t> ops_ = 0;
   std::atomic<int> pauses_ = 0;
   std::atomic<int> gpu_index_ = -1;
@@ -111,15 +111,15 @@ class Tracer {
   Ledgers ledgers_;
   Coverage coverage_;
   StorageTable storages_;
-  Verdicts verdicts_;
+  ScanQueue scans_;
   TraceOutput output_;
-  Reporter reporter_;
-  History history_;
-  Judge judge_;
+  FindingBuilder findings_;
+  MagnitudeHistory history_;
+  DamageDetector damage_;
   Window window_;
-  Keeper keeper_;
+  UndoWriter undo_writer_;
   Recorder recorder_;
-  Coroner coroner_;
+  FailureAnalyzer failures_;
   int64_t step_ = 0;
   bool samples_step_;
   uint64_t bytes_before_step_ = 0;

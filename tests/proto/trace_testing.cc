@@ -6,8 +6,8 @@
 #include <iterator>
 
 #include "absl/strings/str_cat.h"
-#include "proto/status_macros.h"
-#include "proto/trace_writer.h"
+#include "proto/base/status_macros.h"
+#include "proto/io/trace_writer.h"
 
 namespace nanhound {
 

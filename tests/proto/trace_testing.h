@@ -11,9 +11,9 @@
 #include "gmock/gmock.h"
 #include "google/protobuf/text_format.h"
 #include "gtest/gtest.h"
-#include "proto/frame.h"
+#include "proto/io/framing.h"
+#include "proto/io/trace_reader.h"
 #include "proto/trace.pb.h"
-#include "proto/trace_reader.h"
 
 namespace nanhound {
 

@@ -1,6 +1,7 @@
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
+list(FILTER sources EXCLUDE REGEX "_fuzzer\\.cc$")
 nanhound_test(replay_test
-  SOURCES bisect_test.cc commands_test.cc execution_test.cc recorder.cc search_test.cc
-    slice_check_test.cc verdict_test.cc
+  SOURCES ${sources}
   LIBRARIES nanhound_replay)
 
 add_test(NAME replay_reports_bad_flags_as_json
@@ -17,7 +18,7 @@ if(NANHOUND_FUZZERS)
     DEPENDS slice_fuzzer_seed.txtpb)
   # The code under test is compiled again here, so that it is instrumented.
   add_executable(slice_fuzzer slice_fuzzer.cc ${corpus}/seed
-    ${PROJECT_SOURCE_DIR}/proto/ops/arguments.cc
+    ${PROJECT_SOURCE_DIR}/tracer/ops/argument_codec.cc
     ${PROJECT_SOURCE_DIR}/replay/slice.cc ${PROJECT_SOURCE_DIR}/replay/slice_check.cc)
   target_compile_options(slice_fuzzer PRIVATE -fsanitize=fuzzer)
   target_link_options(slice_fuzzer PRIVATE -fsanitize=fuzzer)

@@ -8,7 +8,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "proto/fix.h"
+#include "proto/io/fix.h"
 #include "replay/libraries.h"
 #include "tests/replay/recorder.h"
 

@@ -4,7 +4,7 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "replay/program.h"
+#include "replay/loaded_slice.h"
 #include "tests/replay/recorder.h"
 
 namespace nanhound::replay {

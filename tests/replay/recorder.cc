@@ -9,9 +9,9 @@
 
 #include "absl/strings/str_split.h"
 #include "gtest/gtest.h"
-#include "proto/ops/arguments.h"
-#include "proto/status_macros.h"
+#include "proto/base/status_macros.h"
 #include "replay/measure.h"
+#include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
 namespace {

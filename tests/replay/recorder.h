@@ -11,11 +11,11 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "proto/ops/op_info.h"
+#include "proto/io/trace_writer.h"
 #include "proto/trace.pb.h"
-#include "proto/trace_writer.h"
 #include "replay/bisect.h"
-#include "replay/diagnosis.h"
+#include "replay/cause.h"
+#include "tracer/ops/op_info.h"
 
 namespace nanhound::replay {
 

@@ -11,14 +11,14 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
-#include "proto/ops/arguments.h"
 #include "replay/slice.h"
 #include "replay/slice_check.h"
+#include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
 namespace {
 
-constexpr uint64_t kMostBytes = 1 << 16;
+constexpr uint64_t kMaxBytes = 1 << 16;
 
 const std::vector<c10::FunctionSchema>& Schemas() {
   static const auto* const schemas = [] {
@@ -45,7 +45,7 @@ const std::vector<c10::FunctionSchema>& Schemas() {
 
 absl::StatusOr<at::Tensor> View(const pb::Tensor& tensor,
                                 const Extent& extent) {
-  if (extent.end - extent.begin > static_cast<int64_t>(kMostBytes)) {
+  if (extent.end - extent.begin > static_cast<int64_t>(kMaxBytes)) {
     return absl::ResourceExhaustedError("");
   }
   const c10::ScalarType dtype = ParseDtype(tensor.dtype()).value();
@@ -69,7 +69,7 @@ absl::StatusOr<at::Tensor> View(const pb::Tensor& tensor,
 
 void Fuzz(const pb::Slice& slice) {
   const absl::StatusOr<SliceLayout> layout =
-      CheckSlice(slice, [](uint64_t blob) { return blob % kMostBytes; });
+      CheckSlice(slice, [](uint64_t blob) { return blob % kMaxBytes; });
   if (!layout.ok()) return;
   const auto tensor = [&](const pb::Tensor& recorded) {
     return View(recorded, layout->storages[recorded.storage()]);

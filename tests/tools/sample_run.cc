@@ -4,7 +4,7 @@
 
 #include "absl/strings/substitute.h"
 #include "google/protobuf/text_format.h"
-#include "tools/cli/text_report.h"
+#include "tools/cli/report/text_report.h"
 
 namespace nanhound {
 namespace {

@@ -6,10 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "proto/run.h"
+#include "proto/base/private_file.h"
+#include "proto/io/trace_writer.h"
+#include "proto/run/run.h"
 #include "proto/trace.pb.h"
-#include "proto/trace_writer.h"
-#include "tools/cli/files.h"
 
 namespace nanhound {
 

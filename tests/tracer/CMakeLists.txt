@@ -1,4 +1,4 @@
-nanhound_test(provenance_test SOURCES budget_test.cc pool_test.cc provenance_test.cc region_test.cc LIBRARIES nanhound_provenance)
+nanhound_test(provenance_test SOURCES record/window_budget_test.cc base/pool_test.cc tape/taint_test.cc base/region_test.cc LIBRARIES nanhound_provenance)
 
 if("replay" IN_LIST NANHOUND_PARTS)
   add_executable(check_origins check_origins.cc)

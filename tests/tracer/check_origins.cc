@@ -7,15 +7,15 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
-#include "proto/status_macros.h"
-#include "proto/text.h"
-#include "proto/trace_reader.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "proto/io/trace_reader.h"
 #include "replay/replayer.h"
 
 namespace nanhound {
 namespace {
 
-constexpr int kMostRepeats = 20;
+constexpr int kMaxRepeats = 20;
 
 absl::Status RoundTrip(const pb::Finding& finding, const TraceReader& trace) {
   NANHOUND_ASSIGN_OR_RETURN(const auto replayer,
@@ -27,7 +27,7 @@ absl::Status RoundTrip(const pb::Finding& finding, const TraceReader& trace) {
   if (!why.empty()) return absl::UnknownError(why);
   if (!check.error_from_recording) return absl::UnknownError("no saved output");
   const double error = *check.error_from_recording;
-  for (int i = 0; i < kMostRepeats; ++i) {
+  for (int i = 0; i < kMaxRepeats; ++i) {
     NANHOUND_ASSIGN_OR_RETURN(const replay::OriginCheck again,
                               replayer->ReproduceOriginAlone());
     if (again.error_from_recording != error) {

@@ -10,9 +10,9 @@
 #include "CLI/Formatter.hpp"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
-#include "proto/text.h"
-#include "tools/cli/commands.h"
-#include "tools/cli/json.h"
+#include "proto/base/text.h"
+#include "proto/print/json.h"
+#include "tools/cli/commands/commands.h"
 
 namespace nanhound {
 namespace {

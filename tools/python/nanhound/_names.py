@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from nanhound._native import Damage, Tracer, encode
+from nanhound._native import Damage, Library, encode
 
 
 def handle(tensor: torch.Tensor) -> int:
@@ -20,7 +20,7 @@ def handle(tensor: torch.Tensor) -> int:
 class Names:
     """It keeps no module or tensor alive. Modules are told apart by id(), since some define __eq__."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Library) -> None:
         self._tracer = tracer
         self.module_ids: dict[int, int] = {}
         self._paths: dict[int, str] = {}

@@ -1,4 +1,4 @@
-"""The tracer's C API, through ctypes. tracer/c_api.cc has the contracts."""
+"""The tracer's C API, through ctypes. tracer/api/c_api.cc has the contracts."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from nanhound import _process
+from nanhound import _describe
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the nanhound source folder or git URL>"
@@ -65,7 +65,7 @@ class Damage(enum.IntEnum):
 
 
 class Activity(enum.IntEnum):
-    """As in tracer/thread_context.h."""
+    """As in tracer/site/thread_state.h."""
 
     NONE = 0
     OPTIMIZER = 1
@@ -74,7 +74,7 @@ class Activity(enum.IntEnum):
     SEEDING_BACKWARD = 4
 
 
-class Tracer:
+class Library:
     """Has each C function as a method, without its `nanhound_` prefix."""
 
     def __init__(self, path: str) -> None:
@@ -87,9 +87,9 @@ class Tracer:
         self._answer = ctypes.create_string_buffer(0)
         self._callbacks = (
             ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(self._answering(_source_line)),
-            ctypes.CFUNCTYPE(c_void_p)(self._answering(lambda: json.dumps(_process.header()))),
+            ctypes.CFUNCTYPE(c_void_p)(self._answering(lambda: json.dumps(_describe.header()))),
         )
-        self.connect(os.fsencode("\n".join(_process.library_folders())), *self._callbacks)
+        self.connect(os.fsencode("\n".join(_describe.library_folders())), *self._callbacks)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)
@@ -129,7 +129,7 @@ def _source_line(file: bytes, line: int) -> str:
 
 
 @functools.cache
-def tracer() -> Tracer:
+def tracer() -> Library:
     try:
         with open(os.path.join(_PACKAGE, "build_facts.json"), encoding="utf-8") as file:
             built_for = json.load(file)["torch"]
@@ -138,6 +138,6 @@ def tracer() -> Tracer:
                 f"nanhound was built for torch {built_for}, and this is torch {torch.__version__}. "
                 f"Rebuild it with: {_REBUILD}"
             )
-        return Tracer(os.path.join(_PACKAGE, "lib", "libnanhound.so"))
+        return Library(os.path.join(_PACKAGE, "lib", "libnanhound.so"))
     except OSError as error:
         raise Unavailable(f"{error}. Reinstall nanhound with: {_REBUILD}") from error

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from nanhound import _bystanders, _native, _process
+from nanhound import _describe, _native, _torch_patches
 from nanhound._imports import after_import
 from nanhound._training import TrainingHooks
 
@@ -24,7 +24,7 @@ _state = _State()
 @functools.cache
 def _hooks() -> TrainingHooks:
     tracer = _native.tracer()
-    _bystanders.install(tracer)
+    _torch_patches.install(tracer)
     hooks = TrainingHooks(tracer)
     # Under `nanhound run`, torch has only just been imported.
     if "runner_pid" not in (_state.options or {}):
@@ -57,8 +57,8 @@ def stop(error: BaseException | None = None) -> None:
     _state.options = None
     tracer = _native.tracer()
     _hooks().end()
-    if finding := _process.exception(error):
-        messages = "\n".join(map(_process.message, _process.causes(error)))
+    if finding := _describe.exception(error):
+        messages = "\n".join(map(_describe.message, _describe.causes(error)))
         tracer.report_exception(json.dumps(finding).encode(), _native.encode(messages))
     dynamo = sys.modules.get("torch._dynamo.utils")
     if dynamo and (graphs := dynamo.counters["stats"]["unique_graphs"]):

@@ -86,12 +86,12 @@ def _finish_at_exit() -> None:
 def _record_early_error(error: Exception) -> None:
     import json
 
-    from nanhound import _process
+    from nanhound import _describe
 
     # A helper script that fails before importing torch is the program's own business.
     if json.loads(os.environ.get("NANHOUND_OPTIONS", "{}")).get("runner_pid") not in (os.getppid(), str(os.getppid())):
         return
-    if finding := _process.lone_finding(error):
+    if finding := _describe.lone_finding(error):
         _record({"finding": finding})
 
 

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nanhound._names import Names, handle
-from nanhound._native import Activity, Damage, Tracer, encode
+from nanhound._native import Activity, Damage, Library, encode
 from nanhound._patching import is_compiling, replace, uncompiled, wrap
 from nanhound._steps import StepCounter
 
@@ -64,7 +64,7 @@ def _addresses(optimizer: Optimizer) -> list[int]:
 
 
 class TrainingHooks:
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Library) -> None:
         self._tracer = tracer
         self._names = Names(tracer)
         # How many sessions had ended when each was made. One from an earlier notebook cell is not waited for.

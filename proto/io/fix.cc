@@ -1,0 +1,104 @@
+#include "proto/io/fix.h"
+
+#include <optional>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "google/protobuf/util/json_util.h"
+#include "proto/base/file.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "proto/io/record_codec.h"
+#include "proto/utf.h"
+
+namespace nanhound {
+namespace {
+
+constexpr size_t kMaxFixBytes = 16 << 20;
+
+// JSON starts with an ASCII character, so with no byte order mark the place of
+// a zero byte tells UTF-16 and its order.
+std::optional<std::string> DecodeText(absl::string_view bytes) {
+  if (absl::ConsumePrefix(&bytes, "\xff\xfe") ||
+      (bytes.size() >= 2 && bytes[1] == '\0')) {
+    return Utf16ToUtf8(bytes, /*big_endian=*/false);
+  }
+  if (absl::ConsumePrefix(&bytes, "\xfe\xff") ||
+      (bytes.size() >= 2 && bytes[0] == '\0')) {
+    return Utf16ToUtf8(bytes, /*big_endian=*/true);
+  }
+  absl::ConsumePrefix(&bytes, "\xef\xbb\xbf");
+  if (!IsUtf8(bytes)) return std::nullopt;
+  return std::make_optional<std::string>(bytes);
+}
+
+absl::Status NotAFix(const std::string& path, absl::string_view reason) {
+  return absl::InvalidArgumentError(
+      Printable(absl::StrCat(path, " is not a fix file: ", reason)));
+}
+
+}  // namespace
+
+std::string FixKey(const pb::Site& site) {
+  const absl::string_view op =
+      OpFamily(site.forward_op().empty() ? site.op() : site.forward_op());
+  return absl::StrCat(op, "|", site.module(), "|",
+                      BaseName(site.frame().file()), ":", site.frame().line());
+}
+
+pb::Site FixSite(const pb::Site& site) {
+  pb::Site forward = site;
+  if (site.forward_op().empty()) return forward;
+  forward.set_op(site.forward_op());
+  forward.set_phase(pb::FORWARD);
+  forward.clear_forward_op();
+  forward.clear_node();
+  return forward;
+}
+
+absl::StatusOr<pb::Fix> ReadFix(const std::string& path) {
+  NANHOUND_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+  if (file.size() == 0) return NotAFix(path, "it is empty");
+  if (file.size() > kMaxFixBytes) {
+    return NotAFix(
+        path, absl::StrCat("it is over the limit of ", kMaxFixBytes, " bytes"));
+  }
+  std::string bytes(file.size(), '\0');
+  NANHOUND_RETURN_IF_ERROR(file.ReadAt(0, absl::MakeSpan(bytes)));
+  const std::optional<std::string> json = DecodeText(bytes);
+  if (!json.has_value()) return NotAFix(path, "it is not UTF-8 or UTF-16");
+
+  pb::Fix fix;
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = true;
+  const auto parsed =
+      google::protobuf::util::JsonStringToMessage(*json, &fix, options);
+  if (!parsed.ok()) {
+    // Further lines only quote the input.
+    const std::string reason(parsed.message());
+    return NotAFix(path, reason.substr(0, reason.find('\n')));
+  }
+  if (fix.version() == 0) return NotAFix(path, "it has no \"version\"");
+  if (fix.version() > kFixVersion) {
+    return absl::UnimplementedError(absl::StrCat(
+        Printable(path), " has the newer fix version ", fix.version(),
+        ", and this nanhound reads up to ", kFixVersion, ": upgrade it"));
+  }
+  return fix;
+}
+
+absl::Status WriteFix(const pb::Fix& fix, const std::string& path) {
+  pb::Fix stored = fix;
+  if (stored.version() == 0) stored.set_version(kFixVersion);
+  RepairText(stored);
+  google::protobuf::util::JsonPrintOptions options;
+  options.add_whitespace = true;
+  options.preserve_proto_field_names = true;
+  std::string json;
+  const auto printed =
+      google::protobuf::util::MessageToJsonString(stored, &json, options);
+  if (!printed.ok()) return absl::InternalError(printed.ToString());
+  return ReplaceFile(path, json);
+}
+
+}  // namespace nanhound

@@ -1,0 +1,174 @@
+#include "proto/run/run.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <system_error>
+#include <tuple>
+#include <utility>
+
+#include "absl/container/flat_hash_set.h"
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "proto/io/trace_folder.h"
+#include "proto/run/merge.h"
+
+namespace nanhound {
+namespace {
+
+// Traces that were opened, and why others were not.
+struct Opened {
+  void Add(const std::string& path) {
+    auto trace = TraceReader::Open(path);
+    if (trace.ok()) {
+      traces.push_back(*std::move(trace));
+    } else {
+      errors.push_back(trace.status());
+    }
+  }
+
+  void Take(Opened other) {
+    for (auto& trace : other.traces) traces.push_back(std::move(trace));
+    errors.insert(errors.end(), other.errors.begin(), other.errors.end());
+  }
+
+  int WorldSize() const {
+    int size = 0;
+    for (const auto& trace : traces) {
+      size = std::max(size, trace->header().world_size());
+    }
+    return size;
+  }
+
+  // A launcher is in no job, and its rank of 0 means nothing.
+  absl::flat_hash_set<int> Ranks() const {
+    absl::flat_hash_set<int> ranks;
+    for (const auto& trace : traces) {
+      const pb::Header& header = trace->header();
+      if (header.world_size() > 1) ranks.insert(header.rank());
+    }
+    return ranks;
+  }
+
+  std::vector<std::unique_ptr<TraceReader>> traces;
+  std::vector<absl::Status> errors;
+};
+
+// Each host of a job has its own `nanhound run`, and so its own run id.
+void AddOtherHosts(const std::vector<TraceFile>& files, Opened& run) {
+  const int world_size = run.WorldSize();
+  if (world_size <= 1) return;
+  absl::flat_hash_set<int> ranks = run.Ranks();
+  absl::flat_hash_set<std::string> hosts;
+  for (const TraceFile& latest : files) {
+    if (std::ssize(ranks) >= world_size) return;
+    if (!hosts.insert(latest.host).second) continue;
+    if (latest.run_id == files.front().run_id) continue;
+    Opened host;
+    for (const TraceFile& file : files) {
+      if (file.host == latest.host && file.run_id == latest.run_id) {
+        host.Add(file.path);
+      }
+    }
+    const absl::flat_hash_set<int> supplied = host.Ranks();
+    if (host.WorldSize() == world_size &&
+        std::none_of(supplied.begin(), supplied.end(),
+                     [&](int rank) { return ranks.contains(rank); })) {
+      ranks.insert(supplied.begin(), supplied.end());
+      run.Take(std::move(host));
+    }
+  }
+}
+
+Opened OpenLatestRun(const std::string& folder) {
+  Opened run;
+  const absl::StatusOr<std::vector<TraceFile>> files = ListTraces(folder);
+  if (!files.ok()) {
+    run.errors.push_back(files.status());
+  } else if (files->empty()) {
+    run.errors.push_back(absl::NotFoundError(
+        absl::StrCat(Printable(folder), " holds no trace")));
+  } else {
+    for (const TraceFile& file : *files) {
+      if (file.run_id == files->front().run_id) run.Add(file.path);
+    }
+    AddOtherHosts(*files, run);
+  }
+  return run;
+}
+
+Run Merge(Opened opened) {
+  Run run;
+  absl::flat_hash_set<std::string> seen;
+  for (auto& trace : opened.traces) {
+    std::error_code error;
+    const std::string real = std::filesystem::canonical(trace->path(), error);
+    if (error || seen.insert(real).second) {
+      run.traces.push_back(std::move(trace));
+    }
+  }
+  const auto order = [](const auto& trace) {
+    const pb::Header& header = trace->header();
+    return std::tuple(header.rank(), header.start_time_ns(), header.pid());
+  };
+  std::stable_sort(
+      run.traces.begin(), run.traces.end(),
+      [&](const auto& a, const auto& b) { return order(a) < order(b); });
+  for (const absl::Status& error : opened.errors) {
+    run.problems.push_back(absl::StrCat(error.message(), "."));
+  }
+  for (const auto& trace : run.traces) {
+    run.problems.insert(run.problems.end(), trace->problems().begin(),
+                        trace->problems().end());
+  }
+  run.findings = MergeFindings(run.traces);
+  return run;
+}
+
+}  // namespace
+
+absl::StatusOr<Run> OpenRun(const std::vector<std::string>& paths) {
+  if (paths.empty()) return absl::InvalidArgumentError("no trace was named");
+  Opened opened;
+  for (const std::string& path : paths) {
+    if (std::error_code error; std::filesystem::is_directory(path, error)) {
+      opened.Take(OpenLatestRun(path));
+    } else {
+      opened.Add(path);
+    }
+  }
+  if (opened.traces.empty()) return opened.errors.front();
+  return Merge(std::move(opened));
+}
+
+absl::StatusOr<Run> OpenRunById(const std::string& folder,
+                                absl::string_view run_id) {
+  NANHOUND_ASSIGN_OR_RETURN(const std::vector<TraceFile> files,
+                            ListTraces(folder));
+  Opened opened;
+  for (const TraceFile& file : files) {
+    if (file.run_id == run_id) opened.Add(file.path);
+  }
+  return Merge(std::move(opened));
+}
+
+absl::StatusOr<const RunFinding*> PickFinding(const Run& run, int number) {
+  if (run.findings.empty()) {
+    return absl::NotFoundError("the run has no findings");
+  }
+  if (number < 0 || number >= std::ssize(run.findings)) {
+    return absl::OutOfRangeError(absl::StrCat("there is no finding ", number,
+                                              ": the run's findings are 0 to ",
+                                              run.findings.size() - 1));
+  }
+  return &run.findings[number];
+}
+
+std::string ReplayResultPath(const RunFinding& finding) {
+  return absl::StrCat(absl::StripSuffix(finding.trace->path(), ".trace"),
+                      ".replay-", finding.finding.id(), ".json");
+}
+
+}  // namespace nanhound

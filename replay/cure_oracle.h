@@ -1,0 +1,59 @@
+#ifndef NANHOUND_REPLAY_CURE_ORACLE_H_
+#define NANHOUND_REPLAY_CURE_ORACLE_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "replay/execution.h"
+#include "replay/loaded_slice.h"
+#include "replay/precision_plan.h"
+#include "replay/results.h"
+
+namespace nanhound::replay {
+
+// Decides whether a precision plan cures a slice, from what it remembers of the
+// fp32 run. A plan cures if no op raises, no op reads more non-finite elements
+// than it does in fp32, and the sinks are as finite as fp32's and within
+// kTolerance of them. Methods throw as Execution does.
+//
+// Adam turns even a gradient that is mere noise into a full step, so a fault in
+// the optimizer would seem to need most of the model in fp32. If the gradients
+// are within kTolerance, the fp32 run therefore starts at the optimizer.
+class CureOracle {
+ public:
+  // Requires that no op raises in fp32. `program` must outlive the judge.
+  static absl::StatusOr<CureOracle> Create(LoadedSlice& program);
+
+  // Waits for the device a number of times that is logarithmic in the slice.
+  absl::StatusOr<Trial> Try(const PrecisionPlan& plan) const;
+
+  // Where the fp32 run starts. A plan that promotes all from here on cures.
+  int first() const { return first_; }
+
+ private:
+  CureOracle(LoadedSlice& program, int first)
+      : program_(program), first_(first) {}
+
+  absl::Status StudyReference();
+  absl::Status FindFault();
+  bool CanStandInFor(const CureOracle& exact) const;
+  double InputError(const std::vector<at::Tensor>& inputs) const;
+  bool SinksAgree(int op, Execution& run) const;
+
+  LoadedSlice& program_;
+  int first_;
+  std::vector<at::Tensor> gradients_;  // Of the last op before the optimizer.
+  // CountSound() in fp32, for each float input of each op in turn.
+  std::vector<int64_t> sound_;
+  std::vector<at::Tensor> sinks_;
+  std::vector<at::Tensor> origin_inputs_;
+  // Where an elementwise origin is non-finite as recorded; else undefined.
+  at::Tensor fault_;
+};
+
+}  // namespace nanhound::replay
+
+#endif  // NANHOUND_REPLAY_CURE_ORACLE_H_

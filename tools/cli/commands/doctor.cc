@@ -1,0 +1,158 @@
+#include <filesystem>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
+#include "proto/base/private_file.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "proto/print/phrases.h"
+#include "tools/cli/commands/commands.h"
+#include "tools/cli/process/install.h"
+#include "tools/cli/process/traced_program.h"
+
+namespace nanhound {
+namespace {
+
+constexpr char kPrintGpu[] = R"(
+import torch
+print(torch.cuda.get_device_name() if torch.cuda.is_available() else "")
+)";
+
+constexpr char kOverflow[] = R"(
+import sys
+import torch
+x = torch.full((4,), 300.0, dtype=torch.float16, device=sys.argv[1], requires_grad=True)
+(x * x).sum().backward()
+)";
+
+// Prints the outcome of one check, and returns whether it passed.
+bool Tell(absl::string_view label, const absl::StatusOr<std::string>& outcome) {
+  std::cout << absl::StrFormat(
+                   "%-4s  %-7s %s", outcome.ok() ? "ok" : "FAIL", label,
+                   Printable(outcome.ok() ? *outcome
+                                          : outcome.status().message()))
+            << std::endl;
+  return outcome.ok();
+}
+
+absl::StatusOr<std::string> CheckFiles() {
+  for (const char* file : {"bin/nanhound-replay", "lib/libnanhound.so",
+                           "lib/libnanhound_preload.so",
+                           "_site/sitecustomize.py", "build_facts.json"}) {
+    const std::filesystem::path path = PackageFolder() / file;
+    if (!std::filesystem::exists(path)) {
+      return absl::NotFoundError(
+          absl::StrCat(path.string(), " is missing; install nanhound again"));
+    }
+  }
+  return absl::StrCat("nanhound " NANHOUND_VERSION " in ",
+                      PackageFolder().string());
+}
+
+absl::StatusOr<std::string> CheckTorch() {
+  NANHOUND_RETURN_IF_ERROR(CheckTorchVersion());
+  NANHOUND_ASSIGN_OR_RETURN(const BuildFacts facts, ReadBuildFacts());
+  return absl::StrCat(facts.torch_version, ", as at the build");
+}
+
+Launch Python(const std::vector<std::string>& arguments) {
+  const std::string python = Variable("NANHOUND_PYTHON");
+  Launch launch = {.command = arguments};
+  launch.command.insert(launch.command.begin(),
+                        python.empty() ? "python3" : python);
+  return launch;
+}
+
+// `outcome` is what the child should have done; `log` holds what it printed.
+absl::Status Failed(absl::string_view outcome, const Exit& exit,
+                    const std::filesystem::path& log) {
+  if (!exit.start_error.empty()) return absl::NotFoundError(exit.start_error);
+  const std::string output(
+      absl::StripAsciiWhitespace(ReadFile(log).value_or("")));
+  return absl::InternalError(
+      absl::StrCat("could not ", outcome, "; it ", Describe(exit), ": ",
+                   output.substr(output.rfind('\n') + 1)));
+}
+
+// What a child printed on stdout, provided that it succeeded.
+absl::StatusOr<std::string> Output(Launch launch, absl::string_view outcome,
+                                   const std::filesystem::path& scratch) {
+  NANHOUND_ASSIGN_OR_RETURN(const auto out,
+                            PrivateFile::Create(scratch / "out"));
+  NANHOUND_ASSIGN_OR_RETURN(const auto log,
+                            PrivateFile::Create(scratch / "log"));
+  launch.stdout_fd = out.fd();
+  launch.stderr_fd = log.fd();
+  NANHOUND_ASSIGN_OR_RETURN(const Exit exit, RunToEnd(launch));
+  if (exit.status != 0) return Failed(outcome, exit, scratch / "log");
+  NANHOUND_ASSIGN_OR_RETURN(const std::string text, ReadFile(scratch / "out"));
+  return std::string(absl::StripAsciiWhitespace(text));
+}
+
+absl::StatusOr<std::string> CheckReplay(const std::filesystem::path& scratch) {
+  NANHOUND_ASSIGN_OR_RETURN(const Launch launch, ReplayLaunch({"--help"}));
+  NANHOUND_RETURN_IF_ERROR(
+      Output(launch, "start nanhound-replay", scratch).status());
+  return "nanhound-replay starts";
+}
+
+absl::StatusOr<std::string> CheckCuda(const absl::StatusOr<std::string>& gpu) {
+  NANHOUND_RETURN_IF_ERROR(gpu.status());
+  NANHOUND_ASSIGN_OR_RETURN(const BuildFacts facts, ReadBuildFacts());
+  if (!facts.cuda && !gpu->empty()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "torch sees ", *gpu,
+        ", but only the CPU path was built; put an nvcc of torch's CUDA "
+        "version on PATH and install nanhound again"));
+  }
+  return absl::StrCat(
+      facts.cuda ? "the CUDA path is built" : "only the CPU path is built",
+      "; torch sees ", gpu->empty() ? "no GPU" : *gpu);
+}
+
+absl::StatusOr<std::string> CheckOverflow(
+    const std::string& device, const std::filesystem::path& scratch) {
+  const std::filesystem::path script = scratch / "overflow.py";
+  NANHOUND_RETURN_IF_ERROR(WritePrivateFile(script, kOverflow));
+  NANHOUND_ASSIGN_OR_RETURN(const auto log,
+                            PrivateFile::Create(scratch / "log"));
+  Launch launch = Python({script, device});
+  launch.stdout_fd = launch.stderr_fd = log.fd();
+  pb::Options options;
+  NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(),
+                            OptionPath(scratch / device));
+  NANHOUND_ASSIGN_OR_RETURN(const TracedRun traced, RunTraced(options, launch));
+  const std::vector<RunFinding>& findings = traced.run.findings;
+  if (findings.empty() || findings[0].finding.kind() != pb::KIND_OVERFLOW ||
+      findings[0].finding.site().op() != "aten::mul") {
+    return Failed("find the overflow in a test program", traced.exit,
+                  scratch / "log");
+  }
+  return absl::StrCat("a planted fp16 overflow was traced to ",
+                      OpAtPlace(findings[0].finding.site()));
+}
+
+}  // namespace
+
+absl::StatusOr<int> DoctorCommand() {
+  NANHOUND_ASSIGN_OR_RETURN(const auto scratch, ScratchFolder::Create());
+  bool healthy = Tell("files", CheckFiles());
+  healthy &= Tell("torch", CheckTorch());
+  if (!healthy) return 1;
+  healthy &= Tell("replay", CheckReplay(scratch->path()));
+  const absl::StatusOr<std::string> gpu =
+      Output(Python({"-c", kPrintGpu}), "import torch", scratch->path());
+  const bool cuda_fits = Tell("gpu", CheckCuda(gpu));
+  healthy &= cuda_fits;
+  healthy &= Tell("cpu", CheckOverflow("cpu", scratch->path()));
+  if (cuda_fits && !gpu->empty()) {
+    healthy &= Tell("cuda", CheckOverflow("cuda", scratch->path()));
+  }
+  return healthy ? 0 : 1;
+}
+
+}  // namespace nanhound

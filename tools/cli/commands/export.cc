@@ -1,0 +1,83 @@
+#include <filesystem>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "proto/base/private_file.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "proto/print/phrases.h"
+#include "proto/run/run.h"
+#include "proto/run/run_facts.h"
+#include "tools/cli/commands/commands.h"
+#include "tools/cli/tensors/repro_script.h"
+#include "tools/cli/tensors/safetensors.h"
+#include "tools/cli/tensors/saved_tensors.h"
+#include "tools/cli/tensors/tensor_values.h"
+
+namespace nanhound {
+namespace {
+
+constexpr char kInputs[] = "inputs.safetensors";
+constexpr char kOutputs[] = "outputs.safetensors";
+constexpr char kScriptName[] = "repro.py";
+
+// Tells the user of each tensor that it leaves out.
+std::vector<SavedTensor> WithValues(const TraceReader& trace,
+                                    std::vector<SavedTensor> tensors,
+                                    absl::string_view role) {
+  std::erase_if(tensors, [&](const SavedTensor& saved) {
+    if (saved.tensor.blob() != 0 || StoredBytes(trace, saved.tensor).ok()) {
+      return false;
+    }
+    std::cerr << "nanhound: the values of " << role << " "
+              << Printable(saved.name) << " were not saved\n";
+    return true;
+  });
+  return tensors;
+}
+
+}  // namespace
+
+absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
+  NANHOUND_ASSIGN_OR_RETURN(const Run run, OpenRun(flags.paths));
+  NANHOUND_ASSIGN_OR_RETURN(const RunFinding* found,
+                            PickFinding(run, flags.finding));
+  const pb::Op* op = OriginOp(found->finding);
+  if (op == nullptr) {
+    return absl::NotFoundError(
+        absl::StrCat("finding ", flags.finding, " has no saved op to export"));
+  }
+  std::string script;
+  if (!flags.tensors_only) {
+    NANHOUND_ASSIGN_OR_RETURN(script, ReproScript(found->finding.slice(), *op));
+  }
+  const std::filesystem::path folder = flags.folder;
+  NANHOUND_RETURN_IF_ERROR(PrepareFolder(folder));
+  for (const char* name : {kInputs, kOutputs, kScriptName}) {
+    if (std::filesystem::exists(symlink_status(folder / name))) {
+      return absl::AlreadyExistsError(
+          absl::StrCat((folder / name).string(),
+                       " exists; remove it, or name another folder with -o"));
+    }
+  }
+
+  const TraceReader& trace = *found->trace;
+  NANHOUND_RETURN_IF_ERROR(WriteSafetensors(
+      trace, WithValues(trace, InputTensors(*op), "input"), folder / kInputs));
+  NANHOUND_RETURN_IF_ERROR(
+      WriteSafetensors(trace, WithValues(trace, OutputTensors(*op), "output"),
+                       folder / kOutputs));
+  std::string message = absl::StrCat("wrote the tensors of ", op->site().op(),
+                                     " to ", flags.folder);
+  if (!flags.tensors_only) {
+    NANHOUND_RETURN_IF_ERROR(WritePrivateFile(folder / kScriptName, script));
+    absl::StrAppend(&message, "; reproduce it with: python ",
+                    ShellWord((folder / kScriptName).string()));
+  }
+  std::cout << "nanhound: " << Printable(message) << "\n";
+  return 0;
+}
+
+}  // namespace nanhound

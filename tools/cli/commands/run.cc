@@ -1,0 +1,77 @@
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "proto/io/fix.h"
+#include "tools/cli/byte_size.h"
+#include "tools/cli/commands/commands.h"
+#include "tools/cli/process/traced_program.h"
+#include "tools/cli/report/text_report.h"
+
+namespace nanhound {
+namespace {
+
+constexpr int kNumericIncidentStatus = 3;
+
+absl::StatusOr<pb::Options> ToOptions(const RunFlags& flags) {
+  pb::Options options;
+  NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(),
+                            OptionPath(flags.folder));
+  if (flags.fix) {
+    NANHOUND_RETURN_IF_ERROR(ReadFix(*flags.fix).status());
+    NANHOUND_ASSIGN_OR_RETURN(*options.mutable_fix_file(),
+                              OptionPath(*flags.fix));
+  }
+  if (flags.window) {
+    NANHOUND_ASSIGN_OR_RETURN(const uint64_t bytes,
+                              ParseByteSize(*flags.window));
+    options.set_window_bytes(bytes);
+  }
+  if (flags.slice) {
+    NANHOUND_ASSIGN_OR_RETURN(const uint64_t bytes,
+                              ParseByteSize(*flags.slice));
+    options.set_slice_bytes(bytes);
+  }
+  if (flags.history_every) options.set_history_every(*flags.history_every);
+  options.set_keep_going(flags.keep_going);
+  options.set_stop_at_first(flags.stop_at == "first");
+  options.set_scan_every(flags.scan == "every");
+  options.set_fp16_range(flags.fp16_range);
+  options.set_no_tensors(flags.no_tensors);
+  options.set_eager(flags.eager);
+  options.set_max_steps(flags.max_steps);
+  options.set_verdict_delay(flags.verdict_delay);
+  return options;
+}
+
+bool IsNumericIncident(const RunFinding& found) {
+  return found.finding.severity() == pb::INCIDENT &&
+         IsNumeric(found.finding.kind());
+}
+
+}  // namespace
+
+absl::StatusOr<int> RunCommand(const RunFlags& flags) {
+  NANHOUND_ASSIGN_OR_RETURN(const pb::Options options, ToOptions(flags));
+  NANHOUND_ASSIGN_OR_RETURN(const TracedRun traced,
+                            RunTraced(options, {.command = flags.command}));
+  // A closed stderr must not replace the program's status.
+  std::signal(SIGPIPE, SIG_IGN);
+  if (!traced.exit.start_error.empty()) {
+    std::cerr << "nanhound: " << Printable(traced.exit.start_error) << "\n";
+    return traced.exit.status;
+  }
+
+  const std::vector<RunFinding>& findings = traced.run.findings;
+  if (!findings.empty()) std::cerr << "\n";
+  std::cerr << TextReport(traced.run, {.paths = {flags.folder}});
+  if (std::any_of(findings.begin(), findings.end(), IsNumericIncident)) {
+    return kNumericIncidentStatus;
+  }
+  if (traced.exit.signal != 0) DieBy(traced.exit.signal);
+  return traced.exit.status;
+}
+
+}  // namespace nanhound

@@ -1,0 +1,35 @@
+#ifndef NANHOUND_TOOLS_CLI_PROCESS_INSTALL_H_
+#define NANHOUND_TOOLS_CLI_PROCESS_INSTALL_H_
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "tools/cli/process/process.h"
+
+namespace nanhound {
+
+// The Python package folder, whose bin/ holds this executable.
+std::filesystem::path PackageFolder();
+
+// The folder that the launcher found, else the one beside the package.
+std::filesystem::path TorchFolder();
+
+struct BuildFacts {
+  std::string torch_version;
+  bool cuda = false;
+};
+absl::StatusOr<BuildFacts> ReadBuildFacts();
+
+// Fails, giving the command to rebuild, unless the installed torch is the one
+// that nanhound was built for.
+absl::Status CheckTorchVersion();
+
+// How to start nanhound-replay. Fails if it could not load.
+absl::StatusOr<Launch> ReplayLaunch(const std::vector<std::string>& arguments);
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TOOLS_CLI_PROCESS_INSTALL_H_

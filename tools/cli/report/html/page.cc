@@ -1,0 +1,136 @@
+#include "tools/cli/report/html/page.h"
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "proto/base/text.h"
+#include "proto/print/phrases.h"
+#include "proto/run/run_facts.h"
+#include "tools/cli/report/headline.h"
+#include "tools/cli/report/html/figures.h"
+#include "tools/cli/report/html/markup.h"
+#include "tools/cli/report/sections.h"
+#include "tools/cli/report/text_report.h"
+#include "tools/cli/report/value_sections.h"
+
+namespace nanhound {
+namespace {
+
+// Further findings get no figures, each of which may read a whole tensor.
+constexpr int kFindingsWithFigures = 20;
+
+// An op's name at the start of a sentence stays as it is.
+std::string Capitalised(std::string text) {
+  if (!text.empty() &&
+      !absl::StrContains(text.substr(0, text.find(' ')), ':')) {
+    text[0] = absl::ascii_toupper(text[0]);
+  }
+  return text;
+}
+
+std::string Definitions(const std::vector<Section>& sections) {
+  std::string html;
+  for (const Section& section : sections) {
+    if (section.lines.empty()) continue;
+    const auto escape = [](std::string* out, const std::string& line) {
+      out->append(Escape(line));
+    };
+    absl::StrAppend(&html, Tag("dt", section.label),
+                    Around("dd", absl::StrJoin(section.lines, "\n", escape)));
+  }
+  return html.empty() ? "" : Around("dl", html);
+}
+
+absl::string_view ValueStyle(const std::string& value) {
+  if (value == "NaN" || value == "error") return "nan";
+  return absl::EndsWith(value, "inf") ? "inf" : "fine";
+}
+
+std::string PathTable(const pb::Finding& finding) {
+  std::string rows;
+  for (const PathStep& step : PathSteps(finding)) {
+    std::string where = step.where;
+    std::string line;
+    if (step.site != nullptr) {
+      where = step.site->module();
+      line = FrameLine(step.site->frame().file().empty() ? step.site->source()
+                                                         : step.site->frame());
+    }
+    rows += Around("tr",
+                   absl::StrCat(Tag("td", step.value, ValueStyle(step.value)),
+                                Tag("td", where), Tag("td", step.what),
+                                Around("td", Tag("code", line), "fine")),
+                   rows.empty() ? "marked" : "");
+  }
+  return rows.empty() ? "" : Around("table", rows);
+}
+
+std::string FindingArticle(const Run& run, const RunFinding& found,
+                           const std::vector<std::string>& paths) {
+  const pb::Finding& finding = found.finding;
+  std::vector<Section> sections = Explain(run, found, paths);
+  std::erase_if(sections,
+                [](const Section& section) { return section.label == "path"; });
+  std::string html = absl::StrCat(
+      Tag("h1", finding.severity() == pb::WARNING
+                    ? "Warning: " + DamagePhrase(finding)
+                    : Capitalised(DamagePhrase(finding))),
+      Tag("p", absl::StrCat("Cause: ", CausePhrase(finding), "."), "cause"),
+      Card(absl::StrCat("Finding ", FindingNumber(run, found)),
+           Definitions(sections)),
+      Card("From the origin to the damage", PathTable(finding)));
+  if (FindingNumber(run, found) < kFindingsWithFigures) {
+    absl::StrAppend(&html,
+                    Around("div",
+                           Card("Bad elements", BadElementMap(found)) +
+                               Card("The origin by step", HistoryChart(found)),
+                           "pair"),
+                    Card("Replay, op by op", ReplayTable(found)));
+  }
+  return Around("article", html);
+}
+
+std::string CleanArticle(const Run& run) {
+  std::string headroom = HeadroomTable(run);
+  if (headroom.empty()) {
+    headroom = Tag("p", "No magnitudes were sampled; see run --history-every.",
+                   "note");
+  }
+  return Around("article",
+                Tag("h1", Capitalised(CleanRunPhrase(run))) +
+                    Card("The sites with the least fp16 headroom", headroom));
+}
+
+std::string Masthead(const Run& run) {
+  std::vector<std::string> facts;
+  if (!run.traces.empty()) {
+    const TraceReader& trace = *run.traces.front();
+    const pb::Environment known = KnownEnvironment(trace, nullptr);
+    facts = {std::string(BaseName(trace.header().program())), known.gpu()};
+    if (known.versions().contains("torch")) {
+      facts.push_back("torch " + known.versions().at("torch"));
+    }
+  }
+  facts.push_back(Count(TotalSummary(run).coverage().ops(), "op") + " traced");
+  std::erase(facts, "");
+  return Around("header",
+                Tag("b", "nanhound") + Escape(absl::StrJoin(facts, " · ")));
+}
+
+}  // namespace
+
+std::string HtmlReport(const Run& run, const std::vector<std::string>& paths) {
+  std::string html = Masthead(run);
+  if (run.findings.empty()) html += CleanArticle(run);
+  for (const RunFinding& found : run.findings) {
+    html += FindingArticle(run, found, paths);
+  }
+  html += Card("Coverage", Definitions(ExplainCoverage(run)));
+  return Page("nanhound: " + (run.findings.empty()
+                                  ? "no findings"
+                                  : DamagePhrase(run.findings[0].finding)),
+              html);
+}
+
+}  // namespace nanhound

@@ -1,0 +1,218 @@
+#include "tools/cli/report/sections.h"
+
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "proto/base/text.h"
+#include "proto/print/phrases.h"
+#include "proto/run/run_facts.h"
+#include "tools/cli/report/failure_sections.h"
+#include "tools/cli/report/value_sections.h"
+
+namespace nanhound {
+namespace {
+
+using Lines = std::vector<std::string>;
+
+// The innermost line, and the user's own if that is another.
+void AppendFrames(const pb::Frame& frame, const pb::Frame& source,
+                  Lines& lines) {
+  const bool same =
+      frame.file() == source.file() && frame.line() == source.line();
+  const bool library_line = !frame.file().empty() && !same;
+  if (library_line) lines.push_back(FrameLine(frame));
+  if (!source.file().empty()) {
+    lines.push_back((library_line ? "called from " : "") + FrameLine(source));
+  }
+}
+
+Lines OriginLines(const pb::Finding& finding) {
+  const pb::Site& site = finding.site();
+  Lines lines;
+  if (!site.op().empty() || finding.kind() != pb::KIND_PROGRAM_ERROR) {
+    std::string origin = OpInModule(site);
+    if (finding.kind() == pb::KIND_BAD_INPUT) {
+      origin = site.op().empty() ? "a tensor that no op wrote"
+                                 : "an input of " + origin;
+    }
+    lines.push_back(absl::StrCat(origin, finding.dtype().empty() ? "" : ", ",
+                                 finding.dtype(),
+                                 finding.autocast() ? " under autocast" : ""));
+  }
+  if (!finding.parameter().empty()) {
+    lines.push_back("updating parameter " + finding.parameter());
+  }
+  if (!site.forward_op().empty()) {
+    lines.push_back(absl::StrCat(
+        "in the gradient of ", site.forward_op(),
+        site.node().empty() ? "" : absl::StrCat(" (", site.node(), ")"),
+        ", whose forward line is"));
+  } else if (!site.node().empty()) {
+    lines.push_back("in the autograd node " + site.node());
+  }
+  AppendFrames(site.frame(), site.source(), lines);
+  return lines;
+}
+
+// For code that ran during backward, such as a custom Function's.
+Lines ForwardLines(const pb::Finding& finding) {
+  if (!finding.site().forward_op().empty()) return {};
+  if (finding.forward_stack().empty()) return {};
+  pb::Frame source;
+  for (const pb::Frame& frame : finding.forward_stack()) {
+    if (frame.user() && source.file().empty()) source = frame;
+  }
+  Lines lines;
+  AppendFrames(finding.forward_stack(0), source, lines);
+  return lines;
+}
+
+Lines PathLines(const pb::Finding& finding) {
+  std::vector<Lines> rows;
+  for (const PathStep& step : PathSteps(finding)) {
+    rows.push_back({step.value, step.where});
+    if (!step.what.empty()) rows.back().push_back(step.what);
+  }
+  return Columns(rows);
+}
+
+Lines RankLines(const RunFinding& found) {
+  const pb::Header& header = found.trace->header();
+  if (header.world_size() <= 1 && found.receiving_ranks.empty()) return {};
+  std::string line = absl::StrCat(
+      found.finding.received() ? "received by" : "born on", " rank ",
+      header.rank(), " of ", header.world_size(), " (", header.host(), ")");
+  if (!found.receiving_ranks.empty()) {
+    absl::StrAppend(&line, "; received by rank",
+                    found.receiving_ranks.size() == 1 ? " " : "s ",
+                    absl::StrJoin(found.receiving_ranks, ", "));
+  }
+  return WrapSentence(line);
+}
+
+Lines RepeatLines(const RunFinding& found) {
+  if (found.count <= 1) return {};
+  std::string line = Count(found.count, "time");
+  for (const auto& repeats : found.trace->summary().repeats()) {
+    if (repeats.finding() == found.finding.id()) {
+      absl::StrAppend(&line, ", last at step ", repeats.last_step());
+      break;
+    }
+  }
+  return {line};
+}
+
+Lines FollowsLines(const Run& run, const RunFinding& found) {
+  if (!found.finding.has_follows()) return {};
+  for (const RunFinding& other : run.findings) {
+    if (other.trace == found.trace &&
+        other.finding.id() == found.finding.follows()) {
+      return {absl::StrCat("finding ", FindingNumber(run, other),
+                           ", which has the same origin")};
+    }
+  }
+  return {"an earlier finding with the same origin"};
+}
+
+Lines NoteLines(const pb::Finding& finding) {
+  Lines lines = WrapSentences(finding.notes());
+  if (finding.received()) {
+    lines.emplace_back(
+        "The sender's trace is not here. Give show the folders of all hosts.");
+  } else if (finding.kind() == pb::KIND_BAD_INPUT && lines.empty()) {
+    lines.emplace_back(
+        "No op computed it. Look at the data, a checkpoint, or uninitialised "
+        "memory.");
+  }
+  if (finding.damage().type() == pb::Damage::SKIPPED_STEPS) {
+    lines.emplace_back(
+        "A lower loss scale does not remove it, so training has stalled.");
+  }
+  return lines;
+}
+
+Lines CutLines(const pb::Slice& slice) {
+  Lines lines = WrapSentences(slice.cuts());
+  if (!lines.empty()) return lines;
+  if (slice.ancestors_cut()) {
+    lines.emplace_back("Some ops that fed the origin were not saved.");
+  }
+  if (slice.chain_cut()) lines.emplace_back("It ends before the damage.");
+  if (slice.inputs_lost()) {
+    lines.emplace_back("Some inputs were not saved; replay uses zeros.");
+  }
+  return lines;
+}
+
+Lines NextLines(const Run& run, const RunFinding& found, const Lines& paths) {
+  const int number = FindingNumber(run, found);
+  std::string target = number == 0 ? "" : absl::StrCat(" --finding ", number);
+  for (const std::string& path : paths) {
+    absl::StrAppend(&target, " ", ShellWord(path));
+  }
+  const pb::Finding& finding = found.finding;
+  if (finding.outside_dispatcher()) {
+    return {"nanhound run --eager -- COMMAND, if torch.compile made the kernel",
+            "nanhound show --stack" + target};
+  }
+  if (OriginOp(finding) == nullptr) {
+    return {"nanhound show --stack --env" + target};
+  }
+  if (finding.kind() == pb::KIND_BAD_INPUT ||
+      (finding.kind() == pb::KIND_OP_ERROR &&
+       finding.failure().dtypes().empty())) {
+    return {"nanhound show --tensors" + target};
+  }
+  return {"nanhound replay" + target};
+}
+
+std::vector<Section> WithoutEmpty(std::vector<Section> sections) {
+  std::erase_if(sections,
+                [](const Section& section) { return section.lines.empty(); });
+  return sections;
+}
+
+}  // namespace
+
+std::vector<Section> Explain(const Run& run, const RunFinding& found,
+                             const Lines& paths) {
+  const pb::Finding& finding = found.finding;
+  std::vector<Section> sections = {{"origin", OriginLines(finding)},
+                                   {"forward", ForwardLines(finding)},
+                                   {"values", ValueLines(finding)},
+                                   {"path", PathLines(finding)}};
+  for (Section& section : ExplainFailure(run, found)) {
+    sections.push_back(std::move(section));
+  }
+  sections.insert(sections.end(),
+                  {{"ranks", RankLines(found)},
+                   {"repeats", RepeatLines(found)},
+                   {"follows", FollowsLines(run, found)},
+                   {"ignored", WrapSentences(finding.ignored())},
+                   {"notes", NoteLines(finding)},
+                   {"slice", CutLines(finding.slice())},
+                   {"next", NextLines(run, found, paths)}});
+  return WithoutEmpty(std::move(sections));
+}
+
+std::vector<Section> ExplainCoverage(const Run& run) {
+  const pb::Summary total = TotalSummary(run);
+  Lines gaps;
+  for (const pb::Coverage::Gap& gap : total.coverage().unchecked()) {
+    gaps.push_back(absl::StrCat(
+        gap.what(),
+        gap.count() > 1 ? absl::StrCat(" (", gap.count(), " times)") : "",
+        gap.remedy().empty() ? "" : "; ", gap.remedy()));
+  }
+  Lines problems = run.problems;
+  for (const auto& trace : run.traces) {
+    if (trace->summary().finished()) continue;
+    problems.push_back(absl::StrCat(trace->path(), " is unfinished: process ",
+                                    trace->header().pid(),
+                                    " was killed, or is still running."));
+  }
+  return WithoutEmpty({{"missed", WrapSentences(gaps)}, {"traces", problems}});
+}
+
+}  // namespace nanhound

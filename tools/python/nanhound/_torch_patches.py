@@ -1,0 +1,95 @@
+"""Keeps the parts of torch that the tracer could disturb working as they do without it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from nanhound._imports import after_import
+from nanhound._native import Library
+from nanhound._patching import wrap
+
+Original = Callable[..., Any]
+
+
+def install(tracer: Library) -> None:
+    _let_higher_order_ops_through(tracer.dispatch_key().decode())
+
+    def before(owner: Any, name: str, action: Callable[[], object]) -> None:
+        @wrap(owner, name)
+        def hook(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            action()
+            return original(*args, **kwargs)
+
+    before(threading.Thread, "_bootstrap_inner", tracer.hook_thread)
+    # CUPTI takes one subscriber, and a profiler that finds it taken never records a GPU event.
+    before(torch.autograd.profiler, "_prepare_profiler", tracer.leave_cupti)
+    before(torch.cuda.memory, "empty_cache", tracer.release_memory)
+    torch.cuda.empty_cache = torch.cuda.memory.empty_cache
+    _let_storages_change(tracer)
+    # The first thing that a DataLoader worker does.
+    before(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", tracer.become_worker)
+    graph = torch.cuda.CUDAGraph
+    remedy = b"what they write is checked when an op reads it"
+    before(graph, "replay", lambda: tracer.miss(b"replays of CUDA graphs", remedy, 1))
+
+    @wrap(graph, "capture_begin")
+    def capture_begin(original: Original, /, *args: Any, **kwargs: Any) -> None:
+        tracer.pause(1)
+        try:
+            original(*args, **kwargs)
+        except BaseException:
+            tracer.pause(0)
+            raise
+
+    @wrap(graph, "capture_end")
+    def capture_end(original: Original, /, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        finally:
+            tracer.pause(0)
+
+    def spare_graph_trees(trees: ModuleType) -> None:
+        # They audit who holds the storages of their pool, and record a new graph for each answer.
+        @wrap(trees.CUDAGraphTreeManager, "run")
+        def run(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            tracer.pause(1)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                tracer.pause(0)
+
+        before(trees.CUDAGraphTreeManager, "add_function", tracer.release_memory)
+
+    after_import("torch._inductor.cudagraph_trees", spare_graph_trees)
+
+
+def _let_storages_change(tracer: Library) -> None:
+    """These replace a storage's memory with no op."""
+
+    @wrap(torch.UntypedStorage, "resize_")
+    def resize(original: Original, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
+        tracer.let_go(storage._cdata)
+        return original(storage, *args, **kwargs)
+
+    def share(original: Original, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
+        shared = original(storage, *args, **kwargs)
+        # Holding it now would hold a file descriptor.
+        tracer.let_go(storage._cdata)
+        return shared
+
+    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
+        wrap(torch.UntypedStorage, name)(share)
+
+
+def _let_higher_order_ops_through(key_name: str) -> None:
+    """torch.cond and its kin dispatch in Python, and raise on a key that they do not know."""
+    key = torch._C._parse_dispatch_key(key_name)
+    assert key is not None
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
+    for op in torch._ops._higher_order_ops.values():
+        op.fallthrough(key)

@@ -1,0 +1,286 @@
+// The functions that the Python package and the preloaded library call, beside
+// the public ones. A `tensor` is a TensorImpl*, Python's `Tensor._cdata`. Text
+// that is returned lasts until the thread's next call. All are thread-safe.
+#include <google/protobuf/util/json_util.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <exception>
+#include <filesystem>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "proto/base/status_macros.h"
+#include "proto/base/text.h"
+#include "proto/run/run.h"
+#include "tracer/base/cpython.h"
+#include "tracer/finding/environment.h"
+#include "tracer/hook/dispatch_key.h"
+#include "tracer/hook/op_call.h"
+#include "tracer/include/nanhound/nanhound.h"
+#include "tracer/site/launch_log.h"
+#include "tracer/site/site_table.h"
+#include "tracer/site/stack_capture.h"
+#include "tracer/site/thread_state.h"
+#include "tracer/tracer.h"
+
+namespace nanhound {
+namespace {
+
+std::atomic<bool> hook_installed = false;
+// In a program that `nanhound run` traces from start to end, a Scope is idle.
+std::atomic<bool> traced_from_outside = false;
+
+const char* Lend(std::string text) {
+  thread_local std::string lent;
+  lent = std::move(text);
+  return lent.c_str();
+}
+
+const char* Problem(const absl::Status& status) {
+  return status.ok() ? nullptr : Lend(std::string{status.message()});
+}
+
+absl::Status FromJson(const char* json, google::protobuf::Message* message) {
+  const auto status =
+      google::protobuf::util::JsonStringToMessage(json, message);
+  return status.ok() ? absl::OkStatus()
+                     : absl::InvalidArgumentError(status.ToString());
+}
+
+absl::Status Start(pb::Options options) {
+  if (options.run_id().empty()) {
+    std::error_code error;
+    const auto folder = std::filesystem::absolute(options.output_dir(), error);
+    if (!error) std::filesystem::create_directories(folder, error);
+    if (error || access(folder.c_str(), W_OK | X_OK) != 0) {
+      return absl::PermissionDeniedError(
+          absl::StrCat("cannot write to the folder ", options.output_dir()));
+    }
+    options.set_output_dir(folder);
+    options.set_run_id(NewRunId(folder));
+  }
+  NANHOUND_RETURN_IF_ERROR(InstallHook());
+  hook_installed = true;
+  ForgetModuleCalls();
+  NANHOUND_RETURN_IF_ERROR(Tracer::Start(options));
+  HookThisThread();
+  ThisThread().trains = true;
+  return absl::OkStatus();
+}
+
+absl::Status StartFromJson(const char* json) {
+  pb::Options options;
+  NANHOUND_RETURN_IF_ERROR(FromJson(json, &options));
+  return Start(std::move(options));
+}
+
+template <typename Action>
+void WithTracer(Action&& action) {
+  if (const std::shared_ptr<Tracer> tracer = Tracer::Active()) action(*tracer);
+}
+
+Role RoleOf(int damage, const char* name) {
+  return {static_cast<pb::Damage::Type>(damage),
+          SiteTable::Get().InternName(name)};
+}
+
+// Returns the id that was current. An id of -1 only asks.
+uint32_t SetModule(int64_t id) {
+  ThreadState& thread = ThisThread();
+  if (id < 0) return thread.module;
+  NoteModuleBoundary();
+  if (thread.module == 0) {
+    // The thread may be older than the tracer.
+    HookThisThread();
+    thread.trains = true;
+    // An optimizer that raised has not said that it was done.
+    if (thread.activity == Activity::kOptimizer) {
+      thread.activity = Activity::kNone;
+    }
+  }
+  return std::exchange(thread.module, id);
+}
+
+std::terminate_handler next_terminate_handler = nullptr;
+
+void OnTerminate() {
+  try {
+    if (const auto error = std::current_exception()) {
+      std::rethrow_exception(error);
+    }
+  } catch (const std::exception& error) {
+    pb::Finding finding;
+    finding.mutable_failure()->set_message(ValidUtf8(error.what()));
+    finding.mutable_failure()->set_exception_type(
+        c10::demangle(typeid(error).name()));
+    // With no handler for it, the stack that threw has not been unwound.
+    for (pb::Frame& frame :
+         SiteTable::Get().Frames(CaptureContext(nullptr).own.stack)) {
+      finding.mutable_stack()->Add(std::move(frame));
+    }
+    WithTracer([&](Tracer& t) { t.ReportException(finding, error.what()); });
+  } catch (...) {
+    // It has no message to report.
+  }
+  Tracer::Stop();
+  next_terminate_handler();
+}
+
+}  // namespace
+
+// Returns null, or why it could not start. `options` is a pb::Options; with no
+// run id, a new run is made.
+NANHOUND_API const char* nanhound_start(const char* options) {
+  return Problem(StartFromJson(options));
+}
+
+NANHOUND_API const char* nanhound_start_in(const char* output_folder,
+                                           int keep_going) {
+  if (traced_from_outside) return nullptr;
+  pb::Options options;
+  options.set_output_dir(output_folder);
+  options.set_keep_going(keep_going != 0);
+  return Problem(Start(std::move(options)));
+}
+
+// For a program with no Python, until it exits.
+NANHOUND_API void nanhound_start_native(const char* options) {
+  if (const char* problem = nanhound_start(options)) {
+    return Tell(absl::StrCat("nanhound: not tracing: ", problem));
+  }
+  traced_from_outside = true;
+  std::atexit(Tracer::Stop);
+  next_terminate_handler = std::set_terminate(OnTerminate);
+}
+
+NANHOUND_API void nanhound_stop() {
+  if (!traced_from_outside) Tracer::Stop();
+}
+
+NANHOUND_API void nanhound_hook_thread() {
+  if (hook_installed) HookThisThread();
+}
+
+NANHOUND_API const char* nanhound_dispatch_key() {
+  return c10::toString(kHookKey);
+}
+
+NANHOUND_API const char* nanhound_run_id() {
+  const std::shared_ptr<Tracer> tracer = Tracer::Active();
+  return tracer ? Lend(tracer->run_id()) : nullptr;
+}
+
+// `library_folders` are separated by newlines.
+NANHOUND_API void nanhound_connect(const char* library_folders,
+                                   SiteTable::LineReader read_line,
+                                   ProcessDescriber describe) {
+  SiteTable::Get().SetLibraryFolders(
+      absl::StrSplit(library_folders, '\n', absl::SkipEmpty()));
+  SiteTable::Get().SetLineReader(read_line);
+  SetProcessDescriber(describe);
+}
+
+NANHOUND_API uint32_t nanhound_module_id(const char* path, const char* type) {
+  return SiteTable::Get().InternName(path, type);
+}
+
+// Returns SetModule() as a Python function, which is far quicker to call than
+// one of ctypes. `caller` is the code that calls it around each module.
+NANHOUND_API void* nanhound_module_setter(void* caller) {
+  static PythonMethodOfOne method{
+      "set_module", [](void*, void* id) {
+        return PyLong_FromSsize_t(SetModule(PyLong_AsSsize_t(id)));
+      }};
+  SetModuleCallCode(caller);
+  return PyCFunction_NewEx(&method, nullptr, nullptr);
+}
+
+// Returns the Activity that was current.
+NANHOUND_API int nanhound_set_activity(int activity) {
+  if (static_cast<Activity>(activity) == Activity::kSeedingBackward) {
+    nanhound_hook_thread();
+    NoteBackwardCall();
+  }
+  return static_cast<int>(
+      std::exchange(ThisThread().activity, static_cast<Activity>(activity)));
+}
+
+// `damage` is a pb::Damage::Type. `replaced` may be null.
+NANHOUND_API void nanhound_check(void* tensor, int damage, const char* name,
+                                 void* replaced) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.Check(TensorFromHandle(tensor), RoleOf(damage, name),
+                 replaced ? TensorFromHandle(replaced) : at::Tensor());
+  });
+}
+
+NANHOUND_API void nanhound_watch(void* tensor, int damage, const char* name) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.Watch(TensorFromHandle(tensor), RoleOf(damage, name));
+  });
+}
+
+// `storage` is a StorageImpl*, Python's `UntypedStorage._cdata`.
+NANHOUND_API void nanhound_let_go(void* storage) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.LetGo(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+        static_cast<c10::StorageImpl*>(storage)));
+  });
+}
+
+NANHOUND_API void nanhound_end_step() {
+  WithTracer([](Tracer& tracer) { tracer.EndStep(); });
+}
+
+NANHOUND_API void nanhound_note_loss(double loss) {
+  WithTracer([&](Tracer& tracer) { tracer.NoteLoss(loss); });
+}
+
+// Null, or the message of an incident that the caller must now raise.
+NANHOUND_API const char* nanhound_take_incident() {
+  const std::shared_ptr<Tracer> tracer = Tracer::Active();
+  const auto incident = tracer ? tracer->TakeIncident() : std::nullopt;
+  return incident ? Lend(*incident) : nullptr;
+}
+
+NANHOUND_API void nanhound_miss(const char* what, const char* remedy,
+                                uint64_t count) {
+  WithTracer([&](Tracer& tracer) { tracer.Miss(what, remedy, count); });
+}
+
+NANHOUND_API void nanhound_release_memory() {
+  WithTracer([](Tracer& tracer) { tracer.ReleaseMemory(); });
+}
+
+NANHOUND_API void nanhound_pause(int paused) {
+  WithTracer(
+      [&](Tracer& tracer) { paused ? tracer.Pause() : tracer.Resume(); });
+}
+
+NANHOUND_API void nanhound_become_worker() {
+  WithTracer([](Tracer& tracer) { tracer.BecomeWorker(); });
+}
+
+NANHOUND_API void nanhound_leave_cupti() {
+  if (!StopWatchingLaunches()) return;
+  nanhound_miss("the names of kernels, and launches outside any op",
+                "CUPTI was left to torch.profiler", 1);
+}
+
+// `finding` is a pb::Finding: see FailureAnalyzer::ReportException.
+NANHOUND_API void nanhound_report_exception(const char* finding,
+                                            const char* messages) {
+  pb::Finding exception;
+  if (!FromJson(finding, &exception).ok()) return;
+  WithTracer([&](Tracer& t) { t.ReportException(exception, messages); });
+}
+
+// For the tests: the stems of the ops with a pass rule, separated by spaces.
+NANHOUND_API const char* nanhound_pass_rule_ops() {
+  return Lend(absl::StrJoin(WitnessRule::Stems(), " "));
+}
+
+}  // namespace nanhound

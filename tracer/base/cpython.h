@@ -1,0 +1,77 @@
+// The few CPython functions that the tracer calls. They are weak and take
+// opaque pointers, so one binary serves every Python from 3.10 on, and C++
+// programs, where they are all null.
+#ifndef NANHOUND_TRACER_BASE_CPYTHON_H_
+#define NANHOUND_TRACER_BASE_CPYTHON_H_
+
+#include <sys/types.h>
+
+#define NANHOUND_WEAK __attribute__((weak, visibility("default")))
+
+extern "C" {
+NANHOUND_WEAK int Py_IsInitialized();
+NANHOUND_WEAK void Py_IncRef(void* object);
+NANHOUND_WEAK void Py_DecRef(void* object);
+NANHOUND_WEAK int PyGILState_Check();
+NANHOUND_WEAK int PyGILState_Ensure();
+NANHOUND_WEAK void PyGILState_Release(int state);
+NANHOUND_WEAK void* PyGILState_GetThisThreadState();
+NANHOUND_WEAK void* PyEval_SaveThread();
+NANHOUND_WEAK void PyEval_RestoreThread(void* thread);
+NANHOUND_WEAK void* PyThreadState_GetFrame(void* thread);
+NANHOUND_WEAK void* PyFrame_GetBack(void* frame);
+NANHOUND_WEAK void* PyFrame_GetCode(void* frame);
+NANHOUND_WEAK int PyFrame_GetLasti(void* frame);  // Null before 3.11.
+NANHOUND_WEAK int PyFrame_GetLineNumber(void* frame);
+NANHOUND_WEAK void* PyObject_GetAttrString(void* object, const char* name);
+NANHOUND_WEAK void* PyUnicode_EncodeFSDefault(void* text);
+NANHOUND_WEAK char* PyBytes_AsString(void* bytes);
+NANHOUND_WEAK void* PyLong_AsVoidPtr(void* number);
+NANHOUND_WEAK void* PyLong_FromSsize_t(ssize_t number);
+NANHOUND_WEAK ssize_t PyLong_AsSsize_t(void* number);
+NANHOUND_WEAK void* PyCFunction_NewEx(void* method, void* self, void* module);
+NANHOUND_WEAK void PyErr_Fetch(void** type, void** value, void** traceback);
+NANHOUND_WEAK void PyErr_Restore(void* type, void* value, void* traceback);
+}
+
+namespace nanhound {
+
+// A PyMethodDef with METH_O, which the stable ABI fixes.
+struct PythonMethodOfOne {
+  const char* name;
+  void* (*call)(void* self, void* argument);
+  int flags = 0x8;
+  const char* doc = nullptr;
+};
+
+inline bool ProcessRunsPython() {
+  return Py_IsInitialized != nullptr && Py_IsInitialized() != 0;
+}
+
+inline bool ThreadRunsPython() {
+  return ProcessRunsPython() && PyGILState_GetThisThreadState() != nullptr;
+}
+
+// Holds the GIL, and leaves the thread's pending Python error as it found it.
+class PythonScope {
+ public:
+  PythonScope() : state_(PyGILState_Ensure()) {
+    PyErr_Fetch(&type_, &value_, &traceback_);
+  }
+  PythonScope(const PythonScope&) = delete;
+  PythonScope& operator=(const PythonScope&) = delete;
+  ~PythonScope() {
+    PyErr_Restore(type_, value_, traceback_);
+    PyGILState_Release(state_);
+  }
+
+ private:
+  int state_;
+  void* type_ = nullptr;
+  void* value_ = nullptr;
+  void* traceback_ = nullptr;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_BASE_CPYTHON_H_

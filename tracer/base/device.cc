@@ -1,0 +1,143 @@
+#include "tracer/base/device.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <fstream>
+#include <string>
+
+#include "absl/strings/str_cat.h"
+
+#ifdef NANHOUND_WITH_CUDA
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+#endif
+
+namespace nanhound {
+namespace {
+
+constexpr int64_t kMaxHostBytes = int64_t{10} << 30;
+
+std::atomic<bool> gpu_lost = false;
+
+DeviceMemory HostMemory() {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  int64_t total = sysconf(_SC_PHYS_PAGES) * page;
+  if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
+    total = std::min(total, limit);
+  }
+  int64_t size = 0;
+  int64_t resident = 0;
+  std::ifstream("/proc/self/statm") >> size >> resident;
+  // The program needs the host's memory for much else, so only a part counts.
+  return {std::min(total, kMaxHostBytes), resident * page,
+          total - resident * page};
+}
+
+}  // namespace
+
+void MarkGpuLost() { gpu_lost = true; }
+bool IsLost(c10::Device device) { return !device.is_cpu() && gpu_lost; }
+
+#ifdef NANHOUND_WITH_CUDA
+
+namespace {
+
+absl::Status ToStatus(cudaError_t error) {
+  return error == cudaSuccess ? absl::OkStatus()
+                              : absl::AbortedError(cudaGetErrorString(error));
+}
+
+std::string VersionText(int version) {
+  return absl::StrCat(version / 1000, ".", version % 1000 / 10);
+}
+
+}  // namespace
+
+bool CanScan(c10::Device device) {
+  return device.is_cpu() || (device.is_cuda() && device.index() >= 0 &&
+                             SlotOf(device) < kDeviceSlots);
+}
+
+Stream CurrentStream(c10::Device device) {
+  if (!device.is_cuda()) return nullptr;
+  return c10::cuda::getCurrentCUDAStream(device.index()).stream();
+}
+
+bool IsCapturing(Stream stream) {
+  if (stream == nullptr) return false;  // The default stream cannot be.
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
+  return status != cudaStreamCaptureStatusNone;
+}
+
+absl::Status Synchronize(c10::Device device, Stream stream) {
+  if (!device.is_cuda()) return absl::OkStatus();
+  const c10::cuda::CUDAGuard guard(device);
+  return ToStatus(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+}
+
+absl::Status SynchronizeDevice(c10::Device device) {
+  if (!device.is_cuda()) return absl::OkStatus();
+  const c10::cuda::CUDAGuard guard(device);
+  return ToStatus(cudaDeviceSynchronize());
+}
+
+DeviceMemory MemoryOf(c10::Device device) {
+  if (!device.is_cuda()) return HostMemory();
+  namespace allocator = c10::cuda::CUDACachingAllocator;
+  // Asking the driver is slow, so it is asked only when the allocator did.
+  static struct {
+    int64_t reserved = -1;
+    size_t free = 0;
+    size_t total = 0;
+  } seen[kDeviceSlots];
+  auto& last = seen[SlotOf(device)];
+  const auto stats = allocator::getDeviceStats(device.index());
+  if (last.reserved != stats.reserved_bytes[0].current) {
+    const c10::cuda::CUDAGuard guard(device);
+    cudaMemGetInfo(&last.free, &last.total);
+    last.reserved = stats.reserved_bytes[0].current;
+  }
+  const double fraction = allocator::getMemoryFraction(device.index());
+  const int64_t allowed = (fraction > 0 ? fraction : 1) * last.total;
+  const int64_t reach = std::min<int64_t>(allowed, last.free + last.reserved);
+  const int64_t used = stats.allocated_bytes[0].current;
+  return {allowed, used, reach - used};
+}
+
+void DescribeDevice(c10::Device device, pb::Environment* environment) {
+  if (!device.is_cuda()) return;
+  auto& versions = *environment->mutable_versions();
+  if (int version = 0; cudaRuntimeGetVersion(&version) == cudaSuccess) {
+    versions["CUDA"] = VersionText(version);
+  }
+  if (int version = 0; cudaDriverGetVersion(&version) == cudaSuccess) {
+    versions["driver"] = absl::StrCat("for CUDA ", VersionText(version));
+  }
+  if (std::string version;
+      std::ifstream("/sys/module/nvidia/version") >> version) {
+    versions["driver"] = absl::StrCat(version, " ", versions["driver"]);
+  }
+  cudaDeviceProp properties{};
+  if (cudaGetDeviceProperties(&properties, device.index()) == cudaSuccess) {
+    environment->set_gpu(properties.name);
+  }
+}
+
+#else
+
+bool CanScan(c10::Device device) { return device.is_cpu(); }
+Stream CurrentStream(c10::Device) { return nullptr; }
+bool IsCapturing(Stream) { return false; }
+absl::Status Synchronize(c10::Device, Stream) { return absl::OkStatus(); }
+absl::Status SynchronizeDevice(c10::Device) { return absl::OkStatus(); }
+DeviceMemory MemoryOf(c10::Device) { return HostMemory(); }
+void DescribeDevice(c10::Device, pb::Environment*) {}
+
+#endif
+
+}  // namespace nanhound

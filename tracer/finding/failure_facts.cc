@@ -1,0 +1,113 @@
+#include "tracer/finding/failure_facts.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/zeros.h>
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "proto/base/text.h"
+#include "tracer/base/device.h"
+#include "tracer/finding/finding_builder.h"
+#include "tracer/ops/argument_codec.h"
+
+namespace nanhound {
+namespace {
+
+constexpr size_t kLongestMessage = 4000;
+
+std::string ArgumentName(const Op& op, const Operand& input) {
+  const std::string& name =
+      op.kind()->info.schema().arguments()[input.slot].name();
+  return input.position < 0 ? name
+                            : absl::StrCat(name, "[", input.position, "]");
+}
+
+bool HasAutocastRule(const OpInfo& info, c10::Device device) {
+  const auto op =
+      c10::Dispatcher::singleton().findSchema(info.schema().operator_name());
+  return op && op->hasKernelForDispatchKey(
+                   device.is_cpu() ? c10::DispatchKey::AutocastCPU
+                                   : c10::DispatchKey::AutocastCUDA);
+}
+
+void AddDtypes(const Op& op, pb::Failure* failure) {
+  std::vector<const Operand*> floats;
+  for (const Operand& input : op.inputs) {
+    if (c10::isFloatingType(input.dtype)) floats.push_back(&input);
+  }
+  if (std::all_of(floats.begin(), floats.end(), [&](const Operand* input) {
+        return input->dtype == floats[0]->dtype;
+      })) {
+    return;
+  }
+  for (const Operand* input : floats) {
+    pb::Failure::DtypeSource* source = failure->add_dtypes();
+    source->set_argument(ArgumentName(op, *input));
+    source->set_dtype(DtypeName(input->dtype));
+    if (!input->value || input->value->place.op == nullptr) continue;
+    *source->mutable_site() = FullSite({.own = input->value->place});
+    source->set_autocast(input->value->dtype_by_autocast);
+  }
+  const c10::Device device = floats[0]->device;
+  failure->set_device_type(c10::DeviceTypeName(device.type(), true));
+  failure->set_autocast_rule(HasAutocastRule(op.kind()->info, device));
+  failure->set_autocast_enabled(
+      op.autocast_enabled || (failure->autocast_rule() && op.context.autocast));
+}
+
+const Operand* GuardedInput(const Op& op, const IndexGuard& guard) {
+  for (const Operand& input : op.inputs) {
+    if (input.slot == guard.argument && input.address == guard.address) {
+      return &input;
+    }
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+const IndexGuard* BadGuardOf(const Op& op) {
+  for (const IndexGuard& guard : op.guards) {
+    if (guard.check->Wait(absl::ZeroDuration()).ok() && guard.check->answer()) {
+      return &guard;
+    }
+  }
+  return nullptr;
+}
+
+pb::Failure FactsOf(const Op& op) {
+  pb::Failure failure;
+  failure.set_message(ValidUtf8(op.error.substr(0, kLongestMessage)));
+  const IndexGuard* guard = BadGuardOf(op);
+  if (guard == nullptr) {
+    AddDtypes(op, &failure);
+    return failure;
+  }
+  pb::Failure::BadIndex* bad = failure.mutable_bad_index();
+  if (const Operand* input = GuardedInput(op, *guard)) {
+    bad->set_argument(ArgumentName(op, *input));
+  }
+  bad->set_value(guard->check->answer()->value);
+  bad->set_position(guard->check->answer()->position);
+  bad->set_low(guard->low);
+  bad->set_high(guard->high);
+  return failure;
+}
+
+absl::flat_hash_map<const Operand*, at::Tensor> RescuedIndices(const Op& op) {
+  const IndexGuard* guard = BadGuardOf(op);
+  const Operand* input = guard ? GuardedInput(op, *guard) : nullptr;
+  if (input == nullptr || !IsLost(input->device)) return {};
+  const BadIndex& bad = *guard->check->answer();
+  at::Tensor indices = at::zeros(input->sizes(), at::kLong);
+  int64_t* elements = indices.mutable_data_ptr<int64_t>();
+  std::copy(bad.indices.begin(), bad.indices.end(), elements);
+  elements[bad.position] = bad.value;
+  for (int64_t dim = 0; dim < indices.dim(); ++dim) {
+    if (input->strides()[dim] == 0) indices = indices.narrow(dim, 0, 1);
+  }
+  return {{input, indices.to(input->dtype)}};
+}
+
+}  // namespace nanhound

@@ -1,0 +1,24 @@
+// What an op's record says about why it failed. These need the Tracer's lock.
+#ifndef NANHOUND_TRACER_FINDING_FAILURE_FACTS_H_
+#define NANHOUND_TRACER_FINDING_FAILURE_FACTS_H_
+
+#include <ATen/core/Tensor.h>
+
+#include "absl/container/flat_hash_map.h"
+#include "proto/trace.pb.h"
+#include "tracer/tape/tape.h"
+
+namespace nanhound {
+
+// The first guard that has found an index out of range, or null.
+const IndexGuard* BadGuardOf(const Op& op);
+
+// All but the site, the exception's type and the kernels.
+pb::Failure FactsOf(const Op& op);
+
+// The bad index argument, as its guard saved it, if its device is lost.
+absl::flat_hash_map<const Operand*, at::Tensor> RescuedIndices(const Op& op);
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_FINDING_FAILURE_FACTS_H_

@@ -1,0 +1,308 @@
+#include "tracer/finding/finding_builder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
+#include "proto/base/text.h"
+#include "tracer/base/device.h"
+#include "tracer/ops/argument_codec.h"
+#include "tracer/site/site_table.h"
+#include "tracer/tape/scan_item.h"
+
+namespace nanhound {
+namespace {
+
+constexpr int64_t kDefaultSliceBytes = 512 << 20;
+constexpr size_t kMaxFindings = 256;
+// In slice budgets: once a trace is this large, findings have no tensors.
+constexpr int64_t kRoomForWarnings = 4;
+constexpr int64_t kRoomForIncidents = 12;
+
+void AddText(pb::Site* site) {
+  if (site->has_frame()) SiteTable::Get().AddText(site->mutable_frame());
+  if (site->has_source()) SiteTable::Get().AddText(site->mutable_source());
+}
+
+void AddStack(uint32_t stack,
+              google::protobuf::RepeatedPtrField<pb::Frame>* frames) {
+  for (pb::Frame& frame : SiteTable::Get().Frames(stack)) {
+    SiteTable::Get().AddText(&frame);
+    frames->Add(std::move(frame));
+  }
+}
+
+void DescribeOrigin(const OpContext& context, c10::ScalarType dtype,
+                    pb::Finding* finding) {
+  *finding->mutable_site() = FullSite(context);
+  finding->set_step(context.step);
+  finding->set_dtype(DtypeName(dtype));
+  finding->set_autocast(context.autocast);
+  AddStack(context.own.stack, finding->mutable_stack());
+  AddStack(context.forward.stack, finding->mutable_forward_stack());
+}
+
+void AddPath(const Chain& end, pb::Finding* finding) {
+  auto& path = *finding->mutable_path();
+  for (const Link* link = end.get(); link; link = link->parent.get()) {
+    pb::Hop* hop = path.Add();
+    *hop->mutable_site() = FullSite(link->hop.context);
+    *hop->mutable_census() = ToProto(link->hop.census);
+    hop->set_step(link->hop.context.step);
+    hop->set_integer(link->hop.integer);
+    hop->set_hops_left_out_before(link->left_out);
+  }
+  std::reverse(path.pointer_begin(), path.pointer_end());
+}
+
+const char* NoteOn(const Birth& birth, const BirthKind& diagnosis) {
+  if (diagnosis.launch) {
+    return "This kernel, launched outside any op, was the last to be given the "
+           "tensor. If torch.compile made it, --eager names the op.";
+  }
+  if (diagnosis.outside_dispatcher) {
+    return "No op made the value: NumPy, compiled code or an extension wrote "
+           "into the tensor next to this line.";
+  }
+  switch (birth.entry) {
+    case ValueSource::kUninitialised:
+      return "The memory was allocated here, and no op wrote to it before it "
+             "was read. It is uninitialised, or an extension wrote it.";
+    case ValueSource::kUnseen:
+      return "The value was already there when this op read it. It came from "
+             "data, a checkpoint, shared memory or code outside the "
+             "dispatcher; for torch.compile, --eager names the op.";
+    case ValueSource::kHandedIn:
+      return "The value came in here from NumPy or Python numbers.";
+    case ValueSource::kReceived:
+      return "The value came from another process.";
+    case ValueSource::kComputed:
+      break;
+  }
+  return birth.strength == Strength::kConstant
+             ? "The value is a constant that this op wrote on purpose."
+             : nullptr;
+}
+
+std::string ParameterOf(const Op& op, int position) {
+  for (const Operand& input : op.inputs) {
+    if (input.role.type != pb::Damage::NONE && op.Joins(input, position)) {
+      return SiteTable::Get().Name(input.role.name);
+    }
+  }
+  return "";
+}
+
+int PositionOfBirth(const Birth& birth, const Op& op) {
+  const auto& operands =
+      birth.entry == ValueSource::kComputed ? op.outputs : op.inputs;
+  return op.PositionOf(operands[birth.operand]);
+}
+
+int64_t BytesOf(const Op& op, int position) {
+  int64_t bytes = 0;
+  for (const auto* operands : {&op.inputs, &op.outputs}) {
+    for (const Operand& operand : *operands) {
+      bytes += op.Joins(operand, position) ? operand.bytes() : 0;
+    }
+  }
+  return bytes;
+}
+
+bool IsError(const pb::Damage& damage) {
+  return damage.type() == pb::Damage::OP_ERROR ||
+         damage.type() == pb::Damage::DEVICE_ASSERT ||
+         damage.type() == pb::Damage::EXCEPTION;
+}
+
+std::string Headline(const pb::Finding& finding) {
+  const pb::Site& site = finding.site();
+  return absl::StrCat("nanhound: ", Name(finding.severity()), " at step ",
+                      finding.step(), ": ", Name(finding.kind()),
+                      site.op().empty() ? "" : " in ", Printable(site.op()),
+                      " at ", Place(site.source()));
+}
+
+}  // namespace
+
+pb::Site FullSite(const OpContext& context) {
+  pb::Site site = SiteTable::Get().SiteOf(context);
+  AddText(&site);
+  return site;
+}
+
+FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
+                               Coverage* coverage)
+    : keep_going_(options.keep_going()),
+      save_tensors_(!options.no_tensors()),
+      slice_bytes_given_(options.has_slice_bytes()),
+      slice_bytes_(slice_bytes_given_ ? options.slice_bytes()
+                                      : kDefaultSliceBytes),
+      output_(output),
+      coverage_(coverage) {}
+
+bool FindingBuilder::CountRepeat(pb::Severity severity, uint64_t site,
+                                 int64_t step) {
+  // The run is being stopped, and what else goes wrong meanwhile is noise.
+  if (severity == pb::INCIDENT && has_incident_to_raise()) return true;
+  const auto found = saved_.find({severity, site});
+  if (found != saved_.end()) {
+    // One fault may damage many values in a step.
+    pb::Summary::Repeats& repeats = found->second;
+    repeats.set_count(repeats.count() + (step != repeats.last_step() ? 1 : 0));
+    repeats.set_last_step(step);
+    return true;
+  }
+  if (saved_.size() < kMaxFindings ||
+      (severity == pb::INCIDENT && !saved_incident_)) {
+    return false;
+  }
+  coverage_->Miss("findings beyond the first 256, which were not saved");
+  return true;
+}
+
+Report FindingBuilder::Prepare(FindingRequest found) {
+  Report report;
+  pb::Finding& finding = report.draft.finding;
+  finding.set_severity(found.severity);
+  *finding.mutable_damage() = found.damage;
+  if (found.chain) {
+    report.site = SiteTable::Get().SiteKey(found.chain->birth->context);
+    DescribeBirth(found, &finding);
+  } else {
+    const Op& op = *(found.end.origin = found.end.last);
+    const auto& operands = op.outputs.empty() ? op.inputs : op.outputs;
+    report.site = SiteTable::Get().SiteKey(op.context);
+    finding.set_kind(found.kind);
+    DescribeOrigin(op.context,
+                   operands.empty() ? at::kFloat : operands[0].dtype, &finding);
+  }
+  if (found.end.origin && found.end.origin->kind() != nullptr) {
+    AddSlice(found, &report.draft);
+  }
+  if (add_ignored) add_ignored(&finding);
+  return report;
+}
+
+void FindingBuilder::DescribeBirth(FindingRequest& found,
+                                   pb::Finding* finding) {
+  const Birth& birth = *found.chain->birth;
+  const BirthKind diagnosis =
+      found.diagnosis ? *found.diagnosis : Diagnose(birth);
+  OpContext context = birth.context;
+  if (diagnosis.launch) {
+    context = diagnosis.launch->context;
+    context.step = birth.context.step;
+  }
+  DescribeOrigin(context, static_cast<c10::ScalarType>(birth.dtype), finding);
+  finding->set_kind(diagnosis.kind);
+  finding->set_received(birth.entry == ValueSource::kReceived);
+  if (diagnosis.element) *finding->mutable_element() = *diagnosis.element;
+  AddPath(found.chain, finding);
+  if (const char* note = NoteOn(birth, diagnosis)) finding->add_notes(note);
+  if (birth.constant) {
+    const pb::Site site = SiteTable::Get().SiteOf(*birth.constant);
+    finding->add_notes(
+        absl::StrCat("Its input held a deliberate infinity, from ", site.op(),
+                     " at ", Place(site.frame()), "."));
+  }
+  if (diagnosis.outside_dispatcher) {
+    finding->set_outside_dispatcher(true);
+    finding->mutable_site()->set_op(diagnosis.launch ? *diagnosis.launch->kernel
+                                                     : "");
+    *finding->mutable_path(0)->mutable_site() = finding->site();
+    return;
+  }
+
+  const Shared<Op> op = birth.op.lock();
+  if (!op) {
+    finding->add_notes(
+        "The op's tensors were no longer held, so none are saved.");
+    return;
+  }
+  found.end.origin = op;
+  found.end.birth = &birth;
+  found.end.position = PositionOfBirth(birth, *op);
+  if (context.phase == pb::OPTIMIZER) {
+    const std::string name = ParameterOf(*op, found.end.position);
+    // The name of an optimizer's state is "KEY of PARAMETER".
+    const std::string& full = name.empty() ? found.damage.name() : name;
+    const size_t of = full.find(" of ");
+    finding->set_parameter(of == std::string::npos ? full
+                                                   : full.substr(of + 4));
+  }
+  if (birth.entry == ValueSource::kComputed && !op->inputs.empty() &&
+      absl::c_linear_search(op->inputs.front().sizes(), 0)) {
+    finding->add_notes("Its input has no elements.");
+  }
+}
+
+void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
+  SliceRequest& request = found.end;
+  const Op& origin = *request.origin;
+  if (origin.kind()->info.type() == OpInfo::Type::kCollective) return;
+  const int64_t own_bytes = BytesOf(origin, request.position);
+  const int64_t room =
+      found.severity == pb::INCIDENT ? kRoomForIncidents : kRoomForWarnings;
+  const char* why_no_tensors = nullptr;
+  if (!save_tensors_) {
+    why_no_tensors = "No tensors were saved, because of --no-tensors.";
+  } else if (slice_bytes_given_ && own_bytes > slice_bytes_) {
+    why_no_tensors = "No tensors were saved: the op's own exceed --slice.";
+  } else if (output_->blob_bytes() >
+             static_cast<uint64_t>(room * slice_bytes_)) {
+    why_no_tensors = "No tensors were saved: earlier findings took the room.";
+  }
+  found.encoding.save_tensors = why_no_tensors == nullptr;
+  // The origin's own tensors are saved even where other ops compute them.
+  request.budget = slice_bytes_given_ ? slice_bytes_ - own_bytes : slice_bytes_;
+  const bool lost =
+      std::any_of(origin.inputs.begin(), origin.inputs.end(),
+                  [](const Operand& input) { return IsLost(input.device); });
+  if (lost || found.kind == pb::KIND_UNSPECIFIED) request.budget = -1;
+  pb::Slice& slice = *draft->finding.mutable_slice() =
+      EncodeSlice(ChooseSlice(request), origin, found.encoding, &draft->blobs);
+  for (pb::Op& op : *slice.mutable_ops()) AddText(op.mutable_site());
+  if (why_no_tensors != nullptr) slice.add_cuts(why_no_tensors);
+  if (!save_tensors_) {
+    draft->finding.mutable_element()->clear_operands();
+    draft->finding.mutable_element()->clear_true_value();
+  }
+}
+
+void FindingBuilder::Save(Report report) {
+  pb::Finding& finding = report.draft.finding;
+  finding.set_id(findings_++);
+  pb::Summary::Repeats repeats;
+  repeats.set_finding(finding.id());
+  repeats.set_count(1);
+  repeats.set_last_step(finding.damage().step());
+  const auto [entry, first] =
+      saved_.try_emplace({finding.severity(), report.site}, repeats);
+  if (!first) finding.set_follows(entry->second.finding());
+
+  if (finding.severity() == pb::INCIDENT) {
+    // An error stops the program by itself.
+    const bool stops = !keep_going_ && !IsError(finding.damage());
+    if (stops && !saved_incident_) to_raise_ = Headline(finding);
+    saved_incident_ = true;
+    if (keep_going_) Tell(Headline(finding));
+  }
+  output_->Write(std::move(report.draft));
+}
+
+std::optional<std::string> FindingBuilder::TakeIncident() {
+  return std::exchange(to_raise_, std::nullopt);
+}
+
+bool FindingBuilder::IsOrigin(uint64_t site) const {
+  return saved_.contains({pb::INCIDENT, site}) ||
+         saved_.contains({pb::WARNING, site});
+}
+
+void FindingBuilder::AddRepeats(pb::Summary* summary) const {
+  for (const auto& [key, repeats] : saved_) *summary->add_repeats() = repeats;
+}
+
+}  // namespace nanhound

@@ -1,0 +1,86 @@
+#ifndef NANHOUND_TRACER_FINDING_FINDING_BUILDER_H_
+#define NANHOUND_TRACER_FINDING_FINDING_BUILDER_H_
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "proto/options.pb.h"
+#include "tracer/base/coverage.h"
+#include "tracer/finding/slice_encoder.h"
+#include "tracer/finding/slice_selector.h"
+#include "tracer/finding/trace_output.h"
+#include "tracer/provenance/birth_kind.h"
+
+namespace nanhound {
+
+// What a finding is made from.
+struct FindingRequest {
+  pb::Severity severity = pb::INCIDENT;
+  // To the damage. With none, the origin is `end.last` itself, of `kind`.
+  Chain chain;
+  pb::Kind kind = pb::KIND_OP_ERROR;
+  std::optional<BirthKind> diagnosis;  // If it has been made already.
+  pb::Damage damage;
+  SliceRequest end;  // Only `damaged`, `last` and `last_output`.
+  EncodeOptions encoding;
+};
+
+// A finding that is ready to be saved, and its origin's site.
+struct Report {
+  Draft draft;
+  uint64_t site = 0;
+};
+
+// Turns cases into findings, and saves one per site. Guarded by the Tracer's
+// lock. The pointees must outlive it.
+class FindingBuilder {
+ public:
+  FindingBuilder(const pb::Options& options, TraceOutput* output,
+                 Coverage* coverage);
+
+  int64_t slice_bytes() const { return slice_bytes_; }
+
+  // If the site has such a finding already, counts one more and says so.
+  bool CountRepeat(pb::Severity severity, uint64_t site, int64_t step);
+  // Slow, and waits for the device.
+  Report Prepare(FindingRequest found);
+  void Save(Report report);
+
+  // For phrases on harmless values; called for each finding.
+  std::function<void(pb::Finding*)> add_ignored;
+
+  // The message of an incident that has not been raised yet.
+  std::optional<std::string> TakeIncident();
+  bool has_incident_to_raise() const { return to_raise_.has_value(); }
+  uint32_t findings() const { return findings_; }
+  bool saved_incident() const { return saved_incident_; }
+  bool IsOrigin(uint64_t site) const;
+  void AddRepeats(pb::Summary* summary) const;
+
+ private:
+  void DescribeBirth(FindingRequest& found, pb::Finding* finding);
+  void AddSlice(FindingRequest& found, Draft* draft);
+
+  const bool keep_going_;
+  const bool save_tensors_;
+  const bool slice_bytes_given_;
+  const int64_t slice_bytes_;
+  TraceOutput* const output_;
+  Coverage* const coverage_;
+  std::map<std::pair<pb::Severity, uint64_t>, pb::Summary::Repeats> saved_;
+  uint32_t findings_ = 0;
+  bool saved_incident_ = false;
+  std::optional<std::string> to_raise_;
+};
+
+// With its source text.
+pb::Site FullSite(const OpContext& context);
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_FINDING_FINDING_BUILDER_H_

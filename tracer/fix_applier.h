@@ -1,0 +1,40 @@
+#ifndef NANHOUND_TRACER_FIX_APPLIER_H_
+#define NANHOUND_TRACER_FIX_APPLIER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "proto/options.pb.h"
+#include "tracer/ops/promoter.h"
+#include "tracer/site/op_context.h"
+
+namespace nanhound {
+
+// Applies a fix to the running program. Thread-safe.
+class FixApplier {
+ public:
+  explicit FixApplier(const pb::Fix& fix);
+
+  bool Promotes(const OpContext& context, Arguments arguments);
+
+  // Runs such an op on the top of `stack`, and says whether it ran in fp32.
+  bool Run(const OpInfo& op, Stack* stack, Promoter::Call call);
+
+  uint64_t promoted_ops() const { return promoted_ops_; }
+
+ private:
+  const bool everything_;
+  absl::flat_hash_set<std::string> keys_;
+  Promoter promoter_;
+  std::atomic<uint64_t> promoted_ops_ = 0;
+  std::mutex mutex_;
+  absl::flat_hash_map<uint64_t, bool> decided_;  // By site.
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_FIX_APPLIER_H_

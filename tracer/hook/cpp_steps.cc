@@ -1,0 +1,37 @@
+#include "tracer/hook/cpp_steps.h"
+
+#include <c10/core/GradMode.h>
+
+#include "tracer/base/cpython.h"
+#include "tracer/site/thread_state.h"
+
+namespace nanhound {
+
+void FollowNativeLoop(Tracer& tracer, Arguments arguments, OpContext* context) {
+  if (ProcessRunsPython() || context->phase == pb::BACKWARD) return;
+  thread_local bool has_gradients = false;
+  thread_local bool updated = false;
+  const OpInfo& op = context->own.op->info;
+  const at::Tensor self = !arguments.empty() && arguments[0].isTensor()
+                              ? arguments[0].toTensor()
+                              : at::Tensor();
+  const bool differentiable = self.defined() && self.requires_grad();
+
+  if (!c10::GradMode::is_enabled()) {
+    if (has_gradients) context->phase = pb::OPTIMIZER;
+    updated |= has_gradients && differentiable && op.may_write();
+    return;
+  }
+  if (updated) {
+    tracer.EndStep();
+    has_gradients = updated = false;
+  }
+  // backward() starts by making the gradient of the loss.
+  if (op.stem() == "ones_like" && differentiable && self.numel() == 1) {
+    has_gradients = true;
+    NoteBackwardCall();
+    tracer.Check(self, {pb::Damage::LOSS}, {});
+  }
+}
+
+}  // namespace nanhound

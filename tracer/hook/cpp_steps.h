@@ -1,0 +1,17 @@
+#ifndef NANHOUND_TRACER_HOOK_CPP_STEPS_H_
+#define NANHOUND_TRACER_HOOK_CPP_STEPS_H_
+
+#include "tracer/ops/op_info.h"
+#include "tracer/site/op_context.h"
+#include "tracer/tracer.h"
+
+namespace nanhound {
+
+// A C++ program has no front end to announce its losses and steps, so they are
+// read off the ops. Call it before each op; it may change the context's phase.
+// In a Python process it does nothing.
+void FollowNativeLoop(Tracer& tracer, Arguments arguments, OpContext* context);
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_HOOK_CPP_STEPS_H_

@@ -1,0 +1,98 @@
+#ifndef NANHOUND_TRACER_RECORD_WINDOW_H_
+#define NANHOUND_TRACER_RECORD_WINDOW_H_
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tracer/base/coverage.h"
+#include "tracer/base/device.h"
+#include "tracer/record/scan_queue.h"
+#include "tracer/record/window_budget.h"
+#include "tracer/tape/storage_version.h"
+#include "tracer/tape/tape.h"
+
+namespace nanhound {
+
+using Ledgers = std::array<MemoryLedger, kDeviceSlots>;
+
+// Keeps ops on the tape for as long as a byte budget allows: first until their
+// verdicts are in, then as the possible ancestors of a birth in the same step.
+// Guarded by the Tracer's lock.
+class Window {
+ public:
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    // Called for each op, in order, once its verdicts are in.
+    virtual void OnSettled(const Shared<Op>& op) = 0;
+    // Whether it holds ops of a chain, which may go on into the next step.
+    virtual bool HoldsSome() const = 0;
+    // Lets go of some ops that it holds. False if it holds none.
+    virtual bool ReleaseSome() = 0;
+  };
+
+  // The pointees must outlive it. With no `budget`, each device gets
+  // WindowBudget's default.
+  Window(std::optional<int64_t> budget, Ledgers* ledgers, ScanQueue* verdicts,
+         Listener* listener, Coverage* coverage);
+
+  // Takes an op that has run. It waits only if the window is over its budget,
+  // and then only for the oldest verdicts.
+  void Append(Shared<Op> op);
+
+  // Settles the ops whose verdicts are in.
+  void Poll();
+  // For an op that was popped from the verdicts by hand.
+  void Settle(Shared<Op> op);
+  // Settles every op, unless the device is lost.
+  void Drain();
+  // Also frees all that is held. False if nothing was.
+  bool Release();
+
+  // The tape has begun to hold a storage, which the program may drop any time.
+  void NoteHeld(c10::Device device, int64_t bytes) {
+    AccountOf(device).unswept += bytes;
+  }
+  // Frees what it must for copies of `bytes`, and says how many bytes fit.
+  int64_t MakeRoom(c10::Device device, int64_t bytes);
+
+  // Leaving the optimizer gives back what was borrowed for it, which may wait.
+  void SetPhase(pb::Phase phase);
+  void EndStep();
+
+  void LimitBudget(int64_t bytes) { wanted_budget_ = bytes; }
+
+ private:
+  struct Account {
+    int64_t between_sweeps() const { return budget.base() / 8; }
+
+    WindowBudget budget;
+    int64_t unswept = 0;  // Bytes taken on since the ledger was last exact.
+  };
+
+  Account& AccountOf(c10::Device device);
+  void Sweep(c10::Device device, int64_t room);
+  void UpdateBudget(c10::Device device);
+  void EvictSpent(int64_t weight);
+  void EvictOldest();
+
+  std::optional<int64_t> wanted_budget_;
+  Ledgers* const ledgers_;
+  ScanQueue* const scans_;
+  Listener* const listener_;
+  Coverage* const coverage_;
+  std::array<Account, kDeviceSlots> accounts_;
+  std::vector<c10::Device> devices_;  // Those in use.
+  std::deque<Shared<Op>> settled_;
+  int64_t settled_bytes_ = 0;
+  int64_t weight_to_evict_ = 0;  // Negative after a long op has left.
+  bool in_optimizer_ = false;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_RECORD_WINDOW_H_

@@ -1,0 +1,203 @@
+#include "tracer/site/stack_capture.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/profiler/unwind/unwind.h>
+
+#include <atomic>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/flat_hash_set.h"
+#include "absl/hash/hash.h"
+#include "absl/numeric/int128.h"
+#include "absl/strings/match.h"
+#include "proto/base/text.h"
+#include "tracer/base/cpython.h"
+#include "tracer/base/locks.h"
+#include "tracer/site/site_table.h"
+
+namespace nanhound {
+namespace {
+
+constexpr int kMaxFrames = 256;
+
+// The code of torch.autograd's way into the engine, once a stack has shown it.
+std::atomic<void*> engine_entry = nullptr;
+
+std::atomic<void*> module_call_code = nullptr;
+std::atomic<uint64_t> module_call_epoch = 0;
+
+// The frames from the innermost module call outwards, which stay as they are
+// until a module is entered or left.
+struct OuterFrames {
+  void* module_call = nullptr;
+  uint64_t key = 0;
+  uint64_t epoch = 0;
+};
+thread_local OuterFrames outer_frames;
+
+std::string TextAttribute(void* object, const char* name) {
+  void* text = PyObject_GetAttrString(object, name);
+  void* bytes = text ? PyUnicode_EncodeFSDefault(text) : nullptr;
+  std::string result = bytes ? ValidUtf8(PyBytes_AsString(bytes)) : "";
+  Py_DecRef(bytes);
+  Py_DecRef(text);
+  return result;
+}
+
+// It runs for each frame of each op, where absl::HashOf is too slow.
+uint64_t Mix(uint64_t key, uint64_t word) {
+  const absl::uint128 product = absl::uint128(key + word) * 0x9e3779b97f4a7c15;
+  return absl::Uint128High64(product) ^ absl::Uint128Low64(product);
+}
+
+// Calls `visit(frame, code, key)`, innermost first, while it returns true.
+template <typename Visit>
+void WalkPythonFrames(Visit&& visit) {
+  const auto position =
+      PyFrame_GetLasti != nullptr ? PyFrame_GetLasti : PyFrame_GetLineNumber;
+  void* frame = PyThreadState_GetFrame(PyGILState_GetThisThreadState());
+  for (int depth = 0; frame != nullptr; ++depth) {
+    void* code = PyFrame_GetCode(frame);
+    const bool goes_on =
+        depth < kMaxFrames &&
+        visit(frame, code,
+              Mix(Mix(0, reinterpret_cast<uintptr_t>(code)), position(frame)));
+    void* caller = goes_on ? PyFrame_GetBack(frame) : nullptr;
+    Py_DecRef(code);
+    Py_DecRef(frame);
+    frame = caller;
+  }
+}
+
+// Keeps `code` alive, so that its address goes on standing for it alone.
+void Pin(void* code) {
+  static auto& pinned = *new absl::flat_hash_set<void*>;
+  const std::lock_guard lock(TableMutex());
+  if (pinned.insert(code).second) Py_IncRef(code);
+}
+
+// 0 for a stack with no frames.
+uint64_t PythonStackKey(bool in_backward) {
+  OuterFrames& known = outer_frames;
+  OuterFrames outer{.epoch = module_call_epoch};
+  uint64_t inner_key = 0;
+  WalkPythonFrames([&](void* frame, void* code, uint64_t key) {
+    if (in_backward && code == engine_entry) return false;
+    if (outer.module_call == nullptr && code == module_call_code) {
+      if (frame == known.module_call && outer.epoch == known.epoch) {
+        outer = known;
+        return false;
+      }
+      outer.module_call = frame;
+    }
+    uint64_t& part = outer.module_call != nullptr ? outer.key : inner_key;
+    part = Mix(part, key);
+    return true;
+  });
+  if (outer.module_call == nullptr) return inner_key;
+  known = outer;
+  return Mix(inner_key, outer.key);
+}
+
+uint32_t CapturePythonStack(bool in_backward) {
+  const PythonScope python;
+  const uint64_t stack_key = PythonStackKey(in_backward);
+  if (stack_key == 0) return 0;
+  if (const uint32_t id = SiteTable::Get().FindStack(stack_key)) return id;
+
+  std::vector<SiteTable::NewFrame> frames;
+  std::vector<void*> codes;
+  WalkPythonFrames([&](void* frame, void* code, uint64_t key) {
+    SiteTable::NewFrame item{key};
+    item.frame.set_function(TextAttribute(code, "co_name"));
+    if (in_backward && item.frame.function() == "_engine_run_backward") {
+      Pin(code);
+      engine_entry = code;
+      return false;
+    }
+    item.frame.set_file(TextAttribute(code, "co_filename"));
+    item.frame.set_line(PyFrame_GetLineNumber(frame));
+    frames.push_back(std::move(item));
+    codes.push_back(code);
+    return true;
+  });
+  const uint32_t id =
+      frames.empty() ? 0 : SiteTable::Get().AddStack(stack_key, frames);
+  if (id != 0) {
+    for (void* code : codes) Pin(code);
+  }
+  return id;
+}
+
+struct NativeFrame {
+  bool in_library = true;
+  bool enters_engine = false;
+  pb::Frame frame;
+};
+
+NativeFrame Describe(void* address) {
+  NativeFrame result;
+  Dl_info info{};
+  if (dladdr(address, &info) == 0 || info.dli_fname == nullptr) return result;
+  result.enters_engine =
+      info.dli_sname != nullptr &&
+      absl::StartsWith(info.dli_sname, "_ZN5torch8autograd6Engine");
+  for (absl::string_view library :
+       {"/libtorch", "/libc10", "/libnanhound", "/libc.so", "/libstdc++"}) {
+    if (absl::StrContains(info.dli_fname, library)) return result;
+  }
+  result.in_library = false;
+  const torch::unwind::Frame found =
+      torch::unwind::symbolize({address}, torch::unwind::Mode::fast).at(0);
+  result.frame.set_file(ValidUtf8(found.filename));
+  result.frame.set_function(ValidUtf8(found.funcname));
+  // Without debug information, the "line" is an offset into the binary.
+  if (found.filename != info.dli_fname) result.frame.set_line(found.lineno);
+  return result;
+}
+
+uint32_t CaptureNativeStack(bool in_backward) {
+  static auto& mutex = *new std::mutex;
+  static auto& known = *new absl::flat_hash_map<void*, NativeFrame>;
+  const std::vector<void*> addresses = torch::unwind::unwind();
+  const std::lock_guard lock(mutex);
+  std::vector<void*> own;
+  for (void* address : addresses) {
+    auto found = known.find(address);
+    if (found == known.end()) {
+      found = known.emplace(address, Describe(address)).first;
+    }
+    if (in_backward && found->second.enters_engine) break;
+    if (!found->second.in_library) own.push_back(address);
+  }
+  if (own.empty()) return 0;
+  const uint64_t key = absl::HashOf(own);
+  if (const uint32_t id = SiteTable::Get().FindStack(key)) return id;
+  std::vector<SiteTable::NewFrame> frames;
+  frames.reserve(own.size());
+  for (void* address : own) {
+    frames.push_back({absl::HashOf(address), known[address].frame});
+  }
+  return SiteTable::Get().AddStack(key, frames);
+}
+
+}  // namespace
+
+void SetModuleCallCode(void* code) {
+  Pin(code);
+  module_call_code = code;
+}
+
+void NoteModuleBoundary() { outer_frames = {}; }
+
+void ForgetModuleCalls() { ++module_call_epoch; }
+
+uint32_t CaptureStack(bool in_backward) {
+  if (!ProcessRunsPython()) return CaptureNativeStack(in_backward);
+  return ThreadRunsPython() ? CapturePythonStack(in_backward) : 0;
+}
+
+}  // namespace nanhound

@@ -1,0 +1,52 @@
+// Where the calling thread is in the training loop.
+#ifndef NANHOUND_TRACER_SITE_THREAD_STATE_H_
+#define NANHOUND_TRACER_SITE_THREAD_STATE_H_
+
+#include <cstdint>
+
+#include "tracer/site/op_context.h"
+
+namespace nanhound {
+
+// What the front end says the thread is doing.
+enum class Activity : int {
+  kNone = 0,
+  kOptimizer = 1,
+  kOptimizerWithClosure = 2,  // Forward passes run inside it.
+  kScalingLoss = 3,           // GradScaler.scale().
+  kSeedingBackward = 4,       // backward(), before the engine starts.
+};
+
+// Stands for a running op whose kernels need no names, as it is not on the tape
+// or cannot assert. They are still not foreign.
+inline constexpr uint64_t kUnloggedOp = ~uint64_t{0};
+
+struct ThreadState {
+  uint32_t module = 0;
+  Activity activity = Activity::kNone;
+  // An incident may be raised here. Helper threads would only swallow it.
+  bool trains = false;
+  bool in_tracer = false;   // The tracer's own code is running.
+  uint64_t running_op = 0;  // The sequence number of the op being run.
+  uint64_t nodes_seen = 0;
+};
+
+ThreadState& ThisThread();
+
+bool InBackward();
+bool AutocastIsOn();
+
+// The context of an op that is about to run; `op` is null for a mere check. It
+// may take the GIL. The step is left at 0.
+OpContext CaptureContext(const OpTraits* op);
+
+// For an op that needs no context of its own: notes it, if it has just made an
+// autograd node, so that the node's ops can name their forward line.
+void NoteAutogradNode(const OpTraits& op);
+
+// Backward ops with no forward op, such as accumulations, get this line.
+void NoteBackwardCall();
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_SITE_THREAD_STATE_H_

@@ -1,0 +1,65 @@
+#ifndef NANHOUND_TRACER_TAPE_SCAN_ITEM_H_
+#define NANHOUND_TRACER_TAPE_SCAN_ITEM_H_
+
+#include <c10/core/ScalarType.h>
+
+#include <optional>
+
+#include "kernels/scanner.h"
+#include "proto/trace.pb.h"
+#include "tracer/base/region.h"
+
+namespace nanhound {
+
+// Of the dtype, or of a complex dtype's parts. Nothing if it cannot be NaN.
+inline std::optional<Format> FormatOf(c10::ScalarType dtype) {
+  switch (c10::toRealValueType(dtype)) {
+    case c10::kHalf:
+      return Format::kFloat16;
+    case c10::kBFloat16:
+      return Format::kBFloat16;
+    case c10::kFloat:
+      return Format::kFloat32;
+    case c10::kDouble:
+      return Format::kFloat64;
+    case c10::kFloat8_e4m3fn:
+      return Format::kFloat8E4M3FN;
+    case c10::kFloat8_e4m3fnuz:
+      return Format::kFloat8E4M3FNUZ;
+    case c10::kFloat8_e5m2:
+      return Format::kFloat8E5M2;
+    case c10::kFloat8_e5m2fnuz:
+      return Format::kFloat8E5M2FNUZ;
+    case c10::kFloat8_e8m0fnu:
+      return Format::kFloat8E8M0FNU;
+    default:
+      return std::nullopt;
+  }
+}
+
+// For a region of floats whose first element is at `data`.
+inline ScanItem ScanItemOf(const void* data, const Region& region) {
+  const auto dtype = static_cast<c10::ScalarType>(region.dtype);
+  ScanItem item{data, *FormatOf(dtype), region.dims()};
+  if (!c10::isComplexType(dtype)) return item;
+  for (Dim& dim : item.dims) dim.stride *= 2;
+  if (item.dims.back().stride == 2) {
+    item.dims.back() = {item.dims.back().size * 2, 1};
+  } else {
+    item.dims.push_back({2, 1});
+  }
+  return item;
+}
+
+inline pb::Census ToProto(const Census& census) {
+  pb::Census out;
+  out.set_nan(census.nan);
+  out.set_pos_inf(census.pos_inf);
+  out.set_neg_inf(census.neg_inf);
+  out.set_max_abs(census.max_abs);
+  return out;
+}
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_TAPE_SCAN_ITEM_H_

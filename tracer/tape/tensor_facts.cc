@@ -1,0 +1,72 @@
+#include "tracer/tape/tensor_facts.h"
+
+#include "tracer/base/device.h"
+
+namespace nanhound {
+namespace {
+
+Region RegionOf(const c10::TensorImpl& impl) {
+  const auto size = static_cast<int16_t>(impl.itemsize());
+  const auto dtype = static_cast<int16_t>(impl.dtype().toScalarType());
+  if (!impl.is_non_overlapping_and_dense()) {
+    return Region::Of({impl.sizes().data(), impl.sizes().size()},
+                      {impl.strides().data(), impl.strides().size()},
+                      impl.storage_offset(), size, dtype);
+  }
+  const int64_t begin = impl.storage_offset() * size;
+  return {{begin, begin + impl.numel() * size}, size, dtype};
+}
+
+// Of a plain tensor. Nothing if there are no elements to trace.
+std::optional<Region> RegionIfAny(const c10::TensorImpl& impl) {
+  if (impl.numel() == 0) return std::nullopt;
+  Region region = RegionOf(impl);
+  if (region.extent.end >
+      static_cast<int64_t>(impl.unsafe_storage().nbytes())) {
+    return std::nullopt;
+  }
+  return region;
+}
+
+}  // namespace
+
+bool IsPlain(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers(
+      {Key::Python, Key::Functionalize, Key::ZeroTensor, Key::Batched,
+       Key::FuncTorchBatched, Key::FuncTorchGradWrapper});
+  const c10::DispatchKeySet keys = tensor.key_set();
+  return keys.has(Key::Dense) && !keys.has_any(kWrappers) &&
+         tensor.has_storage() && CanScan(tensor.device());
+}
+
+std::optional<Region> TracedRegionOf(const at::Tensor& tensor) {
+  if (!IsPlain(tensor)) return std::nullopt;
+  return RegionIfAny(*tensor.unsafeGetTensorImpl());
+}
+
+std::optional<Region> DescribeTensor(const at::Tensor& tensor,
+                                     Operand& operand) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  operand.dtype = tensor.scalar_type();
+  operand.opaque = !IsPlain(tensor);
+  if (operand.opaque) return std::nullopt;
+  const c10::IntArrayRef sizes = impl.sizes();
+  const c10::IntArrayRef strides = impl.strides();
+  operand.shape.resize_for_overwrite(2 * sizes.size());
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    operand.shape[dim] = sizes[dim];
+    operand.shape[sizes.size() + dim] = strides[dim];
+  }
+  operand.offset = impl.storage_offset();
+  operand.device = impl.device();
+  operand.stream = CurrentStream(operand.device);
+  operand.conjugate = impl.is_conj();
+  operand.negative = impl.is_neg();
+  const c10::Storage& storage = impl.unsafe_storage();
+  // A storage that has moved into shared memory has lost only its allocator.
+  operand.borrowed = !storage.resizable() || storage.allocator() == nullptr;
+  return RegionIfAny(impl);
+}
+
+}  // namespace nanhound
