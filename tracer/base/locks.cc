@@ -5,12 +5,22 @@
 #include "tracer/base/cpython.h"
 
 namespace nanhound {
+namespace {
 
-std::mutex& TableMutex() {
-  static std::mutex& mutex = *[] {
-    const auto unlock = [] { TableMutex().unlock(); };
-    pthread_atfork([] { TableMutex().lock(); }, unlock, unlock);
-    return new std::mutex;
+void LockTables() ABSL_EXCLUSIVE_LOCK_FUNCTION(TableMutex()) {
+  TableMutex().lock();
+}
+
+void UnlockTables() ABSL_UNLOCK_FUNCTION(TableMutex()) {
+  TableMutex().unlock();
+}
+
+}  // namespace
+
+PlainMutex& TableMutex() {
+  static PlainMutex& mutex = *[] {
+    pthread_atfork(LockTables, UnlockTables, UnlockTables);
+    return new PlainMutex;
   }();
   return mutex;
 }
