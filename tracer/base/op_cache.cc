@@ -3,7 +3,6 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <array>
-#include <mutex>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -13,16 +12,16 @@ namespace nanhound {
 namespace {
 
 const OpTraits& LookUp(const c10::OperatorHandle& op) {
-  static auto& kinds = *new absl::flat_hash_map<const void*, const OpTraits*>;
+  static auto& known = *new absl::flat_hash_map<const void*, const OpTraits*>;
   const c10::FunctionSchema& schema = op.schema();
-  const std::lock_guard lock(TableMutex());
-  const OpTraits*& kind = kinds[&schema];
-  // A library that is unloaded gives its addresses to the next one.
-  if (kind == nullptr ||
-      (!kind->info.is_aten() && kind->info.schema() != schema)) {
-    kind = new OpTraits(op);
+  const Lock lock(TableMutex());
+  const OpTraits*& traits = known[&schema];
+  // Once a library is unloaded, another op may get the address of its schema.
+  if (traits == nullptr ||
+      (!traits->info.is_aten() && traits->info.schema() != schema)) {
+    traits = new OpTraits(op);
   }
-  return *kind;
+  return *traits;
 }
 
 }  // namespace
@@ -33,9 +32,9 @@ const OpTraits& TraitsOf(const c10::OperatorHandle& op) {
   const size_t address = std::hash<c10::OperatorHandle>()(op);
   auto& slot = recent[address % recent.size()];
   if (slot.first == address) return *slot.second;
-  const OpTraits& kind = LookUp(op);
-  if (kind.info.is_aten()) slot = {address, &kind};
-  return kind;
+  const OpTraits& traits = LookUp(op);
+  if (traits.info.is_aten()) slot = {address, &traits};
+  return traits;
 }
 
 }  // namespace nanhound

@@ -29,10 +29,13 @@ struct IndexBounds {
   int64_t low = 0;
   int64_t high = 0;
   std::optional<int64_t> ignored;
+  // The dimension of the table that it indexes; none if the table is flattened.
+  std::optional<int64_t> dim;
 };
 
-// For an op that asserts kOnIndices. Arguments that the op will refuse by
-// itself, such as a dimension out of range, give no bounds.
+// For an op whose row has an Indexing. A mask or an empty index gives no
+// bounds. Nor do arguments that the op will refuse, such as a dimension out of
+// range.
 std::vector<IndexBounds> IndexBoundsOf(const OpInfo& op, Arguments arguments);
 
 }  // namespace nanhound

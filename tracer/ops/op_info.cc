@@ -5,30 +5,13 @@
 
 #include <algorithm>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "proto/base/text.h"
-#include "tracer/ops/word_set.h"
 
 namespace nanhound {
 namespace {
-
-constexpr char kAllocations[] =
-    "empty empty_like empty_strided empty_permuted new_empty "
-    "new_empty_strided lift_fresh";
-constexpr char kUnmarkedViews[] =
-    "_unsafe_view unsafe_split unsafe_split_with_sizes record_stream set "
-    "resize resize_as _resize_output _efficientzerotensor "
-    "resize_storage_bytes inductor::resize_storage_bytes";
-// In place, they never read `self`.
-constexpr char kOverwrites[] =
-    "copy fill zero uniform normal bernoulli random exponential cauchy "
-    "geometric log_normal";
-// They update `running_mean` and `running_var`, though their schemas deny it.
-constexpr char kHiddenWriters[] =
-    "native_batch_norm cudnn_batch_norm miopen_batch_norm "
-    "batch_norm_update_stats batch_norm_gather_stats "
-    "batch_norm_gather_stats_with_counts";
 
 bool HoldsTensors(const c10::TypePtr& type) {
   if (type->kind() == c10::TypeKind::TensorType) return true;
@@ -51,22 +34,20 @@ bool IsComposite(const c10::OperatorHandle& op) {
          !op.hasKernelForDispatchKey(Key::CompositeExplicitAutograd);
 }
 
-OpInfo::Type TypeOf(const c10::OperatorHandle& op, absl::string_view stem) {
+OpInfo::Type TypeOf(const c10::OperatorHandle& op, const OpRow& row) {
   using Type = OpInfo::Type;
   const c10::FunctionSchema& schema = op.schema();
-  if (absl::StartsWith(stem, "c10d::")) return Type::kCollective;
-  // The functional collectives call the c10d:: ones.
-  if (IsComposite(op) || absl::StartsWith(stem, "_c10d_functional")) {
+  if (row.facts.Has(OpFact::kOnlyMetadata)) return Type::kView;
+  if (row.facts.Has(OpFact::kCollective)) return Type::kCollective;
+  if (row.facts.Has(OpFact::kCallsOtherOps) || IsComposite(op)) {
     return Type::kComposite;
   }
-  if (IsOneOf(stem, kAllocations)) return Type::kAllocation;
-  if (IsOneOf(stem, kUnmarkedViews) || op.hasTag(at::Tag::inplace_view)) {
-    return Type::kView;
-  }
+  if (row.facts.Has(OpFact::kAllocates)) return Type::kAllocation;
+  if (op.hasTag(at::Tag::inplace_view)) return Type::kView;
   const auto& arguments = schema.arguments();
   const auto& returns = schema.returns();
   const bool computes =
-      IsOneOf(stem, "_assert_async _linalg_check_errors") ||
+      row.facts.Has(OpFact::kOnlyChecks) || !row.hidden_writes[0].empty() ||
       std::any_of(arguments.begin(), arguments.end(), IsWrite) ||
       std::any_of(returns.begin(), returns.end(), [](const auto& result) {
         return result.alias_info() == nullptr && HoldsTensors(result.type());
@@ -95,57 +76,65 @@ std::string StemOf(absl::string_view op) {
 OpInfo::OpInfo(const c10::OperatorHandle& op)
     : schema_(op.schema()),
       stem_(StemOf(name())),
-      type_(TypeOf(op, stem_)),
+      row_(RowOf(stem_)),
+      type_(TypeOf(op, row_)),
       is_aten_(absl::StartsWith(name(), "aten::")),
-      is_pointwise_(op.hasTag(at::Tag::pointwise)),
-      is_foreach_(absl::StartsWith(name(), "aten::_foreach_") ||
-                  IsOneOf(stem_,
-                          "_fused_adam _fused_adamw _fused_sgd _fused_adagrad "
-                          "_amp_foreach_non_finite_check_and_unscale")),
       is_seeded_(op.hasTag(at::Tag::nondeterministic_seeded)) {
-  if (is_foreach_) {
-    is_pointwise_ = !IsOneOf(stem_, "norm max powsum");
-    // One tensor holds a scalar for each position, so they cannot be parted.
+  if (absl::StartsWith(name(), "aten::_foreach_") ||
+      Has(OpFact::kParallelLists)) {
+    // If one tensor holds a scalar for each position, no position can be run
+    // alone. The op is then taken as a whole, like any other with lists.
     const auto scalars = Find("scalars");
-    if (scalars && HoldsTensors(schema_.arguments()[*scalars].type())) {
-      is_foreach_ = false;
-    }
+    is_foreach_ =
+        !scalars || !HoldsTensors(schema_.arguments()[*scalars].type());
+    is_pointwise_ = is_foreach_ && !Has(OpFact::kMixesElements);
+  } else {
+    is_pointwise_ = op.hasTag(at::Tag::pointwise);
   }
-  const bool in_place = absl::EndsWith(name(), "_");
-  const bool shape_only = is_aten_ && (absl::EndsWith(stem_, "_like") ||
-                                       absl::StartsWith(stem_, "new_"));
-  const bool hides_writes = IsOneOf(stem_, kHiddenWriters);
-  for (const c10::Argument& argument : schema_.arguments()) {
-    Access access{.reads = !argument.is_out(), .writes = IsWrite(argument)};
-    if (access_.empty() &&
-        (shape_only || (in_place && IsOneOf(stem_, kOverwrites)))) {
-      access.reads = false;
-    }
-    if (hides_writes && absl::StartsWith(argument.name(), "running_")) {
-      access.writes = true;
-    }
-    may_write_ |= access.writes;
-    access_.push_back(access);
+  for (size_t i = 0; i < schema_.arguments().size(); ++i) {
+    access_.push_back(UsualAccessTo(i));
+    may_write_ |= access_.back().writes;
   }
-  if (absl::StrContains(stem_, "batch_norm") || is_seeded_) {
-    training_ = Find("training") ? Find("training") : Find("train");
+  if (Has(OpFact::kReadsIndexedRows) ||
+      (Has(OpFact::kWritesIndexedRows) && access_[0].writes)) {
+    const bool after_dim = row_.indexing == Indexing::kAlongDim ||
+                           row_.indexing == Indexing::kAlongDimWrapping;
+    indexed_rows_ = {.index = after_dim ? 2U : 1U, .writes = access_[0].writes};
   }
-  if (IsOneOf(stem_, "addmm addbmm baddbmm addmv addr _addmm_activation")) {
-    beta_ = Find("beta");
-  }
+  training_ = Find("training") ? Find("training") : Find("train");
   dropout_ = Find("dropout_p") ? Find("dropout_p") : Find("dropout");
-  has_scratch_ = IsOneOf(stem_,
-                         "_ctc_loss _embedding_bag _embedding_bag_forward_only "
-                         "nll_loss2d_forward") ||
-                 (absl::StrContains(stem_, "_attention") && Find("dropout_p") &&
-                  !absl::StrContains(stem_, "backward"));
+  if (Has(OpFact::kSkipsSelfAtBetaZero)) beta_ = Find("beta");
+  // Other libraries' fused attention follows aten's in what it returns.
+  has_scratch_ = Has(OpFact::kReturnsScratch) ||
+                 (!is_aten_ && absl::StrContains(stem_, "_attention") &&
+                  Find("dropout_p") && !absl::StrContains(stem_, "backward"));
+}
+
+Access OpInfo::UsualAccessTo(size_t argument) const {
+  const c10::Argument& declared = schema_.arguments()[argument];
+  Access access{
+      .reads = !declared.is_out(),
+      .writes = IsWrite(declared) ||
+                (!declared.name().empty() &&
+                 absl::c_linear_search(row_.hidden_writes, declared.name()))};
+  // A collective's schema marks no write, but its arguments' names tell.
+  if (type_ == Type::kCollective && HoldsTensors(declared.type())) {
+    access.reads = !absl::StartsWith(declared.name(), "output");
+    access.writes =
+        !absl::StartsWith(declared.name(), "input") && !Has(OpFact::kOnlySends);
+  }
+  if (argument == 0 && (Has(OpFact::kTakesOnlyShape) ||
+                        (Has(OpFact::kOverwrites) && access.writes))) {
+    access.reads = false;
+  }
+  return access;
 }
 
 Access OpInfo::AccessTo(size_t argument, Arguments arguments) const {
   Access access = access_[argument];
   if (argument == 0 && beta_ && IsZero(arguments[*beta_])) access.reads = false;
-  if (access.writes && training_ && IsFalse(arguments[*training_]) &&
-      absl::StartsWith(schema_.arguments()[argument].name(), "running_")) {
+  if (access.writes && access.reads && training_ &&
+      Has(OpFact::kWritesOnlyInTraining) && IsFalse(arguments[*training_])) {
     access.writes = false;
   }
   return access;

@@ -1,3 +1,5 @@
+// What an op reads, writes and draws, from its schema and its row in the table
+// of ops. A fact about one op belongs in that table, op_table.cc, not here.
 #ifndef NANHOUND_TRACER_OPS_OP_INFO_H_
 #define NANHOUND_TRACER_OPS_OP_INFO_H_
 
@@ -10,6 +12,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/string_view.h"
+#include "tracer/ops/op_table.h"
 
 namespace c10 {
 class OperatorHandle;
@@ -27,15 +30,22 @@ struct Access {
   bool writes = false;
 };
 
-// What an op's schema says, and what it hides. Immutable, and valid after the
-// op is unregistered.
+// An op that touches only the part of a table that an index selects.
+// IndexBoundsOf() gives the indices of a call, and the dimension of each.
+struct IndexedRows {
+  size_t table = 0;  // Both are positions among the arguments.
+  size_t index = 0;
+  bool writes = false;  // It may also read what it writes, as index_add_ does.
+};
+
+// One overload of an op. Immutable, and valid after the op is unregistered.
 class OpInfo {
  public:
   enum class Type {
     kCompute,
     kView,        // Writes no element: views, metadata, queries.
     kAllocation,  // Hands out memory that no op wrote: empty, from_numpy.
-    kComposite,   // Only calls other ops.
+    kComposite,   // Only calls other ops, which must be traced in its place.
     kCollective,  // Moves data between processes, perhaps after it returns.
   };
 
@@ -46,34 +56,49 @@ class OpInfo {
   // "add" for aten::add and aten::add_, and for aten::_foreach_add_ as well.
   // Outside aten, the name keeps its namespace.
   absl::string_view stem() const { return stem_; }
+  const OpRow& row() const { return row_; }
+  bool Has(OpFact fact) const { return row_.facts.Has(fact); }
   Type type() const { return type_; }
   bool is_aten() const { return is_aten_; }
   bool is_pointwise() const { return is_pointwise_; }
   // Its lists are parallel, and each position is an op of its own.
   bool is_foreach() const { return is_foreach_; }
   bool may_write() const { return may_write_; }
-  // All results but the first are scratch for its backward op. Kernels leave
-  // parts of them unwritten, or pad them with infinities.
+  // See OpFact::kReturnsScratch.
   bool has_scratch() const { return has_scratch_; }
+  // Whether its float arguments can be given another dtype than they had.
+  bool can_change_dtype() const {
+    return !Has(OpFact::kHalfOnly) && !Has(OpFact::kReadsWorkspace);
+  }
+  const std::optional<IndexedRows>& indexed_rows() const {
+    return indexed_rows_;
+  }
 
+  // These hold for one call. `arguments` are all of the op's, in order.
   Access AccessTo(size_t argument, Arguments arguments) const;
   bool IsRandom(Arguments arguments) const;
+
+  // The position of the argument with this name.
   std::optional<size_t> Find(absl::string_view argument) const;
 
   // Runs it below autograd and autocast. Throws what the op throws.
   void Call(Stack* stack) const;
 
  private:
+  Access UsualAccessTo(size_t argument) const;
+
   c10::FunctionSchema schema_;
   std::string stem_;
+  OpRow row_;
   Type type_;
   bool is_aten_;
-  bool is_pointwise_;
-  bool is_foreach_;
+  bool is_pointwise_ = false;
+  bool is_foreach_ = false;
   bool is_seeded_;
   bool may_write_ = false;
   bool has_scratch_ = false;
   std::vector<Access> access_;
+  std::optional<IndexedRows> indexed_rows_;
   std::optional<size_t> training_;
   std::optional<size_t> beta_;
   std::optional<size_t> dropout_;

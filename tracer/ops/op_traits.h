@@ -1,3 +1,6 @@
+// The tracer asks the same questions of an op at every call, so the answers are
+// worked out once. They come from the table of ops: to change what nanhound
+// knows about an op, edit its row in op_table.cc.
 #ifndef NANHOUND_TRACER_OPS_OP_TRAITS_H_
 #define NANHOUND_TRACER_OPS_OP_TRAITS_H_
 
@@ -9,7 +12,7 @@
 
 namespace nanhound {
 
-// What the tracer knows of an operator. One per overload, never freed.
+// One per overload. Immutable. OpFact describes the facts of the same names.
 struct OpTraits {
   explicit OpTraits(const c10::OperatorHandle& op);
 
@@ -17,20 +20,20 @@ struct OpTraits {
   uint64_t family;  // The same for `add`, `add_` and their overloads.
   Asserts asserts;
   WitnessRule pass_rule;
-  bool copies;           // Its output is its input, perhaps in another dtype.
+  bool copies;
   bool taints_integers;  // A NaN in its input spoils its integer outputs.
-  bool moves_data;       // It only rearranges elements.
-  bool keeps_finite;     // Its output is finite wherever its one input is.
-  bool discards;         // What it drops does not affect its result.
-  bool takes_masks;      // It treats -inf as it would any huge negative number.
-  bool adds;             // See OpFacts.
-  bool outgrows_fp64;    // It can overflow fp64 on inputs that fit fp32.
-  bool has_poles;        // It can be infinite without overflowing.
+  bool moves_data;       // It copies or rearranges.
+  bool keeps_finite;
+  bool discards;
+  bool takes_masks;
+  bool adds;
+  bool outgrows_fp64;
+  bool has_poles;  // Assumed of every op outside aten.
   // Fused attention's mask argument, whose infinities it never passes on.
   std::optional<size_t> mask;
-  bool repeatable;     // Run again, it gives the same bits.
-  bool unscales;       // GradScaler's check of the gradients.
-  bool updates_scale;  // GradScaler's last op of a step.
+  bool repeatable;
+  bool unscales;
+  bool updates_scale;
 };
 
 }  // namespace nanhound

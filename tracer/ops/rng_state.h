@@ -1,3 +1,5 @@
+// A random op gives the same numbers again only from the same generator state,
+// so the tracer saves that state and replay restores it. Thread-safe.
 #ifndef NANHOUND_TRACER_OPS_RNG_STATE_H_
 #define NANHOUND_TRACER_OPS_RNG_STATE_H_
 

@@ -2,8 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "absl/strings/str_split.h"
-#include "tracer/ops/word_set.h"
+#include "absl/strings/match.h"
 
 namespace nanhound {
 namespace {
@@ -46,51 +45,40 @@ bool ConvolutionBackwardReadsAll(Arguments arguments) {
   return true;
 }
 
-struct Rule {
-  const char* stems;
-  uint32_t arguments;
-  bool (*applies)(Arguments) = nullptr;
-};
+using CallTest = bool (*)(Arguments);
 
-// The forward convolution has no rule: some of cuDNN's fp16 kernels turn -inf
-// into a finite number.
-constexpr Rule kRules[] = {
-    {"_to_copy clone cat stack neg abs sqrt log silu div sum mean cumsum "
-     "_log_softmax native_layer_norm native_group_norm native_batch_norm "
-     "cudnn_batch_norm _amp_foreach_non_finite_check_and_unscale",
-     0b1},
-    {"gelu_backward silu_backward tanh_backward sigmoid_backward "
-     "_softmax_backward_data _log_softmax_backward_data slice_backward "
-     "select_backward native_dropout_backward native_layer_norm_backward "
-     "native_batch_norm_backward",
-     0b1},
-    {"copy cudnn_batch_norm_backward", 0b10},
-    {"add sub rsub mul mm bmm lerp addcdiv", 0b11},
-    {"addcmul", 0b111},
-    {"addmm baddbmm", 0b111, BothTermsCount},
-    {"pow", 0b1, HasPositiveExponent},
-    {"native_dropout", 0b1, KeepsSomething},
-    {"convolution_backward", 0b1, ConvolutionBackwardReadsAll},
-};
+CallTest TestOf(PassesWhen when) {
+  switch (when) {
+    case PassesWhen::kAlways:
+      break;
+    case PassesWhen::kBothTermsCount:
+      return BothTermsCount;
+    case PassesWhen::kExponentIsPositive:
+      return HasPositiveExponent;
+    case PassesWhen::kDropoutKeepsSome:
+      return KeepsSomething;
+    case PassesWhen::kEveryWindowHoldsAPixel:
+      return ConvolutionBackwardReadsAll;
+  }
+  return nullptr;
+}
 
 }  // namespace
 
 WitnessRule::WitnessRule(const OpInfo& op) {
   // These overloads differ in what they compute or in their arguments' order.
   if (op.Find("rounding_mode") || op.Find("out_dtype")) return;
-  for (const Rule& rule : kRules) {
-    if (!IsOneOf(op.stem(), rule.stems)) continue;
-    arguments_ = rule.arguments;
-    applies_ = rule.applies;
-  }
+  // Taken as a whole, its first output speaks only for the first position.
+  if (absl::StartsWith(op.name(), "aten::_foreach_") && !op.is_foreach())
+    return;
+  arguments_ = op.row().passes_on;
+  applies_ = TestOf(op.row().when);
 }
 
 std::vector<std::string> WitnessRule::Stems() {
   std::vector<std::string> stems;
-  for (const Rule& rule : kRules) {
-    for (absl::string_view stem : absl::StrSplit(rule.stems, ' ')) {
-      stems.emplace_back(stem);
-    }
+  for (const OpRow& row : OpRows()) {
+    if (row.passes_on != 0) stems.emplace_back(row.name);
   }
   return stems;
 }

@@ -1,3 +1,6 @@
+// Scanning every tensor would double a step's memory traffic. But most ops are
+// sure to pass a NaN or an infinity on, so a finite output is a witness that
+// their inputs were finite too, and those need no scan.
 #ifndef NANHOUND_TRACER_OPS_WITNESS_RULES_H_
 #define NANHOUND_TRACER_OPS_WITNESS_RULES_H_
 
@@ -9,10 +12,10 @@
 
 namespace nanhound {
 
-// Which of an op's arguments it always passes on: one non-finite element there
-// makes its first float output non-finite, unless that output is empty. If the
-// output is clean, such an argument needs no scan. An op with no rule passes
-// nothing on. The rules hold for fp16, bf16, fp32 and fp64 only.
+// Which of an op's arguments it passes on: one non-finite element there makes
+// its first float output non-finite, unless that output is empty. For a foreach
+// op, that is the output at the same position. The rules are the `passes_on`
+// column of op_table.cc, and hold only where PassRulesHoldFor() both dtypes.
 class WitnessRule {
  public:
   explicit WitnessRule(const OpInfo& op);
