@@ -10,6 +10,7 @@
 #include "absl/strings/strip.h"
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
+#include "proto/print/phrases.h"
 #include "replay/slice.h"
 #include "tracer/ops/word_set.h"
 

@@ -10,6 +10,7 @@
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/dtype.h"
+#include "proto/print/phrases.h"
 #include "replay/delta_debug.h"
 #include "replay/slice.h"
 
@@ -33,13 +34,13 @@ std::string FindMismatch(const pb::Slice& slice, const Diagnosis& diagnosis) {
   const RunResult& run = diagnosis.runs[kRecordedRun];
   if (run.failure && slice.ops(run.failure->op).error().empty()) {
     return absl::StrCat(
-        OpAtPlace(slice.ops(run.failure->op).site()),
+        OpAtLine(slice.ops(run.failure->op).site()),
         " raises, though it did not in the recording: ", run.failure->message);
   }
   for (int i = 0; i < static_cast<int>(run.ops.size()); ++i) {
     const pb::Op& op = slice.ops(i);
     if (!op.error().empty()) {
-      return absl::StrCat(OpAtPlace(op.site()), " does not raise");
+      return absl::StrCat(OpAtLine(op.site()), " does not raise");
     }
     const bool was_bad =
         absl::c_any_of(op.outputs(), [](const pb::Output& output) {
@@ -86,7 +87,7 @@ void ExplainCure(const pb::Finding& finding, int divergence,
                  Diagnosis* diagnosis) {
   const pb::Slice& slice = finding.slice();
   const std::vector<RunResult>& runs = diagnosis->runs;
-  const std::string origin = OpAtPlace(OriginOf(slice).site());
+  const std::string origin = OpAtLine(OriginOf(slice).site());
   const int culprit =
       Overflows(runs, divergence) ? divergence : OriginIndex(slice);
   // An op can also fail on an integer that was made of a rounded float.
@@ -102,7 +103,7 @@ void ExplainCure(const pb::Finding& finding, int divergence,
     diagnosis->verdict = Verdict::kOverflow;
     diagnosis->reason =
         absl::StrFormat("In fp32 %s reaches %.6g, and %s ends at %.6g.",
-                        OpAtPlace(slice.ops(culprit).site()),
+                        OpAtLine(slice.ops(culprit).site()),
                         runs[kReferenceRun].ops[culprit].max_abs, dtype,
                         FindDtype(dtype)->largest);
   } else if (finding.kind() == pb::KIND_OVERFLOW) {
@@ -112,7 +113,7 @@ void ExplainCure(const pb::Finding& finding, int divergence,
   } else {
     diagnosis->verdict = Verdict::kRounding;
     diagnosis->reason = absl::StrCat(
-        OpAtPlace(slice.ops(divergence).site()), " loses precision that ",
+        OpAtLine(slice.ops(divergence).site()), " loses precision that ",
         divergence == OriginIndex(slice) ? "it" : origin, " needs.");
   }
 
@@ -137,7 +138,7 @@ std::string DoubtAbout(const pb::Slice& slice,
   for (const int op : runs[kReferenceRun].without_fp32_kernel) {
     if (op == OriginIndex(slice) ||
         (slice.ops(op).on_chain() && OriginImproves(slice, runs))) {
-      return absl::StrCat(OpAtPlace(slice.ops(op).site()),
+      return absl::StrCat(OpAtLine(slice.ops(op).site()),
                           " has no fp32 kernel");
     }
   }
@@ -148,7 +149,7 @@ std::string DoubtAbout(const pb::Slice& slice,
 
 void ExplainFailure(const pb::Finding& finding, Diagnosis* diagnosis) {
   const pb::Slice& slice = finding.slice();
-  const std::string origin = OpAtPlace(OriginOf(slice).site());
+  const std::string origin = OpAtLine(OriginOf(slice).site());
   const std::optional<OpFailure>& failure =
       diagnosis->runs[kReferenceRun].failure;
   const bool origin_raises = failure && failure->op == OriginIndex(slice);

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "proto/replay.pb.h"
 #include "replay/replayer.h"
 #include "replay/results.h"
 
@@ -40,6 +41,7 @@ struct Diagnosis {
   OriginCheck origin;
   std::vector<RunResult> runs;
   std::vector<std::string> notes;  // In sentences.
+  google::protobuf::RepeatedPtrField<pb::Remedy> remedies;
 
   bool reproduced() const { return mismatch.empty(); }
 };

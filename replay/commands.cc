@@ -10,17 +10,21 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
+#include "nlohmann/json.hpp"
 #include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
+#include "proto/io/saved_replay.h"
+#include "proto/print/bisection.h"
+#include "proto/print/replay_json.h"
+#include "proto/print/replay_text.h"
 #include "proto/run/run.h"
+#include "replay/answer.h"
 #include "replay/bisect.h"
 #include "replay/cause.h"
-#include "replay/json_output.h"
 #include "replay/libraries.h"
 #include "replay/replayer.h"
-#include "replay/text_output.h"
 
 namespace nanhound::replay {
 namespace {
@@ -63,7 +67,7 @@ Outcome WithFinding(const Flags& flags, Action action) {
   const absl::StatusOr<Outcome> result = OpenAndAct(flags, action, &problems);
   Outcome outcome = result.ok()
                         ? *result
-                        : ErrorOutcome(result.status().message(), flags.json);
+                        : ErrorOutcome(result.status().message(), flags.format);
   outcome.err.insert(0, problems);
   return outcome;
 }
@@ -73,10 +77,28 @@ absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
                                       Replayer& replayer) {
   NANHOUND_ASSIGN_OR_RETURN(const Diagnosis diagnosis,
                             Diagnose(replayer, flags.dtypes));
-  const std::string json = DiagnosisJson(replayer.slice(), diagnosis);
-  TryToSave(ReplayResultPath(found), json);
-  return Outcome{
-      .out = flags.json ? json : DiagnosisText(replayer.slice(), diagnosis)};
+  pb::ReplayAnswer answer;
+  const pb::Replay& replay = *answer.mutable_replay() =
+      ReplayMessage(replayer.slice(), diagnosis);
+  const std::string json = Dump(ReplayJson(replay));
+  const std::string json_path = ReplayResultPath(found);
+  TryToSave(json_path, json);
+  TryToSave(SavedReplayPath(json_path), replay.SerializeAsString());
+  if (flags.format == Format::kMessage) {
+    return Outcome{.out = answer.SerializeAsString()};
+  }
+  return Outcome{.out =
+                     flags.format == Format::kJson ? json : ReplayText(replay)};
+}
+
+pb::Bisection BisectionMessage(const Bisection& bisection) {
+  pb::Bisection message;
+  message.set_verified(bisection.verified);
+  if (bisection.fp32_cures) message.set_fp32_cures(*bisection.fp32_cures);
+  message.set_reason(bisection.reason);
+  *message.mutable_fix() = bisection.fix;
+  for (const std::string& advice : bisection.advice) message.add_advice(advice);
+  return message;
 }
 
 absl::StatusOr<Outcome> BisectFinding(const Flags& flags, Replayer& replayer) {
@@ -89,9 +111,14 @@ absl::StatusOr<Outcome> BisectFinding(const Flags& flags, Replayer& replayer) {
   const std::string saved_to = bisection.verified ? flags.output : "";
   if (!saved_to.empty())
     NANHOUND_RETURN_IF_ERROR(WriteFix(bisection.fix, saved_to));
+  pb::ReplayAnswer answer;
+  *answer.mutable_bisection() = BisectionMessage(bisection);
   return Outcome{.status = bisection.verified ? 0 : kExitUnverified,
-                 .out = flags.json ? BisectionJson(bisection)
-                                   : BisectionText(bisection, saved_to)};
+                 .out = flags.format == Format::kMessage
+                            ? answer.SerializeAsString()
+                        : flags.format == Format::kJson
+                            ? Dump(BisectionJson(answer.bisection()))
+                            : BisectionText(answer.bisection(), saved_to)};
 }
 
 }  // namespace
@@ -108,9 +135,15 @@ Outcome BisectCommand(const Flags& flags) {
   });
 }
 
-Outcome ErrorOutcome(absl::string_view message, bool json) {
+Outcome ErrorOutcome(absl::string_view message, Format format) {
+  pb::ReplayAnswer answer;
+  answer.set_error(ValidUtf8(message));
+  if (format == Format::kMessage) {
+    return {.status = kExitError, .out = answer.SerializeAsString()};
+  }
   return {.status = kExitError,
-          .out = json ? ErrorJson(message) : "",
+          .out = format == Format::kJson ? Dump(ReplayErrorJson(answer.error()))
+                                         : "",
           .err = absl::StrCat("nanhound: ", Printable(message), "\n")};
 }
 

@@ -12,10 +12,13 @@ namespace nanhound::replay {
 inline constexpr int kExitUnverified = 1;
 inline constexpr int kExitError = 2;
 
+// kMessage is a serialized pb::ReplayAnswer, for the nanhound command.
+enum class Format { kText, kJson, kMessage };
+
 struct Flags {
   std::vector<std::string> paths;
   int finding = 0;
-  bool json = false;
+  Format format = Format::kText;
   std::string device;
   std::vector<std::string> libraries;
   std::vector<std::string> dtypes;  // For replay.
@@ -33,7 +36,7 @@ struct Outcome {
 Outcome ReplayCommand(const Flags& flags);
 Outcome BisectCommand(const Flags& flags);
 
-Outcome ErrorOutcome(absl::string_view message, bool json);
+Outcome ErrorOutcome(absl::string_view message, Format format);
 
 }  // namespace nanhound::replay
 

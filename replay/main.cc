@@ -18,7 +18,9 @@ namespace {
 CLI::App* AddCommand(CLI::App& app, const std::string& name,
                      const std::string& description, Flags& flags) {
   CLI::App* command = app.add_subcommand(name, description);
-  command->add_flag("--json", flags.json, "Print one JSON object");
+  command->add_flag("--json")->description("Print one JSON object");
+  command->add_flag("--message")
+      ->description("Write a serialized ReplayAnswer");
   command
       ->add_option("--finding", flags.finding, "Which finding, counted from 0")
       ->check(CLI::Range(0, std::numeric_limits<int>::max()));
@@ -31,12 +33,12 @@ CLI::App* AddCommand(CLI::App& app, const std::string& name,
   return command;
 }
 
-Outcome ParseAndRun(int argc, char** argv, bool json) {
+Outcome ParseAndRun(int argc, char** argv, Format format) {
   CLI::App app("Reruns the slice of a nanhound finding in other precisions",
                "nanhound-replay");
   app.set_version_flag("--version", NANHOUND_VERSION);
   app.require_subcommand(1);
-  Flags flags;
+  Flags flags = {.format = format};
   CLI::App* replay =
       AddCommand(app, "replay", "Compare the slice with fp32, op by op", flags);
   replay->add_option("--dtype", flags.dtypes, "Also run in this precision")
@@ -57,19 +59,22 @@ Outcome ParseAndRun(int argc, char** argv, bool json) {
   if (flags.paths.empty()) flags.paths = {"nanhound-out"};
   ReportCrashesAs(ErrorOutcome(
       "an op crashed on the arguments in the trace, which may be damaged",
-      json));
+      format));
   return replay->parsed() ? ReplayCommand(flags) : BisectCommand(flags);
 }
 
 Outcome Main(int argc, char** argv) {
-  // Known before parsing, so that a mistake in the flags is reported as JSON
-  // too.
-  const bool json =
-      std::find(argv, argv + argc, std::string_view("--json")) != argv + argc;
+  // Found before parsing, so that a mistake in the flags is reported in it too.
+  const auto has = [&](std::string_view flag) {
+    return std::find(argv, argv + argc, flag) != argv + argc;
+  };
+  const Format format = has("--message") ? Format::kMessage
+                        : has("--json")  ? Format::kJson
+                                         : Format::kText;
   try {
-    return ParseAndRun(argc, argv, json);
+    return ParseAndRun(argc, argv, format);
   } catch (const std::exception& error) {
-    return ErrorOutcome(error.what(), json);
+    return ErrorOutcome(error.what(), format);
   }
 }
 

@@ -69,25 +69,6 @@ bool IsOnHost(const pb::Storage& storage) {
   return absl::StartsWith(storage.device(), "cpu");
 }
 
-std::string OpAtPlace(const pb::Site& site) {
-  const std::string place = Place(site.source());
-  return absl::StrCat(Printable(site.op()), place.empty() ? "" : " at ", place);
-}
-
-std::string FullPlace(const pb::Site& site) {
-  const std::string frame = Place(site.frame());
-  const std::string source = Place(site.source());
-  std::string place = frame.empty() ? source : frame;
-  if (place.empty()) place = "an unknown line";
-  if (!site.module().empty()) {
-    absl::StrAppend(&place, " in ", Printable(site.module()));
-  }
-  if (!frame.empty() && !source.empty() && frame != source) {
-    absl::StrAppend(&place, " (called from ", source, ")");
-  }
-  return place;
-}
-
 absl::Status AboutOp(const pb::Slice& slice, int op,
                      const absl::Status& status) {
   return {status.code(), absl::StrCat("cannot replay op ", op, " (",

@@ -34,12 +34,6 @@ bool TouchesLowPrecision(const pb::Slice& slice);
 
 bool IsOnHost(const pb::Storage& storage);
 
-// "aten::mul at train.py:21", with the user's own line. Printable.
-std::string OpAtPlace(const pb::Site& site);
-
-// "norm.py:12 in blocks.0.norm (called from train.py:30)". Printable.
-std::string FullPlace(const pb::Site& site);
-
 // `status`, with a message that first names the op.
 absl::Status AboutOp(const pb::Slice& slice, int op,
                      const absl::Status& status);

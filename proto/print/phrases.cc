@@ -23,10 +23,10 @@ size_t Width(absl::string_view utf8) {
 
 }  // namespace
 
-std::string Number(double value) {
+std::string Number(double value, int digits) {
   if (std::isnan(value)) return "NaN";
   if (std::isinf(value)) return value > 0 ? "+inf" : "-inf";
-  return absl::StrFormat("%g", value);
+  return absl::StrFormat("%.*g", digits, value);
 }
 
 std::string Count(uint64_t count, absl::string_view noun) {
@@ -77,6 +77,25 @@ std::string OpAtPlace(const pb::Site& site) {
   return absl::StrCat(OpInModule(site), place.empty() ? "" : " at ", place);
 }
 
+std::string OpAtLine(const pb::Site& site) {
+  const std::string place = Place(site.source());
+  return absl::StrCat(Printable(site.op()), place.empty() ? "" : " at ", place);
+}
+
+std::string FullPlace(const pb::Site& site) {
+  const std::string frame = Place(site.frame());
+  const std::string source = Place(site.source());
+  std::string place = frame.empty() ? source : frame;
+  if (place.empty()) place = "an unknown line";
+  if (!site.module().empty()) {
+    absl::StrAppend(&place, " in ", Printable(site.module()));
+  }
+  if (!frame.empty() && !source.empty() && frame != source) {
+    absl::StrAppend(&place, " (called from ", source, ")");
+  }
+  return place;
+}
+
 std::string FrameLine(const pb::Frame& frame) {
   const absl::string_view text = absl::StripAsciiWhitespace(frame.text());
   return absl::StrCat(Place(frame), text.empty() ? "" : "  ", text);
@@ -111,6 +130,16 @@ std::vector<std::string> WrapSentence(absl::string_view sentence) {
   return Wrap(absl::StrSplit(sentence, ' ', absl::SkipEmpty()), " ");
 }
 
+std::string Labelled(absl::string_view label,
+                     const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) {
+    absl::StrAppendFormat(&text, "  %-8s %s\n", label, Printable(line));
+    label = "";
+  }
+  return text;
+}
+
 std::vector<std::string> Columns(
     const std::vector<std::vector<std::string>>& rows) {
   // One long cell must not pad every other row.
@@ -128,6 +157,7 @@ std::vector<std::string> Columns(
     std::string& line = lines.emplace_back();
     for (size_t i = 0; i < row.size(); ++i) {
       const std::string cell = Printable(row[i]);
+      if (cell.empty() && widths[i] == 0) continue;
       line += cell;
       line.append(widths[i] - std::min(widths[i], Width(cell)) + 2, ' ');
     }

@@ -15,7 +15,7 @@
 namespace nanhound {
 
 // "85264", "1e-08", "NaN", "+inf".
-std::string Number(double value);
+std::string Number(double value, int digits = 6);
 
 // "1 op", "2 ops".
 std::string Count(uint64_t count, absl::string_view noun);
@@ -44,6 +44,12 @@ std::string SitePlace(const pb::Site& site);
 // "aten::mul in model.layers.2.mlp (LlamaMLP) at train.py:21".
 std::string OpAtPlace(const pb::Site& site);
 
+// "aten::mul at train.py:21", with the user's own line. Printable.
+std::string OpAtLine(const pb::Site& site);
+
+// "norm.py:12 in blocks.0.norm (called from train.py:30)". Printable.
+std::string FullPlace(const pb::Site& site);
+
 // "train.py:21  scores = q @ k".
 std::string FrameLine(const pb::Frame& frame);
 
@@ -66,7 +72,12 @@ std::vector<std::string> WrapSentences(const Sentences& sentences) {
   return lines;
 }
 
+// Printable and indented, with `label` in the margin of the first line.
+std::string Labelled(absl::string_view label,
+                     const std::vector<std::string>& lines);
+
 // Printable lines in which the cells of each column start at the same place.
+// A column of empty cells takes no room.
 std::vector<std::string> Columns(
     const std::vector<std::vector<std::string>>& rows);
 

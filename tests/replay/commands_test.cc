@@ -9,6 +9,7 @@
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
 #include "proto/io/fix.h"
+#include "proto/io/saved_replay.h"
 #include "replay/libraries.h"
 #include "tests/replay/recorder.h"
 
@@ -25,7 +26,7 @@ using ::testing::StartsWith;
 class CommandsTest : public testing::Test, public Recorder {
  protected:
   Flags Text() { return {.paths = {Save()}}; }
-  Flags Json() { return {.paths = {Save()}, .json = true}; }
+  Flags Json() { return {.paths = {Save()}, .format = Format::kJson}; }
 };
 
 TEST_F(CommandsTest, ReplayJsonHasTheVerdictAndSpellsOutInfinity) {
@@ -49,6 +50,22 @@ TEST_F(CommandsTest, ReplayLeavesItsResultForItsOwnerOnly) {
   std::stringstream saved;
   saved << std::ifstream(path).rdbuf();
   EXPECT_EQ(saved.str(), outcome.out);
+  EXPECT_EQ(fs::status(SavedReplayPath(path)).permissions(),
+            fs::perms::owner_read | fs::perms::owner_write);
+  EXPECT_EQ(ReadSavedReplay(path).value().verdict(), "overflow");
+}
+
+TEST_F(CommandsTest, TheCommandGetsAMessage) {
+  RecordOverflow(*this);
+  Flags flags = {.paths = {Save()}, .format = Format::kMessage};
+  pb::ReplayAnswer answer;
+  ASSERT_TRUE(answer.ParseFromString(BisectCommand(flags).out));
+  EXPECT_EQ(answer.bisection().fix().fp32_sites_size(), 2);
+  ASSERT_TRUE(answer.ParseFromString(ReplayCommand(flags).out));
+  EXPECT_EQ(answer.replay().rows_size(), 4);
+  flags.device = "\xff";
+  ASSERT_TRUE(answer.ParseFromString(BisectCommand(flags).out));
+  EXPECT_THAT(answer.error(), HasSubstr("the device must be"));
 }
 
 TEST_F(CommandsTest, ALongTableIsAbridgedAroundTheOrigin) {
@@ -58,7 +75,7 @@ TEST_F(CommandsTest, ALongTableIsAbridgedAroundTheOrigin) {
   EXPECT_THAT(
       ReplayCommand(Text()).out,
       AllOf(HasSubstr("... 45 more"), HasSubstr("model.py:46"),
-            Not(HasSubstr("model.py:45")), HasSubstr("origin, diverges")));
+            Not(HasSubstr("model.py:45")), HasSubstr("origin, divergence")));
 }
 
 TEST_F(CommandsTest, ControlCharactersDoNotReachTheTerminal) {
@@ -94,7 +111,7 @@ TEST_F(CommandsTest, AnUnverifiedFixIsNotWritten) {
 
 TEST_F(CommandsTest, AnErrorIsOneJsonObject) {
   const Outcome outcome =
-      ReplayCommand({.paths = {folder() / "absent"}, .json = true});
+      ReplayCommand({.paths = {folder() / "absent"}, .format = Format::kJson});
   EXPECT_EQ(outcome.status, kExitError);
   EXPECT_THAT(outcome.out, StartsWith(R"({"schema":1,"error":)"));
 }

@@ -1,7 +1,9 @@
 #include <string>
 
 #include "gmock/gmock.h"
+#include "google/protobuf/text_format.h"
 #include "gtest/gtest.h"
+#include "proto/io/saved_replay.h"
 #include "tests/tools/sample_run.h"
 #include "tools/cli/report/html/page.h"
 
@@ -14,9 +16,16 @@ using ::testing::Not;
 
 std::string PageOf(SampleRun& run) { return HtmlReport(run.Open(), {"out"}); }
 
-void LeaveReplayResult(SampleRun& run, const std::string& json) {
-  ASSERT_TRUE(
-      WritePrivateFile(ReplayResultPath(run.Open().findings[0]), json).ok());
+std::string JsonPath(SampleRun& run) {
+  return ReplayResultPath(run.Open().findings[0]);
+}
+
+void LeaveReplayResult(SampleRun& run, const std::string& text) {
+  pb::Replay replay;
+  ASSERT_TRUE(google::protobuf::TextFormat::ParseFromString(text, &replay));
+  ASSERT_TRUE(WritePrivateFile(SavedReplayPath(JsonPath(run)),
+                               replay.SerializeAsString())
+                  .ok());
 }
 
 TEST(HtmlReportTest, MapsTheBadElement) {
@@ -43,10 +52,11 @@ TEST(HtmlReportTest, ChartsTheOriginsHistoryAgainstTheLimit) {
 TEST(HtmlReportTest, ShowsTheReplay) {
   SampleRun run;
   run.Add(LlamaOverflow());
-  LeaveReplayResult(run, R"({"verdict": "overflow", "rows": [
-      {"op": "aten::mul", "origin": true, "runs": {
-         "recorded": {"max_abs": 9, "relative_error": "inf", "pos_inf": 1},
-         "fp32": {"max_abs": 90000, "relative_error": 0}}}]})");
+  LeaveReplayResult(run, R"(verdict: "overflow" runs: ["recorded", "fp32"]
+      rows { site { op: "aten::mul" }
+             results { run: "recorded" census { max_abs: 9 pos_inf: 1 }
+                       relative_error: inf }
+             results { run: "fp32" census { max_abs: 90000 } } })");
   EXPECT_THAT(PageOf(run), AllOf(HasSubstr("fp32: largest"), HasSubstr("90000"),
                                  HasSubstr(">1 Inf<")));
 }
@@ -54,9 +64,19 @@ TEST(HtmlReportTest, ShowsTheReplay) {
 TEST(HtmlReportTest, SurvivesAReplayResultOfTheWrongShape) {
   SampleRun run;
   run.Add(LlamaOverflow());
-  LeaveReplayResult(run, R"({"reason": "kept", "verdict": 1, "rows":
-      [3, [], {"op": {}, "source": 1, "runs": {"fp32": "x"}}]})");
+  LeaveReplayResult(run, R"(reason: "kept" origin: 9 divergence: 4000000000
+      runs: "fp32" rows {})");
   EXPECT_THAT(PageOf(run), HasSubstr("kept"));
+  ASSERT_TRUE(WritePrivateFile(SavedReplayPath(JsonPath(run)), "\xff").ok());
+  EXPECT_THAT(PageOf(run), HasSubstr("is damaged"));
+}
+
+TEST(HtmlReportTest, AReplayThatLeftOnlyJsonIsToBeRunAgain) {
+  SampleRun run;
+  run.Add(LlamaOverflow());
+  ASSERT_TRUE(WritePrivateFile(JsonPath(run), R"({"schema":1})").ok());
+  EXPECT_THAT(PageOf(run), AllOf(HasSubstr("<h1>The loss became NaN"),
+                                 HasSubstr("Run `nanhound replay` again")));
 }
 
 TEST(HtmlReportTest, HealthyRunListsTheLeastHeadroomFirst) {
@@ -79,8 +99,9 @@ TEST(HtmlReportTest, TextFromATraceStaysText) {
   run.Add(ParseSummary(R"(sampling: "<x>" environment { gpu: "<x>" }
       history { site { op: "<x>" module: "<x>" } steps: 0 max_abs: 1 }
       coverage { unchecked { what: "<x>" } })"));
-  LeaveReplayResult(run, R"({"verdict": "<x>", "reason": "<x>", "rows": [
-      {"op": "<x>", "module": "<x>", "runs": {"fp32": {"max_abs": "<x>"}}}]})");
+  LeaveReplayResult(run, R"(verdict: "<x>" reason: "<x>" runs: "<x>"
+      rows { site { op: "<x>" module: "<x>" } results { run: "<x>" error: "<x>" } }
+      remedies { text: "<x>" })");
   EXPECT_THAT(PageOf(run),
               AllOf(HasSubstr("&quot;&#39;&amp;&lt;x&gt;"),
                     Not(HasSubstr("<x")), Not(HasSubstr("<script"))));

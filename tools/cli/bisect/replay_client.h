@@ -8,9 +8,20 @@
 
 #include "absl/status/statusor.h"
 #include "proto/options.pb.h"
+#include "proto/replay.pb.h"
 #include "tools/cli/commands/commands.h"
 
 namespace nanhound {
+
+struct ReplayReply {
+  // An error also if the process died without an answer.
+  pb::ReplayAnswer answer;
+  int interrupt = 0;  // As in Exit.
+};
+
+// Runs nanhound-replay to its end. `arguments` start with its subcommand. Fails
+// only if it could not be started.
+absl::StatusOr<ReplayReply> AskReplay(std::vector<std::string> arguments);
 
 // What `nanhound-replay bisect` made of one finding.
 struct SliceBisection {

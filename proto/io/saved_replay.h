@@ -1,0 +1,22 @@
+// `nanhound report` shows a finding's replay, but cannot run one: it has no
+// LibTorch. So `nanhound replay` leaves its result beside the trace.
+#ifndef NANHOUND_PROTO_IO_SAVED_REPLAY_H_
+#define NANHOUND_PROTO_IO_SAVED_REPLAY_H_
+
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "proto/replay.pb.h"
+
+namespace nanhound {
+
+// Where the message lies, given the path of the public JSON beside it.
+std::string SavedReplayPath(const std::string& json_path);
+
+// NotFound if the finding was never replayed. Any other error is a sentence for
+// the user. The file may be a stranger's, so its indices may point anywhere.
+absl::StatusOr<pb::Replay> ReadSavedReplay(const std::string& json_path);
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_PROTO_IO_SAVED_REPLAY_H_
