@@ -1,3 +1,5 @@
+// What every op on the tape remembers of where it ran. It is plain data, cheap
+// to copy, and SiteTable turns it into a pb::Site.
 #ifndef NANHOUND_TRACER_SITE_OP_CONTEXT_H_
 #define NANHOUND_TRACER_SITE_OP_CONTEXT_H_
 

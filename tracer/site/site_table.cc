@@ -2,20 +2,23 @@
 
 #include <algorithm>
 #include <fstream>
-#include <mutex>
 
 #include "absl/hash/hash.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "proto/base/text.h"
-#include "tracer/base/locks.h"
 #include "tracer/ops/op_traits.h"
 
 namespace nanhound {
 namespace {
 
-constexpr size_t kMaxStacks = 200'000;
-constexpr size_t kLongestLine = 400;
+constexpr uint32_t kMaxWholeStacksOfLine = 256;
+// Past either of these, every new stack is cut.
+constexpr size_t kMaxWholeStacks = 100'000;
+constexpr size_t kMaxFramesInStacks = 4'000'000;
+// Only a program that goes on generating source files gets this far.
+constexpr size_t kMaxStacks = 300'000;
+constexpr size_t kMaxLineLength = 400;
 
 bool IsOurs(absl::string_view file) {
   return absl::StrContains(file, "/nanhound/_");
@@ -40,17 +43,17 @@ std::string ReadLine(const std::string& file, int number) {
 }  // namespace
 
 SiteTable& SiteTable::Get() {
-  static SiteTable& places = *new SiteTable;
-  return places;
+  static SiteTable& table = *new SiteTable;
+  return table;
 }
 
 void SiteTable::SetLibraryFolders(std::vector<std::string> folders) {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   library_folders_ = std::move(folders);
 }
 
 uint32_t SiteTable::InternName(absl::string_view name, absl::string_view type) {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   const auto [entry, added] =
       name_ids_.try_emplace(absl::HashOf(name, type), names_.size());
   if (added) names_.emplace_back(ValidUtf8(name), ValidUtf8(type));
@@ -58,37 +61,89 @@ uint32_t SiteTable::InternName(absl::string_view name, absl::string_view type) {
 }
 
 std::string SiteTable::Name(uint32_t id) {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   return names_[id].first;
 }
 
+bool SiteTable::HasFrame(uint64_t key) {
+  const Lock lock(TableMutex());
+  return frames_.contains(key);
+}
+
 uint32_t SiteTable::FindStack(uint64_t key) {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   const auto found = stack_ids_.find(key);
   return found == stack_ids_.end() ? 0 : found->second;
 }
 
-uint32_t SiteTable::AddStack(uint64_t key,
-                             absl::Span<const NewFrame> innermost_first) {
-  const std::lock_guard lock(TableMutex());
-  if (stacks_.size() >= kMaxStacks) return 0;
-  Stack& stack = stacks_.emplace_back();
+SiteTable::AddedStack SiteTable::AddStack(
+    uint64_t key, absl::Span<const NewFrame> innermost_first) {
+  const Lock lock(TableMutex());
+  // The innermost frame, then the user's if that is another.
+  std::vector<NewFrame> site_frames;
+  uint64_t line_key = 0;
   for (const NewFrame& item : innermost_first) {
-    if (IsOurs(item.frame.file())) continue;
-    const pb::Frame*& frame = frames_by_key_[item.key];
-    if (frame == nullptr) {
-      frames_.push_back(item.frame);
-      frames_.back().set_user(IsUserFile(item.frame.file()));
-      frame = &frames_.back();
+    const auto known = frames_.find(item.key);
+    std::optional<Frame> fresh;
+    const Frame& frame = known != frames_.end()
+                             ? known->second
+                             : fresh.emplace(Classify(item.frame.value()));
+    if (frame.plumbing) continue;
+    if (site_frames.empty() || frame.frame.user()) {
+      site_frames.push_back(item);
+      line_key = absl::HashOf(line_key, frame.line_key);
     }
-    stack.frames.push_back(frame);
-    if (stack.user == nullptr && frame->user()) stack.user = frame;
-    if (stack.innermost == nullptr && !IsPlumbing(frame->file())) {
-      stack.innermost = frame;
-      stack.line_key = absl::HashOf(frame->file(), frame->line());
-    }
+    if (frame.frame.user()) break;
   }
-  return stack_ids_[key] = stacks_.size() - 1;
+
+  if (stacks_.size() >= kMaxStacks) {
+    const auto line = lines_.find(line_key);
+    if (line != lines_.end()) return {line->second.cut_stack};
+    ++lost_stacks_;
+    return {};
+  }
+  Line& line = lines_[line_key];
+  const bool is_new = line.cut_stack == 0;
+  if (is_new) line.cut_stack = Keep(site_frames);
+  if (line.whole_stacks == kMaxWholeStacksOfLine ||
+      stack_ids_.size() >= kMaxWholeStacks ||
+      frames_in_stacks_ >= kMaxFramesInStacks) {
+    return {line.cut_stack, is_new};
+  }
+  ++line.whole_stacks;
+  const uint32_t id = Keep(innermost_first);
+  stack_ids_[key] = id;
+  return {id, /*kept_keys=*/true};
+}
+
+uint32_t SiteTable::Keep(absl::Span<const NewFrame> innermost_first) {
+  Stack& stack = stacks_.emplace_back();
+  stack.frames.reserve(innermost_first.size());
+  for (const NewFrame& item : innermost_first) {
+    auto known = frames_.find(item.key);
+    if (known == frames_.end()) {
+      known = frames_.emplace(item.key, Classify(item.frame.value())).first;
+    }
+    const Frame* frame = &known->second;
+    if (frame->ours) continue;
+    stack.frames.push_back(frame);
+    if (stack.user == nullptr && frame->frame.user()) stack.user = frame;
+    if (stack.innermost == nullptr && !frame->plumbing) stack.innermost = frame;
+  }
+  frames_in_stacks_ += stack.frames.size();
+  return stacks_.size() - 1;
+}
+
+SiteTable::Frame SiteTable::Classify(const pb::Frame& frame) const {
+  Frame result{frame, absl::HashOf(frame.file(), frame.line()),
+               IsOurs(frame.file()), IsPlumbing(frame.file())};
+  result.frame.set_user(IsUserFile(frame.file()));
+  return result;
+}
+
+uint64_t SiteTable::lost_stacks() {
+  const Lock lock(TableMutex());
+  return lost_stacks_;
 }
 
 bool SiteTable::IsUserFile(absl::string_view file) const {
@@ -104,16 +159,17 @@ bool SiteTable::IsUserFile(absl::string_view file) const {
 }
 
 uint64_t SiteTable::SiteKey(const OpContext& context) {
-  const std::lock_guard lock(TableMutex());
-  const OpSite& place = context.own.stack != 0 ? context.own : context.forward;
+  const Lock lock(TableMutex());
+  const OpSite& site = context.own.stack != 0 ? context.own : context.forward;
+  const Frame* innermost = stacks_[site.stack].innermost;
   return absl::HashOf(context.own.op ? context.own.op->family : 0,
                       static_cast<int>(context.phase), context.own.module,
-                      context.forward.module, stacks_[place.stack].line_key,
+                      context.forward.module, innermost ? innermost->line_key : 0,
                       context.node);
 }
 
 pb::Site SiteTable::SiteOf(const OpContext& context) {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   const Stack& own = stacks_[context.own.stack];
   const Stack& forward = stacks_[context.forward.stack];
   pb::Site site;
@@ -128,34 +184,41 @@ pb::Site SiteTable::SiteOf(const OpContext& context) {
   if (own.innermost == nullptr && context.forward.op != nullptr) {
     site.set_forward_op(context.forward.op->info.name());
   }
-  const pb::Frame* frame = own.innermost ? own.innermost : forward.innermost;
-  const pb::Frame* source = own.user ? own.user : forward.user;
+  const Frame* frame = own.innermost ? own.innermost : forward.innermost;
+  const Frame* source = own.user ? own.user : forward.user;
   if (frame != nullptr) {
-    *site.mutable_frame() = *frame;
-    *site.mutable_source() = source ? *source : *frame;
+    *site.mutable_frame() = frame->frame;
+    *site.mutable_source() = (source ? source : frame)->frame;
   }
   return site;
 }
 
 std::vector<pb::Frame> SiteTable::Frames(uint32_t stack) {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   std::vector<pb::Frame> frames;
-  for (const pb::Frame* frame : stacks_[stack].frames) frames.push_back(*frame);
+  for (const Frame* frame : stacks_[stack].frames) {
+    frames.push_back(frame->frame);
+  }
   return frames;
 }
 
 void SiteTable::AddText(pb::Frame* frame) {
   if (frame->line() <= 0 || !frame->text().empty()) return;
-  const char* text = line_reader_ == nullptr
-                         ? nullptr
-                         : line_reader_(frame->file().c_str(), frame->line());
+  const LineReader read = line_reader_;
+  const char* text =
+      read == nullptr ? nullptr : read(frame->file().c_str(), frame->line());
   const std::string line = text ? text : ReadLine(frame->file(), frame->line());
   frame->set_text(
-      ValidUtf8(absl::StripAsciiWhitespace(line).substr(0, kLongestLine)));
+      ValidUtf8(absl::StripAsciiWhitespace(line).substr(0, kMaxLineLength)));
+}
+
+void SiteTable::AddText(pb::Site* site) {
+  if (site->has_frame()) AddText(site->mutable_frame());
+  if (site->has_source()) AddText(site->mutable_source());
 }
 
 void SiteTable::Locate(absl::Span<pb::Frame* const> frames, pb::Site* site) {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   for (pb::Frame* frame : frames) {
     frame->set_user(IsUserFile(frame->file()));
     if (!site->has_frame() && !IsPlumbing(frame->file())) {

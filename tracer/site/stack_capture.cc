@@ -4,7 +4,6 @@
 #include <torch/csrc/profiler/unwind/unwind.h>
 
 #include <atomic>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -75,7 +74,7 @@ void WalkPythonFrames(Visit&& visit) {
 // Keeps `code` alive, so that its address goes on standing for it alone.
 void Pin(void* code) {
   static auto& pinned = *new absl::flat_hash_set<void*>;
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   if (pinned.insert(code).second) Py_IncRef(code);
 }
 
@@ -102,34 +101,41 @@ uint64_t PythonStackKey(bool in_backward) {
   return Mix(inner_key, outer.key);
 }
 
+pb::Frame DescribePythonFrame(void* frame, void* code) {
+  pb::Frame result;
+  result.set_function(TextAttribute(code, "co_name"));
+  result.set_file(TextAttribute(code, "co_filename"));
+  result.set_line(PyFrame_GetLineNumber(frame));
+  if (result.function() == "_engine_run_backward") {
+    Pin(code);
+    engine_entry = code;
+  }
+  return result;
+}
+
 uint32_t CapturePythonStack(bool in_backward) {
   const PythonScope python;
   const uint64_t stack_key = PythonStackKey(in_backward);
   if (stack_key == 0) return 0;
   if (const uint32_t id = SiteTable::Get().FindStack(stack_key)) return id;
 
+  SiteTable& table = SiteTable::Get();
   std::vector<SiteTable::NewFrame> frames;
   std::vector<void*> codes;
   WalkPythonFrames([&](void* frame, void* code, uint64_t key) {
     SiteTable::NewFrame item{key};
-    item.frame.set_function(TextAttribute(code, "co_name"));
-    if (in_backward && item.frame.function() == "_engine_run_backward") {
-      Pin(code);
-      engine_entry = code;
-      return false;
-    }
-    item.frame.set_file(TextAttribute(code, "co_filename"));
-    item.frame.set_line(PyFrame_GetLineNumber(frame));
+    if (!table.HasFrame(key)) item.frame = DescribePythonFrame(frame, code);
+    if (in_backward && code == engine_entry) return false;
     frames.push_back(std::move(item));
     codes.push_back(code);
     return true;
   });
-  const uint32_t id =
-      frames.empty() ? 0 : SiteTable::Get().AddStack(stack_key, frames);
-  if (id != 0) {
+  if (frames.empty()) return 0;
+  const SiteTable::AddedStack added = table.AddStack(stack_key, frames);
+  if (added.kept_keys) {
     for (void* code : codes) Pin(code);
   }
-  return id;
+  return added.id;
 }
 
 struct NativeFrame {
@@ -160,10 +166,10 @@ NativeFrame Describe(void* address) {
 }
 
 uint32_t CaptureNativeStack(bool in_backward) {
-  static auto& mutex = *new std::mutex;
+  static auto& mutex = *new PlainMutex;
   static auto& known = *new absl::flat_hash_map<void*, NativeFrame>;
   const std::vector<void*> addresses = torch::unwind::unwind();
-  const std::lock_guard lock(mutex);
+  const Lock lock(mutex);
   std::vector<void*> own;
   for (void* address : addresses) {
     auto found = known.find(address);
@@ -181,7 +187,7 @@ uint32_t CaptureNativeStack(bool in_backward) {
   for (void* address : own) {
     frames.push_back({absl::HashOf(address), known[address].frame});
   }
-  return SiteTable::Get().AddStack(key, frames);
+  return SiteTable::Get().AddStack(key, frames).id;
 }
 
 }  // namespace

@@ -1,3 +1,6 @@
+// Takes the stack at every op. Reading names and lines would be too slow for
+// that, so it only hashes each frame's code address and position, and reads the
+// rest when the hash is new.
 #ifndef NANHOUND_TRACER_SITE_STACK_CAPTURE_H_
 #define NANHOUND_TRACER_SITE_STACK_CAPTURE_H_
 
@@ -10,12 +13,13 @@ namespace nanhound {
 // backward it stops where the autograd engine was entered. It may take the GIL.
 uint32_t CaptureStack(bool in_backward);
 
-// Spares CaptureStack() most frames. Each frame of the Python function with
-// this `code` must call NoteModuleBoundary() before and after it calls the
-// module. Requires the GIL.
+// The frames outside the innermost module call stay the same from op to op, so
+// CaptureStack() can reuse their hash, if it is told when a module is entered or
+// left. `code` is that of the Python function which calls modules, and which
+// must call NoteModuleBoundary() before and after each. Requires the GIL.
 void SetModuleCallCode(void* code);
 void NoteModuleBoundary();
-// For all threads, after a time in which boundaries went unnoted.
+// Drops every thread's saved hash. Call it if boundaries may have been missed.
 void ForgetModuleCalls();
 
 }  // namespace nanhound

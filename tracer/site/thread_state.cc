@@ -8,7 +8,6 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <atomic>
-#include <mutex>
 #include <vector>
 
 #include "tracer/base/locks.h"
@@ -24,38 +23,40 @@ TORCH_API int decrement_nesting();
 namespace nanhound {
 namespace {
 
-// The forward place of recent autograd nodes. Each thread numbers its own.
-class NodePlaces {
+// A backward op has no Python stack, so it is reported at the line of the forward
+// op that made its autograd node. This remembers those of recent nodes, by the
+// number that their thread gave them.
+class NodeSites {
  public:
-  void Put(uint64_t thread, uint64_t node, const OpSite& place) {
-    const std::lock_guard lock(TableMutex());
+  void Put(uint64_t thread, uint64_t node, const OpSite& site) {
+    const Lock lock(TableMutex());
     const uint64_t key = Key(thread, node);
-    slots_[key % kSlots] = {key, place};
+    slots_[key % kSlots] = {key, site};
   }
 
   OpSite Find(uint64_t thread, uint64_t node) {
-    const std::lock_guard lock(TableMutex());
+    const Lock lock(TableMutex());
     const uint64_t key = Key(thread, node);
     const Slot& slot = slots_[key % kSlots];
-    return slot.key == key ? slot.place : OpSite();
+    return slot.key == key ? slot.site : OpSite();
   }
 
  private:
   static constexpr uint64_t kSlots = 1 << 18;
   struct Slot {
     uint64_t key = 0;
-    OpSite place;
+    OpSite site;
   };
 
   static uint64_t Key(uint64_t thread, uint64_t node) {
     return thread * 0x9e3779b97f4a7c15 + node;
   }
 
-  std::vector<Slot> slots_{kSlots};
+  std::vector<Slot> slots_ ABSL_GUARDED_BY(TableMutex()){kSlots};
 };
 
-NodePlaces& Nodes() {
-  static NodePlaces& nodes = *new NodePlaces;
+NodeSites& Nodes() {
+  static NodeSites& nodes = *new NodeSites;
   return nodes;
 }
 
@@ -67,9 +68,9 @@ bool JustMadeNode(ThreadState& thread) {
   return std::exchange(thread.nodes_seen, nodes) != nodes;
 }
 
-void RememberNode(const ThreadState& thread, const OpSite& place) {
+void RememberNode(const ThreadState& thread, const OpSite& site) {
   Nodes().Put(at::RecordFunction::currentThreadId(), thread.nodes_seen - 1,
-              place);
+              site);
 }
 
 void AddAutogradNode(OpContext* context) {
@@ -92,8 +93,9 @@ void AddAutogradNode(OpContext* context) {
   if (context->forward.stack == 0) context->forward.stack = backward_call;
 }
 
-// An op with an autocast rule reaches the hook with autocast switched off, so
-// the depth of `with autocast` blocks has to speak for it.
+// Autocast switches itself off before it passes an op on, so its state does not
+// tell. The depth of `with autocast` blocks does, and can be read only by
+// changing it.
 bool UnderAutocast() {
   at::autocast::increment_nesting();
   return at::autocast::decrement_nesting() > 0 || AutocastIsOn();

@@ -1,4 +1,6 @@
-// Where the calling thread is in the training loop.
+// The hook sees only an op. Which module and which part of the training loop it
+// belongs to is told by the front end, or by autograd, and kept here for each
+// thread. Every function acts on the calling thread.
 #ifndef NANHOUND_TRACER_SITE_THREAD_STATE_H_
 #define NANHOUND_TRACER_SITE_THREAD_STATE_H_
 
@@ -17,8 +19,8 @@ enum class Activity : int {
   kSeedingBackward = 4,       // backward(), before the engine starts.
 };
 
-// Stands for a running op whose kernels need no names, as it is not on the tape
-// or cannot assert. They are still not foreign.
+// A `running_op` whose kernels need not be logged, since it is not on the tape
+// or cannot assert. Unlike 0, it says that they do belong to an op.
 inline constexpr uint64_t kUnloggedOp = ~uint64_t{0};
 
 struct ThreadState {
@@ -28,7 +30,7 @@ struct ThreadState {
   bool trains = false;
   bool in_tracer = false;   // The tracer's own code is running.
   uint64_t running_op = 0;  // The sequence number of the op being run.
-  uint64_t nodes_seen = 0;
+  uint64_t nodes_seen = 0;  // Autograd's count of nodes, at the last op.
 };
 
 ThreadState& ThisThread();
