@@ -123,6 +123,23 @@ enum class PortableOp {
   kConvolution,
 };
 
+// Along which dimensions a part of the op's result follows from the same part
+// of its arguments, so that a slice can hold only some samples. See
+// dim_labels.h.
+enum class Separable {
+  kOnlyIfPointwise,
+  kByElement,        // All, with broadcasting. A scalar result sums over them.
+  kExceptAlongDim,   // All but those that its `dim` argument names.
+  kReducesAlongDim,  // The same, and a part of `dim` gives a partial result.
+  kAsMatrixProduct,
+  kAsLookup,               // Those of the indices, and the table's other ones.
+  kBySample,               // The first, of all but `weight` and `bias`.
+  kBySampleInFirstResult,  // The same; its other results sum over the samples.
+  kAsBatchNorm,            // The same, but in training the samples interact.
+  kByLeadingDims,          // Those before `normalized_shape` or `pad` begins.
+  kAsAttention,            // The first, of all that have three or more.
+};
+
 struct OpRow {
   // The op's stem: "add" stands for all overloads of aten::add, aten::add_ and
   // their _foreach_ forms. Outside aten it keeps its namespace. "c10d::*" adds
@@ -137,6 +154,7 @@ struct OpRow {
   uint32_t passes_on = 0;
   PassesWhen when = PassesWhen::kAlways;
   PortableOp stand_in = PortableOp::kNone;
+  Separable separable = Separable::kOnlyIfPointwise;
 };
 
 // The table, which lives as long as the process.

@@ -34,8 +34,7 @@ constexpr CUpti_CallbackId kEntryPoints[] = {
     CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel,
     CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernel_ptsz,
     CUPTI_DRIVER_TRACE_CBID_cuLaunchCooperativeKernelMultiDevice,
-    CUPTI_DRIVER_TRACE_CBID_cuLaunch,
-    CUPTI_DRIVER_TRACE_CBID_cuLaunchGrid,
+    CUPTI_DRIVER_TRACE_CBID_cuLaunch, CUPTI_DRIVER_TRACE_CBID_cuLaunchGrid,
     CUPTI_DRIVER_TRACE_CBID_cuLaunchGridAsync,
     CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch,
     CUPTI_DRIVER_TRACE_CBID_cuGraphLaunch_ptsz,
@@ -78,7 +77,8 @@ bool ParameterSize(CUfunction function, size_t index, size_t* size) {
                                  &offset, size) == CUDA_SUCCESS);
 }
 
-// `extra` is a list of keys and values, which give all parameters as one buffer.
+// `extra` is a list of keys and values, which give all parameters as one
+// buffer.
 void ReadExtra(void** extra, ForeignLaunch* launch) {
   const void* buffer = nullptr;
   const size_t* size = nullptr;

@@ -164,8 +164,8 @@ uint64_t SiteTable::SiteKey(const OpContext& context) {
   const Frame* innermost = stacks_[site.stack].innermost;
   return absl::HashOf(context.own.op ? context.own.op->family : 0,
                       static_cast<int>(context.phase), context.own.module,
-                      context.forward.module, innermost ? innermost->line_key : 0,
-                      context.node);
+                      context.forward.module,
+                      innermost ? innermost->line_key : 0, context.node);
 }
 
 pb::Site SiteTable::SiteOf(const OpContext& context) {

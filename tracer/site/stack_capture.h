@@ -14,8 +14,8 @@ namespace nanhound {
 uint32_t CaptureStack(bool in_backward);
 
 // The frames outside the innermost module call stay the same from op to op, so
-// CaptureStack() can reuse their hash, if it is told when a module is entered or
-// left. `code` is that of the Python function which calls modules, and which
+// CaptureStack() can reuse their hash, if it is told when a module is entered
+// or left. `code` is that of the Python function which calls modules, and which
 // must call NoteModuleBoundary() before and after each. Requires the GIL.
 void SetModuleCallCode(void* code);
 void NoteModuleBoundary();

@@ -23,9 +23,9 @@ TORCH_API int decrement_nesting();
 namespace nanhound {
 namespace {
 
-// A backward op has no Python stack, so it is reported at the line of the forward
-// op that made its autograd node. This remembers those of recent nodes, by the
-// number that their thread gave them.
+// A backward op has no Python stack, so it is reported at the line of the
+// forward op that made its autograd node. This remembers those of recent nodes,
+// by the number that their thread gave them.
 class NodeSites {
  public:
   void Put(uint64_t thread, uint64_t node, const OpSite& site) {

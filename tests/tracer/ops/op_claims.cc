@@ -1,6 +1,6 @@
 // A library for check_op_table.py. What the table claims of an op can depend on
-// the call, so for each op it registers a twin that takes the same arguments and
-// returns the claims as JSON.
+// the call, so for each op it registers a twin that takes the same arguments
+// and returns the claims as JSON.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 

@@ -52,8 +52,8 @@ TEST(SiteTableTest, ACutStackKeepsNoNewKeys) {
   SiteTable table;
   for (int path = 0; path < 300; ++path) AddRecursion(table, 7, path);
   const SiteTable::NewFrame caller = FrameAt("<string>", 1);
-  const SiteTable::AddedStack added = table.AddStack(
-      1, {FrameAt(kLibrary, 1), FrameAt("model.py", 7), caller});
+  const SiteTable::AddedStack added =
+      table.AddStack(1, {FrameAt(kLibrary, 1), FrameAt("model.py", 7), caller});
   EXPECT_NE(added.id, 0);
   EXPECT_FALSE(added.kept_keys);
   EXPECT_FALSE(table.HasFrame(caller.key));
