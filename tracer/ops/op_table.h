@@ -121,6 +121,20 @@ enum class PortableOp {
   kBatchNorm,
   kBatchNormBackward,
   kConvolution,
+  kScaledProduct,  // It also stands in where the matrices are wider than fp8.
+};
+
+// The values of one argument at which the op and its gradient are finite.
+// Replay tries remedies that keep the argument there.
+enum class Domain {
+  kAny,
+  kPositive,
+  kNonZero,
+  kAboveMinusOne,
+  kAboveOne,
+  kWithinOne,    // Between -1 and 1.
+  kProbability,  // Between 0 and 1.
+  kExponent,     // Not much above 0.
 };
 
 // Along which dimensions a part of the op's result follows from the same part
@@ -154,6 +168,8 @@ struct OpRow {
   uint32_t passes_on = 0;
   PassesWhen when = PassesWhen::kAlways;
   PortableOp stand_in = PortableOp::kNone;
+  Domain domain = Domain::kAny;
+  int domain_argument = 0;
   Separable separable = Separable::kOnlyIfPointwise;
 };
 
