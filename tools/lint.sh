@@ -1,20 +1,25 @@
 #!/usr/bin/env bash
-# Runs every linter. It needs the .venv of `make build`.
+# Runs every linter. `make lint` sets it up.
+#   tools/lint.sh [PATTERN]    clang-tidy reads only the targets whose path matches
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools/install-packages.sh clang-format clang-tidy
+bin=.venv-oldest/bin
 
-.venv/bin/ruff check .
-.venv/bin/ruff format --check .
-MYPYPATH=tools/python .venv/bin/mypy --explicit-package-bases tools/python/nanhound
-.venv/bin/mypy tools/bench cmake examples
+$bin/python tools/check_layers.py
+$bin/ruff check .
+$bin/ruff format --check .
+MYPYPATH=tools/python $bin/mypy --explicit-package-bases tools/python/nanhound
+$bin/mypy tools/bench tools/check_layers.py cmake examples
 git ls-files -z '*.cc' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 
 # Parsing LibTorch's headers is most of clang-tidy's work, so it reads each target as one file.
-cmake -S . -B build/lint -G Ninja -DPython_EXECUTABLE="$PWD/.venv/bin/python" -DNANHOUND_TESTS=ON \
-  -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 >/dev/null
-cmake --build build/lint --target generated/proto/trace.pb.h generated/proto/options.pb.h >/dev/null
-.venv/bin/python -c "
+# It also checks the locks' annotations: see .clang-tidy.
+cmake --preset lint >/dev/null
+schemas=(proto/*.proto)
+headers=("${schemas[@]/%.proto/.pb.h}")
+cmake --build build/lint --target "${headers[@]/#/generated/}" >/dev/null
+$bin/python -c "
 import json
 files = {entry['file'] for entry in json.load(open('build/lint/compile_commands.json'))}
 print(*sorted(file for file in files if not file.endswith(('.cu', '.pb.cc'))), sep='\n')" |
