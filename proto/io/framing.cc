@@ -41,7 +41,8 @@ std::string Preamble() {
 }
 
 absl::Status CheckPreamble(absl::string_view start) {
-  if (start.empty()) return absl::DataLossError("is empty");
+  if (start.empty())
+    return absl::DataLossError("is empty, as when the disk was full");
   if (!absl::StartsWith(kTraceMagic, start.substr(0, kTraceMagic.size()))) {
     return absl::InvalidArgumentError("is not a nanhound trace");
   }

@@ -4,7 +4,7 @@
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 
 namespace nanhound {

@@ -17,7 +17,6 @@
 #include "absl/time/time.h"
 #include "proto/base/text.h"
 #include "proto/io/trace_reader.h"
-#include "proto/run/run.h"
 
 namespace nanhound {
 namespace {
@@ -40,7 +39,7 @@ std::optional<absl::Time> TimeOfRun(absl::string_view run_id) {
   return time;
 }
 
-// With no hyphen, since hyphens part the fields of a name.
+// Hyphens separate the fields of a file's name, so the host must have none.
 std::string HostField(std::string host) {
   for (char& c : host) {
     if (!absl::ascii_isalnum(c) && c != '.') c = '_';

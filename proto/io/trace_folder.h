@@ -5,8 +5,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "absl/strings/string_view.h"
 
-// The names of trace files. NewRunId() and NewTracePath() in run.h make them.
+// A folder holds the traces of many runs and hosts. Their names tell them
+// apart; docs/format.md gives the form.
 namespace nanhound {
 
 struct TraceFile {
@@ -19,6 +21,13 @@ struct TraceFile {
 // so that old runs cost nothing to pass over. A renamed one is known by its
 // header.
 absl::StatusOr<std::vector<TraceFile>> ListTraces(const std::string& folder);
+
+// An id that sorts after that of every run already in `folder`, even if the
+// clock went back.
+std::string NewRunId(const std::string& folder);
+
+// Where this process writes its trace: a name that no file has yet.
+std::string NewTracePath(const std::string& folder, absl::string_view run_id);
 
 }  // namespace nanhound
 

@@ -1,11 +1,14 @@
 #include "proto/io/trace_reader.h"
 
 #include <algorithm>
+#include <filesystem>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/memory/memory.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/file.h"
 #include "proto/base/status_macros.h"
@@ -50,15 +53,15 @@ struct TraceReader::Blobs {
     return &blob;
   }
 
-  InputFile file;
+  std::string absolute_path;
   absl::flat_hash_map<uint64_t, Blob> by_id;
 };
 
 // One pass over the frames of a file, which fills in its reader.
 class TraceReader::Loader {
  public:
-  explicit Loader(TraceReader& reader)
-      : reader_(reader), file_(reader.blobs_->file) {}
+  Loader(TraceReader& reader, const InputFile& file)
+      : reader_(reader), file_(file) {}
 
   void Load() {
     while (offset_ < file_.size()) {
@@ -69,6 +72,7 @@ class TraceReader::Loader {
       }
     }
     if (!has_header_) NoteProblem("has no header record");
+    if (!write_error_.empty()) AddWriteErrorGap();
     if (problem_count_ > kMaxListedProblems) {
       ListProblem(absl::StrCat("has ", problem_count_ - kMaxListedProblems,
                                " more problems"));
@@ -177,12 +181,26 @@ class TraceReader::Loader {
       case pb::Record::kSummary:
         reader_.summary_ = std::move(*record.mutable_summary());
         break;
+      case pb::Record::kWriteError:
+        write_error_ =
+            std::string(absl::StripAsciiWhitespace(record.write_error()));
+        break;
       case pb::Record::kChunk:
         return absl::DataLossError("the chunk belongs to no blob");
       case pb::Record::BODY_NOT_SET:
         break;  // A kind of record from a later schema.
     }
     return absl::OkStatus();
+  }
+
+  void AddWriteErrorGap() {
+    pb::Coverage::Gap& gap =
+        *reader_.summary_.mutable_coverage()->add_unchecked();
+    gap.set_what(absl::StrCat("what could not be saved to the trace (",
+                              write_error_, ")"));
+    gap.set_count(1);
+    gap.set_remedy("make room, or name another folder with -o");
+    gap.set_blinding(true);
   }
 
   void NoteProblem(absl::string_view predicate) {
@@ -200,6 +218,7 @@ class TraceReader::Loader {
   std::string window_;
   uint64_t window_offset_ = 0;
   bool has_header_ = false;
+  std::string write_error_;
   uint64_t problem_count_ = 0;
 };
 
@@ -208,7 +227,7 @@ TraceReader::~TraceReader() = default;
 
 absl::StatusOr<std::unique_ptr<TraceReader>> TraceReader::Open(
     const std::string& path) {
-  NANHOUND_ASSIGN_OR_RETURN(InputFile file, InputFile::Open(path));
+  NANHOUND_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
   std::string start(std::min<uint64_t>(kPreambleBytes, file.size()), '\0');
   NANHOUND_RETURN_IF_ERROR(file.ReadAt(0, absl::MakeSpan(start)));
   if (const absl::Status status = CheckPreamble(start); !status.ok()) {
@@ -217,8 +236,11 @@ absl::StatusOr<std::unique_ptr<TraceReader>> TraceReader::Open(
   }
   auto reader = absl::WrapUnique(new TraceReader());
   reader->path_ = path;
-  reader->blobs_ = std::make_unique<Blobs>(Blobs{.file = std::move(file)});
-  Loader(*reader).Load();
+  reader->blobs_ = std::make_unique<Blobs>();
+  std::error_code error;
+  const std::string absolute = std::filesystem::absolute(path, error);
+  reader->blobs_->absolute_path = error ? path : absolute;
+  Loader(*reader, file).Load();
   return reader;
 }
 
@@ -233,13 +255,15 @@ absl::Status TraceReader::ReadBlob(uint64_t blob, absl::Span<char> out) const {
     return absl::InvalidArgumentError(absl::StrCat(
         "blob ", blob, " has ", found->bytes, " bytes, not ", out.size()));
   }
+  NANHOUND_ASSIGN_OR_RETURN(const InputFile file,
+                            InputFile::Open(blobs_->absolute_path));
   for (const ChunkPlace& chunk : found->chunks) {
     std::string prefix(chunk.prefix_bytes, '\0');
     const absl::Span<char> data = out.first(chunk.data_bytes);
     NANHOUND_RETURN_IF_ERROR(
-        blobs_->file.ReadAt(chunk.payload_offset, absl::MakeSpan(prefix)));
+        file.ReadAt(chunk.payload_offset, absl::MakeSpan(prefix)));
     NANHOUND_RETURN_IF_ERROR(
-        blobs_->file.ReadAt(chunk.payload_offset + prefix.size(), data));
+        file.ReadAt(chunk.payload_offset + prefix.size(), data));
     if (PayloadChecksum(prefix, {data.data(), data.size()}) != chunk.checksum) {
       return absl::DataLossError(absl::StrCat(
           "blob ", blob, " is corrupt: its checksum does not match"));

@@ -13,9 +13,10 @@
 
 namespace nanhound {
 
-// An open trace file, which may be damaged or hostile. Opening reads every
+// A trace file, which may be damaged or hostile. Opening reads every
 // record but the tensor bytes, which are read and verified on demand.
-// Thread-safe once open.
+// It holds no descriptor in between, as a run may have more traces than a
+// process may open. Thread-safe once open.
 class TraceReader {
  public:
   // Fails, naming the cause, if the file is missing, empty, foreign or of a
@@ -31,7 +32,7 @@ class TraceReader {
   const pb::Header& header() const { return header_; }
   const std::vector<pb::Finding>& findings() const { return findings_; }
   // The last one written. Unless it says `finished`, the process was killed or
-  // is still running.
+  // is still running. A Record.write_error is added to it as a blinding gap.
   const pb::Summary& summary() const { return summary_; }
   // What could not be read, in sentences.
   const std::vector<std::string>& problems() const { return problems_; }

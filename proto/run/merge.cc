@@ -12,6 +12,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
+#include "proto/names.h"
 
 namespace nanhound {
 namespace {

@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_cat.h"
@@ -42,7 +43,7 @@ struct Opened {
     return size;
   }
 
-  // A launcher is in no job, and its rank of 0 means nothing.
+  // Leaves out a launcher such as torchrun, which has rank 0 only by default.
   absl::flat_hash_set<int> Ranks() const {
     absl::flat_hash_set<int> ranks;
     for (const auto& trace : traces) {
@@ -169,6 +170,69 @@ absl::StatusOr<const RunFinding*> PickFinding(const Run& run, int number) {
 std::string ReplayResultPath(const RunFinding& finding) {
   return absl::StrCat(absl::StripSuffix(finding.trace->path(), ".trace"),
                       ".replay-", finding.finding.id(), ".json");
+}
+
+const pb::Op* OriginOp(const pb::Finding& finding) {
+  const pb::Slice& slice = finding.slice();
+  if (slice.origin() >= static_cast<uint32_t>(slice.ops_size())) return nullptr;
+  return &slice.ops(slice.origin());
+}
+
+int FindingNumber(const Run& run, const RunFinding& found) {
+  return &found - run.findings.data();
+}
+
+pb::Summary TotalSummary(const Run& run) {
+  pb::Summary total;
+  total.set_finished(true);
+  pb::Coverage& sum = *total.mutable_coverage();
+  absl::flat_hash_map<std::string, pb::Coverage::Gap*> gaps;
+  for (const auto& trace : run.traces) {
+    const pb::Summary& summary = trace->summary();
+    total.set_finished(total.finished() && summary.finished());
+    total.set_steps(std::max(total.steps(), summary.steps()));
+    total.set_promoted_ops(total.promoted_ops() + summary.promoted_ops());
+    if (summary.has_last_loss() && !total.has_last_loss()) {
+      total.set_last_loss(summary.last_loss());
+    }
+    const pb::Coverage& part = summary.coverage();
+    sum.set_ops(sum.ops() + part.ops());
+    sum.set_written_bytes(sum.written_bytes() + part.written_bytes());
+    sum.set_scanned_bytes(sum.scanned_bytes() + part.scanned_bytes());
+    sum.set_copied_bytes(sum.copied_bytes() + part.copied_bytes());
+    sum.set_peak_window_bytes(
+        std::max(sum.peak_window_bytes(), part.peak_window_bytes()));
+    for (const pb::Coverage::Gap& gap : part.unchecked()) {
+      pb::Coverage::Gap*& same = gaps[gap.what()];
+      if (same == nullptr) {
+        same = sum.add_unchecked();
+        *same = gap;
+      } else {
+        same->set_count(same->count() + gap.count());
+        same->set_blinding(same->blinding() || gap.blinding());
+      }
+    }
+  }
+  return total;
+}
+
+pb::Environment KnownEnvironment(const TraceReader& trace,
+                                 const pb::Finding* finding) {
+  pb::Environment environment = trace.header().environment();
+  environment.MergeFrom(trace.summary().environment());
+  if (finding != nullptr) environment.MergeFrom(finding->environment());
+  return environment;
+}
+
+std::vector<std::string> SortedEntries(
+    const google::protobuf::Map<std::string, std::string>& entries,
+    const std::string& separator) {
+  std::vector<std::string> sorted;
+  for (const auto& [name, value] : entries) {
+    sorted.push_back(absl::StrCat(name, separator, value));
+  }
+  std::sort(sorted.begin(), sorted.end());
+  return sorted;
 }
 
 }  // namespace nanhound

@@ -1,34 +1,21 @@
 #ifndef NANHOUND_PROTO_RUN_RUN_H_
 #define NANHOUND_PROTO_RUN_RUN_H_
 
-#include <cstdint>
+// Each process of a run writes its own trace, but the user asks about the run.
+// This opens them as one, and answers questions about it.
+
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/strings/string_view.h"
+#include "proto/io/trace_folder.h"
 #include "proto/io/trace_reader.h"
+#include "proto/run/merge.h"
 #include "proto/trace.pb.h"
 
 namespace nanhound {
-
-// An id that sorts after that of every run already in `folder`, even if the
-// clock went back.
-std::string NewRunId(const std::string& folder);
-
-// Where this process writes its trace: a name that no file has yet.
-std::string NewTracePath(const std::string& folder, absl::string_view run_id);
-
-// A finding as the user sees it. The pointers are into the Run that holds it.
-struct RunFinding {
-  const TraceReader* trace = nullptr;  // Holds the origin and its tensors.
-  // A copy. Where one process sent a birth and another was damaged by it, this
-  // is the sender's finding as an incident, with the receiver's damage.
-  pb::Finding finding;
-  uint64_t count = 1;                // How often it happened.
-  std::vector<int> receiving_ranks;  // Other ranks that it spread to.
-};
 
 // The traces of one run, with their findings merged.
 struct Run {
@@ -50,6 +37,27 @@ absl::StatusOr<const RunFinding*> PickFinding(const Run& run, int number);
 
 // Where `nanhound replay` leaves its JSON result for `nanhound report`.
 std::string ReplayResultPath(const RunFinding& finding);
+
+// The origin's op in the finding's slice, or null if there is none.
+const pb::Op* OriginOp(const pb::Finding& finding);
+
+// What `--finding` calls `found`, which is one of the run's findings.
+int FindingNumber(const Run& run, const RunFinding& found);
+
+// The summaries of a run's processes as one: counts add up, `steps` is the
+// largest, and `last_loss` is the lowest rank's. It leaves out history,
+// repeats and the environment.
+pb::Summary TotalSummary(const Run& run);
+
+// All that `trace` says of the environment; what `finding` says, if it is not
+// null, takes precedence.
+pb::Environment KnownEnvironment(const TraceReader& trace,
+                                 const pb::Finding* finding);
+
+// "torch 2.11.0" for each entry, sorted by name.
+std::vector<std::string> SortedEntries(
+    const google::protobuf::Map<std::string, std::string>& entries,
+    const std::string& separator);
 
 }  // namespace nanhound
 

@@ -4,6 +4,7 @@
 
 #include "absl/strings/substitute.h"
 #include "google/protobuf/text_format.h"
+#include "proto/io/trace_folder.h"
 #include "tools/cli/report/text_report.h"
 
 namespace nanhound {

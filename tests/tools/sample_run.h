@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/io/trace_writer.h"
 #include "proto/run/run.h"
 #include "proto/trace.pb.h"

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "absl/time/clock.h"
-#include "proto/run/run.h"
+#include "proto/io/trace_folder.h"
 #include "tracer/finding/environment.h"
 
 namespace nanhound {

@@ -9,6 +9,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "proto/io/trace_folder.h"
 #include "tests/proto/trace_testing.h"
 
 namespace nanhound {

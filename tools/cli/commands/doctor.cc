@@ -6,7 +6,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/print/phrases.h"

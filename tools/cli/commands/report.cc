@@ -1,7 +1,7 @@
 #include <iostream>
 
 #include "absl/strings/str_cat.h"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/run/run.h"

@@ -5,6 +5,7 @@
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
+#include "proto/names.h"
 #include "tools/cli/byte_size.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/process/traced_program.h"

@@ -8,7 +8,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "nlohmann/json.hpp"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/print/json.h"
 

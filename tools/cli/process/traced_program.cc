@@ -14,9 +14,10 @@
 #include "absl/strings/str_split.h"
 #include "absl/time/clock.h"
 #include "google/protobuf/util/json_util.h"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
+#include "proto/io/trace_folder.h"
 #include "proto/io/trace_writer.h"
 #include "tools/cli/process/install.h"
 

@@ -7,10 +7,10 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "proto/base/text.h"
 #include "proto/dtype.h"
+#include "proto/names.h"
 #include "proto/print/phrases.h"
-#include "proto/run/run_facts.h"
+#include "proto/run/run.h"
 #include "tools/cli/report/headline.h"
 
 namespace nanhound {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "proto/run/run.h"
-#include "tools/cli/report/sections.h"
+#include "tools/cli/report/section.h"
 
 namespace nanhound {
 

@@ -6,9 +6,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
-#include "proto/base/text.h"
+#include "proto/names.h"
 #include "proto/print/json.h"
-#include "proto/run/run_facts.h"
+#include "proto/run/run.h"
 #include "tools/cli/report/headline.h"
 
 namespace nanhound {

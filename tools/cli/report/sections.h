@@ -1,19 +1,17 @@
 #ifndef NANHOUND_TOOLS_CLI_REPORT_SECTIONS_H_
 #define NANHOUND_TOOLS_CLI_REPORT_SECTIONS_H_
 
+// Which sections a report has, and in what order. To add one, write a function
+// that returns its lines, list it in Explain() in sections.cc, and describe it
+// in docs/commands.md. The text and the HTML report then both show it.
+
 #include <string>
 #include <vector>
 
 #include "proto/run/run.h"
+#include "tools/cli/report/section.h"
 
 namespace nanhound {
-
-// A labelled part of a report, such as "origin". Its lines may hold text from a
-// trace, so whoever prints them passes them through Printable().
-struct Section {
-  std::string label;
-  std::vector<std::string> lines;
-};
 
 // What the text and HTML reports say of a finding of `run`, below its headline.
 // No section is empty. `paths` names the run in the commands it suggests.

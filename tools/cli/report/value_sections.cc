@@ -5,8 +5,8 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "proto/base/text.h"
 #include "proto/dtype.h"
+#include "proto/names.h"
 #include "proto/print/phrases.h"
 #include "tools/cli/report/headline.h"
 

@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "proto/print/phrases.h"
-#include "proto/run/run_facts.h"
+#include "proto/run/run.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"
 #include "tools/cli/tensors/saved_tensors.h"

@@ -7,9 +7,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
-#include "proto/base/text.h"
 #include "proto/dtype.h"
 #include "proto/io/fix.h"
+#include "proto/names.h"
 #include "proto/print/phrases.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"

@@ -6,7 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "proto/base/text.h"
 #include "proto/print/phrases.h"
-#include "proto/run/run_facts.h"
+#include "proto/run/run.h"
 #include "tools/cli/report/headline.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"

@@ -1,0 +1,71 @@
+#include "proto/names.h"
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "proto/base/text.h"
+
+namespace nanhound {
+
+absl::string_view Name(pb::Phase phase) {
+  switch (phase) {
+    case pb::FORWARD:
+      return "forward";
+    case pb::BACKWARD:
+      return "backward";
+    case pb::OPTIMIZER:
+      return "optimizer";
+    default:
+      return "unknown";
+  }
+}
+
+absl::string_view Name(pb::Kind kind) {
+  switch (kind) {
+    case pb::KIND_OVERFLOW:
+      return "overflow";
+    case pb::KIND_INF:
+      return "inf";
+    case pb::KIND_NAN:
+      return "nan";
+    case pb::KIND_BAD_INPUT:
+      return "bad_input";
+    case pb::KIND_OP_ERROR:
+      return "op_error";
+    case pb::KIND_PROGRAM_ERROR:
+      return "program_error";
+    case pb::KIND_FP16_RANGE:
+      return "fp16_range";
+    default:
+      return "unknown";
+  }
+}
+
+absl::string_view Name(pb::Severity severity) {
+  switch (severity) {
+    case pb::INCIDENT:
+      return "incident";
+    case pb::WARNING:
+      return "warning";
+    case pb::SENT:
+      return "sent";
+    default:
+      return "unknown";
+  }
+}
+
+bool IsNumeric(pb::Kind kind) {
+  return kind == pb::KIND_OVERFLOW || kind == pb::KIND_INF ||
+         kind == pb::KIND_NAN || kind == pb::KIND_BAD_INPUT;
+}
+
+std::string Place(const pb::Frame& frame) {
+  if (frame.file().empty()) return "";
+  return absl::StrCat(Printable(BaseName(frame.file())), ":", frame.line());
+}
+
+absl::string_view OpFamily(absl::string_view op) {
+  return absl::EndsWith(op, "__") ? op : absl::StripSuffix(op, "_");
+}
+
+}  // namespace nanhound
