@@ -18,7 +18,8 @@ add_library(nanhound_proto STATIC ${schema_sources} ${sources})
 target_include_directories(nanhound_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(nanhound_proto PUBLIC
   protobuf::libprotobuf nlohmann_json::nlohmann_json absl::status absl::statusor absl::strings absl::str_format
-  absl::flat_hash_map absl::flat_hash_set absl::memory absl::span absl::time)
+  absl::flat_hash_map absl::flat_hash_set absl::memory absl::span absl::time
+  $<IF:$<TARGET_EXISTS:utf8cpp::utf8cpp>,utf8cpp::utf8cpp,utf8cpp>)
 if(NANHOUND_FUZZERS)
   target_compile_options(nanhound_proto PRIVATE -fsanitize=fuzzer-no-link)
   target_link_options(nanhound_proto INTERFACE -fsanitize=fuzzer-no-link)

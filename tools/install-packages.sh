@@ -2,7 +2,7 @@
 # Installs the Debian or Ubuntu packages that the build needs, and any that are named.
 set -euo pipefail
 wanted=(g++ cmake ninja-build ccache python3-venv python3-dev libabsl-dev libprotobuf-dev protobuf-compiler libcli11-dev
-  nlohmann-json3-dev libxxhash-dev libgtest-dev libgmock-dev "$@")
+  nlohmann-json3-dev libutfcpp-dev libxxhash-dev libgtest-dev libgmock-dev "$@")
 if ! command -v dpkg-query >/dev/null; then
   echo "This is not Debian or Ubuntu, so install the likes of these yourself: ${wanted[*]}" >&2
   exit 0

@@ -1,9 +1,10 @@
 #include "proto/base/text.h"
 
 #include <cstdint>
+#include <iterator>
 
 #include "absl/strings/str_format.h"
-#include "proto/utf.h"
+#include "utf8.h"
 
 namespace nanhound {
 namespace {
@@ -21,17 +22,16 @@ bool RearrangesText(char32_t c) {
 std::string ValidUtf8(absl::string_view bytes) {
   std::string text;
   text.reserve(bytes.size());
-  while (!bytes.empty()) {
-    AppendUtf8(ConsumeUtf8(bytes).value_or(kReplacementCharacter), text);
-  }
+  utf8::replace_invalid(bytes.begin(), bytes.end(), std::back_inserter(text));
   return text;
 }
 
 std::string Printable(absl::string_view text) {
   std::string printable;
   printable.reserve(text.size());
-  while (!text.empty()) {
-    const char32_t c = ConsumeUtf8(text).value_or(kReplacementCharacter);
+  const std::string valid = ValidUtf8(text);
+  for (auto next = valid.begin(); next != valid.end();) {
+    const char32_t c = utf8::next(next, valid.end());
     if (c == '\n') {
       printable += "\\n";
     } else if (c == '\r') {
@@ -43,7 +43,7 @@ std::string Printable(absl::string_view text) {
     } else if (RearrangesText(c)) {
       absl::StrAppendFormat(&printable, "\\u%04x", uint32_t{c});
     } else {
-      AppendUtf8(c, printable);
+      utf8::append(c, std::back_inserter(printable));
     }
   }
   return printable;

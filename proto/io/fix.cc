@@ -1,5 +1,6 @@
 #include "proto/io/fix.h"
 
+#include <cstdint>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
@@ -9,12 +10,28 @@
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/io/record_codec.h"
-#include "proto/utf.h"
+#include "utf8.h"
 
 namespace nanhound {
 namespace {
 
 constexpr size_t kMaxFixBytes = 16 << 20;
+
+std::optional<std::string> Utf16ToUtf8(absl::string_view bytes,
+                                       bool big_endian) {
+  if (bytes.size() % 2 != 0) return std::nullopt;
+  std::u16string units;
+  for (size_t i = 0; i < bytes.size(); i += 2) {
+    const auto first = static_cast<uint8_t>(bytes[i]);
+    const auto second = static_cast<uint8_t>(bytes[i + 1]);
+    units.push_back(big_endian ? first << 8 | second : second << 8 | first);
+  }
+  try {
+    return utf8::utf16to8(units);
+  } catch (const utf8::exception&) {
+    return std::nullopt;
+  }
+}
 
 // JSON starts with an ASCII character, so with no byte order mark the place of
 // a zero byte tells UTF-16 and its order.
@@ -28,7 +45,7 @@ std::optional<std::string> DecodeText(absl::string_view bytes) {
     return Utf16ToUtf8(bytes, /*big_endian=*/true);
   }
   absl::ConsumePrefix(&bytes, "\xef\xbb\xbf");
-  if (!IsUtf8(bytes)) return std::nullopt;
+  if (!utf8::is_valid(bytes.begin(), bytes.end())) return std::nullopt;
   return std::make_optional<std::string>(bytes);
 }
 
@@ -99,6 +116,27 @@ absl::Status WriteFix(const pb::Fix& fix, const std::string& path) {
       google::protobuf::util::MessageToJsonString(stored, &json, options);
   if (!printed.ok()) return absl::InternalError(printed.ToString());
   return ReplaceFile(path, json);
+}
+
+absl::Status CheckFixWasUsed(const std::string& path,
+                             const pb::Summary& summary) {
+  // A run that saw no op says so itself, and proves nothing about the fix.
+  if (summary.promoted_ops() > 0 || summary.coverage().ops() == 0) {
+    return absl::OkStatus();
+  }
+  NANHOUND_ASSIGN_OR_RETURN(const pb::Fix fix, ReadFix(path));
+  if (fix.everything()) return absl::OkStatus();
+  std::string detail = "it lists none";
+  if (!fix.fp32_sites().empty()) {
+    const pb::Site& site = fix.fp32_sites(0);
+    detail = absl::StrCat(
+        "no ", site.op(), " ran in low precision",
+        site.module().empty() ? "" : " in ", site.module(), " at ",
+        Place(site.frame()),
+        ". If lines have moved or modules were renamed, bisect again");
+  }
+  return absl::FailedPreconditionError(Printable(absl::StrCat(
+      "the fix ", path, " matches no site of the program: ", detail, ".")));
 }
 
 }  // namespace nanhound

@@ -25,6 +25,11 @@ pb::Site FixSite(const pb::Site& site);
 absl::StatusOr<pb::Fix> ReadFix(const std::string& path);
 absl::Status WriteFix(const pb::Fix& fix, const std::string& path);
 
+// Fails, naming the file and a site, if the fix at `path` changed no op of the
+// run that `summary` sums up. The message is printable.
+absl::Status CheckFixWasUsed(const std::string& path,
+                             const pb::Summary& summary);
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_PROTO_IO_FIX_H_

@@ -10,7 +10,7 @@
 #include "google/protobuf/wire_format_lite.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
-#include "proto/utf.h"
+#include "utf8.h"
 
 namespace nanhound {
 namespace {
@@ -61,7 +61,7 @@ absl::Status CheckMessage(absl::string_view bytes, const Descriptor& type,
       NANHOUND_RETURN_IF_ERROR(
           CheckMessage(value, *field->message_type(), depth + 1, parts));
     } else if (field->type() == FieldDescriptor::TYPE_STRING &&
-               !IsUtf8(value)) {
+               !utf8::is_valid(value.begin(), value.end())) {
       return absl::DataLossError("the record holds text that is not UTF-8");
     }
   }

@@ -10,6 +10,7 @@
 #include "CLI/Formatter.hpp"
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
+#include "absl/strings/numbers.h"
 #include "proto/base/text.h"
 #include "proto/print/json.h"
 #include "tools/cli/commands/commands.h"
@@ -26,6 +27,22 @@ constexpr char kMaxStepsHelp[] = "End the program after this many steps";
 
 CLI::Validator AtLeast(int least) {
   return CLI::Range(least, std::numeric_limits<int>::max()).description("");
+}
+
+// Turns "4096", "512M", "1.5GB" or "2GiB" into bytes; units are powers of 1024.
+// AsSizeValue takes no fractions, so it is asked only for the unit.
+std::string ToBytes(const std::string& size) {
+  const std::string number =
+      size.substr(0, size.find_first_not_of("0123456789."));
+  std::string unit = "1" + size.substr(number.size());
+  double count = 0;
+  if (!absl::SimpleAtod(number, &count) ||
+      !CLI::AsSizeValue(/*kb_is_1000=*/false)(unit).empty() ||
+      count * std::stod(unit) >= 0x1p63) {
+    throw CLI::ValidationError("'" + size +
+                               "' is not a size such as 512M or 2GiB");
+  }
+  return std::to_string(static_cast<uint64_t>(count * std::stod(unit)));
 }
 
 CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
@@ -48,9 +65,11 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
                 "Save statistics but no tensor values");
   run->add_flag("--eager", flags.eager, "Run torch.compile code uncompiled");
   run->add_option("--window", flags.window,
-                  "Memory for held inputs, as in 2GiB [a tenth of the device]");
+                  "Memory for held inputs, as in 2GiB [a tenth of the device]")
+      ->transform(ToBytes);
   run->add_option("--slice", flags.slice,
-                  "Most tensor bytes to save for a finding [512MiB]");
+                  "Most tensor bytes to save for a finding [512MiB]")
+      ->transform(ToBytes);
   run->add_option("--history-every", flags.history_every,
                   "Sample magnitudes every N steps; 0 is never")
       ->check(AtLeast(0));

@@ -2,8 +2,8 @@
 
 #include <string>
 
-#include "proto/utf.h"
 #include "tests/proto/trace_testing.h"
+#include "utf8.h"
 
 namespace nanhound {
 namespace {
@@ -12,19 +12,17 @@ TEST(ValidUtf8Test, KeepsEveryCharacter) {
   for (char32_t c = 0; c <= 0x10FFFF; ++c) {
     if (c >= 0xD800 && c <= 0xDFFF) continue;
     std::string text;
-    AppendUtf8(c, text);
-    absl::string_view rest = text;
-    ASSERT_TRUE(ConsumeUtf8(rest) == c && rest.empty()) << uint32_t{c};
+    utf8::append(c, text);
     ASSERT_EQ(ValidUtf8(text), text);
   }
 }
 
-TEST(ValidUtf8Test, ReplacesEachInvalidByte) {
-  EXPECT_EQ(ValidUtf8("caf\xe9!"), "caf\uFFFD!");
-  EXPECT_EQ(ValidUtf8("\xe2\x82"), "\uFFFD\uFFFD");
-  EXPECT_EQ(ValidUtf8("\xc0\x9b"), "\uFFFD\uFFFD");
-  EXPECT_EQ(ValidUtf8("\xed\xa0\x80"), "\uFFFD\uFFFD\uFFFD");
-  EXPECT_EQ(ValidUtf8("\xf4\x90\x80\x80"), "\uFFFD\uFFFD\uFFFD\uFFFD");
+TEST(ValidUtf8Test, ReplacesEachInvalidSequence) {
+  EXPECT_EQ(ValidUtf8("caf\xe9!?"), "caf\uFFFD!?");
+  for (const char* bytes :
+       {"\xe2\x82", "\xc0\x9b", "\xed\xa0\x80", "\xf4\x90\x80\x80"}) {
+    EXPECT_EQ(ValidUtf8(bytes), "\uFFFD");
+  }
 }
 
 TEST(PrintableTest, LeavesOrdinaryTextAlone) {

@@ -24,8 +24,8 @@ struct RunFlags {
   bool fp16_range = false;
   bool no_tensors = false;
   bool eager = false;
-  std::optional<std::string> window;
-  std::optional<std::string> slice;
+  std::optional<uint64_t> window;  // In bytes, like `slice`.
+  std::optional<uint64_t> slice;
   std::optional<uint32_t> history_every;
   uint64_t max_steps = 0;
   uint32_t verdict_delay = 0;

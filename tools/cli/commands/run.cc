@@ -6,7 +6,7 @@
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
 #include "proto/names.h"
-#include "tools/cli/byte_size.h"
+#include "proto/run/run.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/process/traced_program.h"
 #include "tools/cli/report/text_report.h"
@@ -25,16 +25,8 @@ absl::StatusOr<pb::Options> ToOptions(const RunFlags& flags) {
     NANHOUND_ASSIGN_OR_RETURN(*options.mutable_fix_file(),
                               OptionPath(*flags.fix));
   }
-  if (flags.window) {
-    NANHOUND_ASSIGN_OR_RETURN(const uint64_t bytes,
-                              ParseByteSize(*flags.window));
-    options.set_window_bytes(bytes);
-  }
-  if (flags.slice) {
-    NANHOUND_ASSIGN_OR_RETURN(const uint64_t bytes,
-                              ParseByteSize(*flags.slice));
-    options.set_slice_bytes(bytes);
-  }
+  if (flags.window) options.set_window_bytes(*flags.window);
+  if (flags.slice) options.set_slice_bytes(*flags.slice);
   if (flags.history_every) options.set_history_every(*flags.history_every);
   options.set_keep_going(flags.keep_going);
   options.set_stop_at_first(flags.stop_at == "first");
@@ -68,11 +60,15 @@ absl::StatusOr<int> RunCommand(const RunFlags& flags) {
   const std::vector<RunFinding>& findings = traced.run.findings;
   if (!findings.empty()) std::cerr << "\n";
   std::cerr << TextReport(traced.run, {.paths = {flags.folder}});
+  const absl::Status fix_used =
+      flags.fix ? CheckFixWasUsed(*flags.fix, TotalSummary(traced.run))
+                : absl::OkStatus();
+  if (!fix_used.ok()) std::cerr << "nanhound: " << fix_used.message() << "\n";
   if (std::any_of(findings.begin(), findings.end(), IsNumericIncident)) {
     return kNumericIncidentStatus;
   }
   if (traced.exit.signal != 0) DieBy(traced.exit.signal);
-  return traced.exit.status;
+  return traced.exit.status == 0 && !fix_used.ok() ? 2 : traced.exit.status;
 }
 
 }  // namespace nanhound
