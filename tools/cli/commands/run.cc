@@ -1,3 +1,5 @@
+#include "proto/run/run.h"
+
 #include <algorithm>
 #include <csignal>
 #include <iostream>
@@ -6,7 +8,6 @@
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
 #include "proto/names.h"
-#include "proto/run/run.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/process/traced_program.h"
 #include "tools/cli/report/text_report.h"

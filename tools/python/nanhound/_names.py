@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from nanhound import _trial
 from nanhound._native import Damage, Library, encode
 
 
@@ -35,6 +36,7 @@ class Names:
     def learn(self, module: nn.Module) -> int:
         """Names the whole model that the module is part of, and returns the module's id."""
         root = self._root_of(module)
+        _trial.meet_model(root)
         self._remember(root)
         self._roots.add(id(root))
         for name, part in root.named_modules():

@@ -8,7 +8,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from nanhound import _describe, _native, _torch_patches
+from nanhound import _describe, _native, _torch_patches, _trial
 from nanhound._imports import after_import
 from nanhound._training import TrainingHooks
 
@@ -45,6 +45,7 @@ def start(chosen: dict[str, Any]) -> str:
     run_id: str = tracer.run_id().decode()
     _state.options = {**chosen, "run_id": run_id}
     _hooks().begin(max_steps=int(chosen.get("max_steps", 0)), keep_last_loss=chosen.get("keep_last_loss", False))
+    _trial.start(chosen.get("trial"))
     if chosen.get("eager"):
         after_import("torch._dynamo", lambda dynamo: dynamo.set_stance("force_eager"))
     return run_id

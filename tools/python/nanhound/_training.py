@@ -14,6 +14,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from nanhound import _trial
 from nanhound._names import Names, handle
 from nanhound._native import Activity, Damage, Library, encode
 from nanhound._patching import is_compiling, replace, uncompiled, wrap
@@ -163,6 +164,7 @@ class TrainingHooks:
     @uncompiled
     def _check_output(self, module: nn.Module, result: object) -> None:
         if not _in_backward():
+            _trial.note_output(result)
             for tensor in _float_tensors(result):
                 self._tracer.check(handle(tensor), Damage.MODULE_OUTPUT, encode(type(module).__name__), None)
 
@@ -189,7 +191,9 @@ class TrainingHooks:
 
     def _note_loss(self, loss: object) -> None:
         if self._keep_last_loss and isinstance(loss, torch.Tensor) and loss.numel() == 1:
-            self._tracer.note_loss(loss.item().real)
+            value = loss.item().real
+            self._tracer.note_loss(value)
+            _trial.note_loss(value)
 
     def _doing(self, activity: Activity, original: Original, /, *args: Any, **kwargs: Any) -> Any:
         outer = self._tracer.set_activity(activity)
