@@ -12,7 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/status_macros.h"
 #include "proto/io/fix.h"
-#include "replay/advice.h"
+#include "proto/print/fix_advice.h"
+#include "replay/plain_fix.h"
 #include "replay/cause.h"
 #include "replay/delta_debug.h"
 #include "replay/slice.h"
@@ -143,9 +144,8 @@ absl::StatusOr<Sites> SiteSearch::Find(int divergence, bool margin) {
 
 // `from`, or without it the sites that the recording promoted.
 pb::Fix BaseFix(const pb::Slice& slice, const pb::Fix& from) {
-  pb::Fix base;
+  pb::Fix base = from;
   base.set_version(kFixVersion);
-  *base.mutable_fp32_sites() = from.fp32_sites();
   if (!from.fp32_sites().empty()) return base;
   absl::flat_hash_set<std::string> keys;
   for (const pb::Op& op : slice.ops()) {
@@ -156,9 +156,24 @@ pb::Fix BaseFix(const pb::Slice& slice, const pb::Fix& from) {
   return base;
 }
 
+void AddAdvice(const pb::Finding& finding, pb::Bisection& result) {
+  for (const std::string& sentence : PlainAdvice(result.fix().plain())) {
+    result.add_advice(sentence);
+  }
+  if (finding.kind() == pb::KIND_OVERFLOW &&
+      finding.site().phase() == pb::BACKWARD && !finding.autocast()) {
+    result.add_advice(
+        "The overflow is in a gradient, which has its parameter's dtype. So "
+        "keep these ops' parameters in float32 too, or scale the loss down.");
+  }
+  if (result.bf16_suffices()) {
+    result.add_advice("Alternatively, use bfloat16, which also cures the slice.");
+  }
+}
+
 }  // namespace
 
-absl::StatusOr<Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
+absl::StatusOr<pb::Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
                                  bool margin) {
   if (from.everything()) {
     return absl::InvalidArgumentError(
@@ -166,24 +181,28 @@ absl::StatusOr<Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
   }
   NANHOUND_ASSIGN_OR_RETURN(const Diagnosis diagnosis, Diagnose(replayer, {}));
   const pb::Slice& slice = replayer.slice();
-  Bisection result = {.fp32_cures = diagnosis.fp32_cures,
-                      .reason = diagnosis.reason,
-                      .fix = BaseFix(slice, from)};
-  if (!diagnosis.divergence) {
-    result.advice = Remedies(replayer.finding(), diagnosis);
-    return result;
-  }
-  SiteSearch search(replayer, result.fix);
+  pb::Bisection result;
+  if (diagnosis.fp32_cures) result.set_fp32_cures(*diagnosis.fp32_cures);
+  if (diagnosis.bf16_suffices) result.set_bf16_suffices(*diagnosis.bf16_suffices);
+  result.set_reason(diagnosis.reason);
+  result.mutable_remedies()->Assign(diagnosis.remedies.begin(),
+                                    diagnosis.remedies.end());
+  pb::Fix& fix = *result.mutable_fix() = BaseFix(slice, from);
+  if (!diagnosis.divergence) return result;
+
+  SiteSearch search(replayer, fix);
   NANHOUND_ASSIGN_OR_RETURN(Sites sites,
                             search.Find(*diagnosis.divergence, margin));
   absl::c_sort(sites);
+  const int planned = fix.has_plain() ? fix.fp32_sites_size() : 0;
   for (const int site : sites) {
-    *result.fix.add_fp32_sites() = FixSite(slice.ops(site).site());
+    *fix.add_fp32_sites() = FixSite(slice.ops(site).site());
   }
-  result.advice = HowToApply(result.fix, replayer.finding(), diagnosis);
-  result.verified = diagnosis.runs[kReferenceRun].sinks_fit;
-  if (result.verified && !sites.empty()) {
-    absl::StrAppend(&result.reason,
+  PlanPlainFix(slice, planned, fix);
+  AddAdvice(replayer.finding(), result);
+  result.set_verified(diagnosis.runs[kReferenceRun].sinks_fit);
+  if (result.verified() && !sites.empty()) {
+    absl::StrAppend(result.mutable_reason(),
                     " Without any one of the sites found, the fault comes back",
                     search.widened_for_accuracy()
                         ? " or the origin's inputs are far from those of fp32."

@@ -17,6 +17,7 @@
 #include "proto/io/fix.h"
 #include "proto/io/saved_replay.h"
 #include "proto/print/bisection.h"
+#include "proto/print/fix_script.h"
 #include "proto/print/replay_json.h"
 #include "proto/print/replay_text.h"
 #include "proto/run/run.h"
@@ -91,34 +92,28 @@ absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
                      flags.format == Format::kJson ? json : ReplayText(replay)};
 }
 
-pb::Bisection BisectionMessage(const Bisection& bisection) {
-  pb::Bisection message;
-  message.set_verified(bisection.verified);
-  if (bisection.fp32_cures) message.set_fp32_cures(*bisection.fp32_cures);
-  message.set_reason(bisection.reason);
-  *message.mutable_fix() = bisection.fix;
-  for (const std::string& advice : bisection.advice) message.add_advice(advice);
-  return message;
-}
-
 absl::StatusOr<Outcome> BisectFinding(const Flags& flags, Replayer& replayer) {
   pb::Fix from;
   if (!flags.from.empty()) {
     NANHOUND_ASSIGN_OR_RETURN(from, ReadFix(flags.from));
   }
-  NANHOUND_ASSIGN_OR_RETURN(const Bisection bisection,
-                            Bisect(replayer, from, flags.margin));
-  const std::string saved_to = bisection.verified ? flags.output : "";
-  if (!saved_to.empty())
-    NANHOUND_RETURN_IF_ERROR(WriteFix(bisection.fix, saved_to));
   pb::ReplayAnswer answer;
-  *answer.mutable_bisection() = BisectionMessage(bisection);
-  return Outcome{.status = bisection.verified ? 0 : kExitUnverified,
+  NANHOUND_ASSIGN_OR_RETURN(*answer.mutable_bisection(),
+                            Bisect(replayer, from, flags.margin));
+  const pb::Bisection& bisection = answer.bisection();
+  SavedFix saved;
+  if (bisection.verified() && !flags.output.empty()) {
+    saved.sites = flags.output;
+    NANHOUND_RETURN_IF_ERROR(WriteFix(bisection.fix(), saved.sites));
+    NANHOUND_ASSIGN_OR_RETURN(
+        saved.script, WriteFixScript(bisection.fix().plain(), saved.sites));
+  }
+  return Outcome{.status = bisection.verified() ? 0 : kExitUnverified,
                  .out = flags.format == Format::kMessage
                             ? answer.SerializeAsString()
                         : flags.format == Format::kJson
-                            ? Dump(BisectionJson(answer.bisection()))
-                            : BisectionText(answer.bisection(), saved_to)};
+                            ? Dump(BisectionJson(bisection, saved))
+                            : BisectionText(bisection, saved)};
 }
 
 }  // namespace

@@ -18,7 +18,7 @@ bool FixApplier::Promotes(const OpContext& context, Arguments arguments) {
   if (everything_) return true;
   const uint64_t site = SiteTable::Get().SiteKey(context);
   {
-    const std::lock_guard lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     const auto [entry, added] = decided_.try_emplace(site);
     if (added) {
       entry->second = keys_.contains(FixKey(SiteTable::Get().SiteOf(context)));
@@ -29,7 +29,7 @@ bool FixApplier::Promotes(const OpContext& context, Arguments arguments) {
 }
 
 bool FixApplier::Run(const OpInfo& op, Stack* stack, Promoter::Call call) {
-  // The casts around the op are none of autograd's business.
+  // Autograd must not record the casts around the op, nor autocast undo them.
   const c10::impl::ExcludeDispatchKeyGuard below(
       c10::autograd_dispatch_keyset_with_ADInplaceOrView |
       c10::autocast_dispatch_keyset);

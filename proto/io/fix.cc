@@ -9,6 +9,7 @@
 #include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
+#include "proto/names.h"
 #include "proto/io/record_codec.h"
 #include "utf8.h"
 
@@ -54,6 +55,19 @@ absl::Status NotAFix(const std::string& path, absl::string_view reason) {
       Printable(absl::StrCat(path, " is not a fix file: ", reason)));
 }
 
+absl::StatusOr<pb::Fix> ParseFix(const std::string& path, const std::string& json,
+                              bool ignore_unknown) {
+  pb::Fix fix;
+  google::protobuf::util::JsonParseOptions options;
+  options.ignore_unknown_fields = ignore_unknown;
+  const auto parsed =
+      google::protobuf::util::JsonStringToMessage(json, &fix, options);
+  if (parsed.ok()) return fix;
+  // Further lines only quote the input.
+  const std::string reason(parsed.message());
+  return NotAFix(path, reason.substr(0, reason.find('\n')));
+}
+
 }  // namespace
 
 std::string FixKey(const pb::Site& site) {
@@ -85,22 +99,16 @@ absl::StatusOr<pb::Fix> ReadFix(const std::string& path) {
   const std::optional<std::string> json = DecodeText(bytes);
   if (!json.has_value()) return NotAFix(path, "it is not UTF-8 or UTF-16");
 
-  pb::Fix fix;
-  google::protobuf::util::JsonParseOptions options;
-  options.ignore_unknown_fields = true;
-  const auto parsed =
-      google::protobuf::util::JsonStringToMessage(*json, &fix, options);
-  if (!parsed.ok()) {
-    // Further lines only quote the input.
-    const std::string reason(parsed.message());
-    return NotAFix(path, reason.substr(0, reason.find('\n')));
-  }
-  if (fix.version() == 0) return NotAFix(path, "it has no \"version\"");
+  NANHOUND_ASSIGN_OR_RETURN(const pb::Fix fix,
+                            ParseFix(path, *json, /*ignore_unknown=*/true));
   if (fix.version() > kFixVersion) {
     return absl::UnimplementedError(absl::StrCat(
         Printable(path), " has the newer fix version ", fix.version(),
         ", and this nanhound reads up to ", kFixVersion, ": upgrade it"));
   }
+  // A misspelt field would silently leave a site out of the fix.
+  NANHOUND_RETURN_IF_ERROR(ParseFix(path, *json, /*ignore_unknown=*/false).status());
+  if (fix.version() == 0) return NotAFix(path, "it has no \"version\"");
   return fix;
 }
 

@@ -13,11 +13,20 @@ namespace nanhound {
 // The public `advice`: how to make the fix, and then each remedy.
 std::vector<std::string> AllAdvice(const pb::Bisection& bisection);
 
-Json BisectionJson(const pb::Bisection& bisection);
+// Where a fix was written; both are empty if it was not.
+struct SavedFix {
+  std::string sites;
+  std::string script;
+};
 
-// Printable. `saved_to` is where the fix was written, if it was.
-std::string BisectionText(const pb::Bisection& bisection,
-                          const std::string& saved_to);
+Json BisectionJson(const pb::Bisection& bisection, const SavedFix& saved);
+
+// Printable.
+std::string BisectionText(const pb::Bisection& bisection, const SavedFix& saved);
+
+// The `script` field of both scopes; null if `path` is empty.
+Json ScriptJson(const std::string& path, const pb::PlainFix& plain, bool proved,
+                const std::string& reason);
 
 }  // namespace nanhound
 

@@ -15,9 +15,9 @@ using ::testing::HasSubstr;
 using ::testing::IsEmpty;
 using ::testing::Not;
 
-std::vector<int> Lines(const Bisection& bisection) {
+std::vector<int> Lines(const pb::Bisection& bisection) {
   std::vector<int> lines;
-  for (const pb::Site& site : bisection.fix.fp32_sites())
+  for (const pb::Site& site : bisection.fix().fp32_sites())
     lines.push_back(site.frame().line());
   return lines;
 }
@@ -26,12 +26,12 @@ class BisectTest : public testing::Test, public Recorder {};
 
 TEST_F(BisectTest, AnOverflowNeedsItsOriginAndItsReader) {
   RecordOverflow(*this);
-  const Bisection bisection = Bisect();
-  EXPECT_TRUE(bisection.verified);
+  const pb::Bisection bisection = Bisect();
+  EXPECT_TRUE(bisection.verified());
   EXPECT_THAT(Lines(bisection), ElementsAre(2, 3));
   EXPECT_FALSE(Cures({2}));
   EXPECT_FALSE(Cures({3}));
-  EXPECT_THAT(bisection.advice,
+  EXPECT_THAT(bisection.advice(),
               Contains(HasSubstr("At model.py:2, compute mul in float32")));
 }
 
@@ -79,9 +79,9 @@ TEST_F(BisectTest, OnlyAMarginAddsSitesThatKeepTheOriginsInputsAccurate) {
   p = Op("aten::mul.Tensor", {p, Wrapped(7e-4)});  // A subnormal, 30% off.
   Op("aten::sum", {Origin(pb::KIND_INF, "aten::log", {p})});
   EXPECT_THAT(Lines(Bisect()), ElementsAre(1, 2));
-  const Bisection bisection = Bisect({}, /*margin=*/true);
+  const pb::Bisection bisection = Bisect({}, /*margin=*/true);
   EXPECT_THAT(Lines(bisection), ElementsAre(1, 2, 3, 4));
-  EXPECT_THAT(bisection.reason, HasSubstr("origin's inputs"));
+  EXPECT_THAT(bisection.reason(), HasSubstr("origin's inputs"));
 }
 
 // 0: a gradient, `raw` / 1e4. 1 to 4: Adam's first update, with no eps.
@@ -116,10 +116,10 @@ TEST_F(BisectTest, ABackwardOpIsFixedAtItsForwardOp) {
     site->mutable_frame()->set_line(7);
     site->set_module("norm");
   }
-  const Bisection bisection = Bisect();
+  const pb::Bisection bisection = Bisect();
   ASSERT_THAT(Lines(bisection), ElementsAre(7));
-  EXPECT_EQ(bisection.fix.fp32_sites(0).op(), "aten::pow");
-  EXPECT_THAT(bisection.advice[0], HasSubstr("model.py:7 in norm"));
+  EXPECT_EQ(bisection.fix().fp32_sites(0).op(), "aten::pow");
+  EXPECT_THAT(bisection.advice()[0], HasSubstr("Keep norm in float32"));
 }
 
 TEST_F(BisectTest, TheSitesOfAnEarlierFixAreKept) {
@@ -134,54 +134,55 @@ TEST_F(BisectTest, TheSitesOfAnEarlierFixAreKept) {
 TEST_F(BisectTest, ASliceThatIsTooShortGivesAnUnverifiedGuess) {
   Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor", {Half({300}), Half({300})});
   slice().set_chain_cut(true);
-  const Bisection bisection = Bisect();
-  EXPECT_FALSE(bisection.verified);
+  const pb::Bisection bisection = Bisect();
+  EXPECT_FALSE(bisection.verified());
   EXPECT_THAT(Lines(bisection), ElementsAre(1));
 }
 
 TEST_F(BisectTest, AdviceUnderAutocastTurnsItOff) {
   RecordOverflow(*this);
   op(1).set_autocast(true);
-  EXPECT_THAT(Bisect().advice[0], HasSubstr("enabled=False"));
+  EXPECT_THAT(Bisect().advice()[0], HasSubstr("enabled=False"));
 }
 
-TEST_F(BisectTest, AFullyMaskedRowGetsAnUntestedRemedy) {
+TEST_F(BisectTest, AFaultOfEveryPrecisionGetsNoSite) {
   Origin(pb::KIND_NAN, "aten::_softmax",
          {Half({-INFINITY, -INFINITY}), 0, false});
-  const Bisection bisection = Bisect();
-  EXPECT_FALSE(bisection.verified);
-  EXPECT_EQ(bisection.fp32_cures, false);
+  const pb::Bisection bisection = Bisect();
+  EXPECT_FALSE(bisection.verified());
+  EXPECT_TRUE(bisection.has_fp32_cures() && !bisection.fp32_cures());
   EXPECT_THAT(Lines(bisection), IsEmpty());
-  EXPECT_THAT(bisection.advice,
-              ElementsAre(AllOf(HasSubstr("masked"), HasSubstr("Untested"))));
 }
 
-TEST_F(BisectTest, AnOverflowOfFloat32LateInARunPointsAtTheLearningRate) {
-  const at::Tensor x = Values({1e30}, at::kBFloat16);
-  Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor", {x, x});
-  finding().set_step(9);
-  EXPECT_THAT(Bisect().advice, ElementsAre(HasSubstr("outgrow even float32")));
+TEST_F(BisectTest, OpsThatOnlyPassFloat32OnNeedNoChangeOfTheirOwn) {
+  RecordOverflow(*this);
+  op(1).mutable_site()->set_module("module.block.square");
+  op(2).mutable_site()->set_module("module.block");
+  const pb::Fix fix = Bisect().fix();
+  EXPECT_EQ(fix.fp32_sites_size(), 2);
+  EXPECT_THAT(fix.plain().fp32_modules(), ElementsAre("block.square"));
+  EXPECT_THAT(fix.plain().edits(), IsEmpty());
 }
 
-TEST_F(BisectTest, AnOriginThatFitsFloat32IsNotSaidToOutgrowIt) {
-  const at::Tensor square =
-      Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor", {Half({300}), Half({300})});
-  Op("aten::exp", {square});
-  finding().set_step(9);
-  const Bisection bisection = Bisect();
-  EXPECT_THAT(bisection.reason, HasSubstr("a later op then fails"));
-  EXPECT_THAT(bisection.advice, IsEmpty());
+TEST_F(BisectTest, AnOpBetweenLayersIsFixedAtTheLayerThatFeedsIt) {
+  RecordOverflow(*this);
+  op(0).mutable_site()->set_module("block.up");
+  op(1).mutable_site()->set_module("block");
+  EXPECT_THAT(Bisect().fix().plain().fp32_modules(), ElementsAre("block.up"));
 }
 
-TEST_F(BisectTest, AnExponentialThatOverflowsFloat32GetsItsOwnRemedy) {
-  Origin(pb::KIND_OVERFLOW, "aten::exp", {Half({100})});
-  EXPECT_THAT(Bisect().advice, ElementsAre(HasSubstr("logsumexp")));
+TEST_F(BisectTest, AnOpThatRefusesMixedDtypesIsFixedAtItsOwnModule) {
+  const at::Tensor x = Op("aten::neg", {Half({300, 1})});
+  Op("aten::sqrt", {Origin(pb::KIND_OVERFLOW, "aten::dot", {x, x})});
+  op(0).mutable_site()->set_module("block.up");
+  op(1).mutable_site()->set_module("block");
+  EXPECT_THAT(Bisect().fix().plain().fp32_modules(), ElementsAre("block"));
 }
 
 TEST_F(BisectTest, AnOverflowingGradientNeedsItsParameterInFloat32) {
   RecordOverflow(*this);
   finding().mutable_site()->set_phase(pb::BACKWARD);
-  EXPECT_THAT(Bisect().advice, Contains(HasSubstr("parameters in float32")));
+  EXPECT_THAT(Bisect().advice(), Contains(HasSubstr("parameters in float32")));
 }
 
 }  // namespace

@@ -211,9 +211,9 @@ Diagnosis Recorder::Diagnose(const std::vector<std::string>& what_ifs) {
   return ValueOrFail(TryDiagnose(what_ifs));
 }
 
-Bisection Recorder::Bisect(const pb::Fix& from, bool margin) {
+pb::Bisection Recorder::Bisect(const pb::Fix& from, bool margin) {
   if (const absl::Status status = Open(); !status.ok())
-    return ValueOrFail<Bisection>(status);
+    return ValueOrFail<pb::Bisection>(status);
   return ValueOrFail(replay::Bisect(*replayer_, from, margin));
 }
 

@@ -59,7 +59,7 @@ class Recorder {
       const std::vector<std::string>& what_ifs = {});
   // These fail the test on an error.
   Diagnosis Diagnose(const std::vector<std::string>& what_ifs = {});
-  Bisection Bisect(const pb::Fix& from = {}, bool margin = false);
+  pb::Bisection Bisect(const pb::Fix& from = {}, bool margin = false);
   // Whether promoting exactly the ops at these lines cures the slice.
   bool Cures(const std::vector<int>& lines);
 

@@ -125,12 +125,15 @@ CLI::App* AddBisect(CLI::App& app, BisectFlags& flags) {
   bisect->add_option("--device", flags.device, "Where to replay, as in cpu");
   bisect->add_option("--load", flags.libraries, "A library that defines ops")
       ->allow_extra_args(false);
-  bisect->add_option("--max-steps", flags.max_steps, kMaxStepsHelp)
+  bisect->add_option("--max-steps", flags.max_steps,
+  "End each trial after this many steps [soon after the failing one]")
       ->check(AtLeast(1));
   bisect
       ->add_option("--max-runs", flags.max_runs,
-                   "Most runs of COMMAND, besides the fp32 reference [8]")
+                   "Most trials in the search, besides those of the proof [8]")
       ->check(AtLeast(1));
+  bisect->add_flag("--allow-writes", flags.allow_writes,
+                   "Let trials overwrite and delete files");
   bisect->add_option("PATH")
       ->description(kPathHelp)
       ->expected(0, -1)
@@ -173,9 +176,10 @@ absl::StatusOr<int> Bisect(const CLI::App& parsed, const BisectFlags& flags,
     }
     return BisectProgramCommand(flags);
   }
-  if (parsed.count("--max-steps") + parsed.count("--max-runs") > 0) {
-    return absl::InvalidArgumentError(
-        "--max-steps and --max-runs need bisect -- COMMAND");
+  for (const std::string flag : {"--max-steps", "--max-runs", "--allow-writes"}) {
+    if (parsed.count(flag) > 0) {
+      return absl::InvalidArgumentError(flag + " needs bisect -- COMMAND");
+    }
   }
   return HandOver(parsed, arguments);
 }

@@ -104,10 +104,27 @@ TEST_F(FixTest, ReadsWhatWindowsEditorsSave) {
   }
 }
 
-TEST_F(FixTest, IgnoresUnknownFields) {
-  EXPECT_TRUE(Read(R"({"version": 1, "new": [{}], "everything": true})")
-                  .value()
-                  .everything());
+TEST_F(FixTest, NamesAMisspeltField) {
+  EXPECT_THAT(Read(R"({"version": 1, "fp32_site": [{}]})").status(),
+              FailsWith("fp32_site:"));
+  EXPECT_THAT(
+      Read(R"({"version": 1, "fp32_sites": [{"modul": "m"}]})").status(),
+      FailsWith("modul:"));
+  EXPECT_THAT(Read(R"({"verison": 1})").status(), FailsWith("verison"));
+  EXPECT_THAT(Read(R"({"version": 2, "new": 1})").status(),
+              FailsWith("newer fix version 2"));
+}
+
+TEST_F(FixTest, AFixThatChangedNoOpIsNamedWithItsSite) {
+  ASSERT_EQ(WriteFix(Parse<pb::Fix>("fp32_sites { op: 'aten::mm' module: 'm' "
+                                    "frame { file: 't.py' line: 3 } }"),
+                     Path()),
+            absl::OkStatus());
+  auto summary = Parse<pb::Summary>("coverage { ops: 9 }");
+  EXPECT_THAT(CheckFixWasUsed(Path(), summary), FailsWith(Path()));
+  EXPECT_THAT(CheckFixWasUsed(Path(), summary), FailsWith("in m at t.py:3"));
+  summary.set_promoted_ops(1);
+  EXPECT_EQ(CheckFixWasUsed(Path(), summary), absl::OkStatus());
 }
 
 TEST_F(FixTest, NamesWhyAFileIsNoFix) {

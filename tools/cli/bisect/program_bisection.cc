@@ -1,148 +1,134 @@
 #include "tools/cli/bisect/program_bisection.h"
 
-#include <unistd.h>
-
-#include <algorithm>
-#include <cmath>
-#include <filesystem>
-#include <iostream>
 #include <set>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
-#include "proto/base/text.h"
+#include "proto/names.h"
 #include "proto/io/fix.h"
+#include "proto/print/fix_advice.h"
+#include "proto/print/fix_script.h"
 #include "proto/print/phrases.h"
-#include "proto/run/run_facts.h"
-#include "tools/cli/bisect/replay_client.h"
-#include "tools/cli/process/traced_program.h"
-#include "tools/cli/report/headline.h"
+#include "tools/cli/bisect/course.h"
+#include "tools/cli/bisect/trial.h"
 
 namespace nanhound {
 namespace {
 
-void Progress(const std::string& text) {
-  std::cerr << "nanhound: " << Printable(text) << "\n";
+// The fp32 reference, and the trials of fix.py.
+constexpr int kMaxProofTrials = 1 + kMaxScriptTrials;
+
+constexpr char kDivergenceAdvice[] =
+    "Find why the run diverges: look at the learning rate and the data around "
+    "that step, and at `nanhound report` for the values that grow. (Untested.)";
+
+std::optional<std::string> TrialLeftCourse(const TrialResult& trial) {
+  // The losses of an evaluation come in no meaningful order.
+  if (trial.total.steps() == 0) return std::nullopt;
+  return LeftCourse(trial.losses, trial.total.steps());
 }
 
-std::string Brief(const pb::Finding& finding) {
-  if (finding.site().op().empty()) return DamagePhrase(finding);
-  return absl::StrCat(DamagePhrase(finding), ", from ",
-                      OpAtPlace(finding.site()));
+std::optional<std::string> OriginKeepsGrowing(const RunFinding& found) {
+  if (found.finding.kind() != pb::KIND_OVERFLOW) return std::nullopt;
+  for (const pb::History& history : found.trace->summary().history()) {
+    if (history.site().phase() == found.finding.site().phase() &&
+        FixKey(history.site()) == FixKey(found.finding.site())) {
+      return KeepsGrowing(history);
+    }
+  }
+  return std::nullopt;
 }
 
-bool HasIncident(const Run& run) {
-  return !run.findings.empty() &&
-         run.findings.front().finding.severity() == pb::INCIDENT;
-}
-
-std::optional<double> LastLoss(const Run& run) {
-  const pb::Summary total = TotalSummary(run);
-  if (!total.has_last_loss()) return std::nullopt;
-  return total.last_loss();
-}
-
-bool Close(double loss, double reference) {
-  return std::abs(loss - reference) <= 0.1 * std::abs(reference) + 0.05;
+// Why the trial says nothing either way, if so.
+std::optional<std::string> Inconclusive(const TrialResult& trial) {
+  if (!trial.run.problems.empty()) {
+    return "a trace could not be read: " + trial.run.problems.front();
+  }
+  for (const pb::Coverage::Gap& gap : trial.total.coverage().unchecked()) {
+    if (gap.blinding()) {
+      return absl::StrCat("nanhound did not check ", gap.what(), "; ",
+                          gap.remedy());
+    }
+  }
+  return std::nullopt;
 }
 
 class Search {
  public:
-  Search(const BisectFlags& flags, std::filesystem::path scratch,
-         FixOutcome& outcome)
-      : flags_(flags), scratch_(std::move(scratch)), outcome_(outcome) {}
+  Search(const BisectFlags& flags, TrialRunner& runner, FixOutcome& outcome)
+      : flags_(flags), runner_(runner), outcome_(outcome) {}
 
   // Returns the reason for the verdict, which it leaves in the outcome.
   absl::StatusOr<std::string> Go() {
     while (true) {
-      const int sites = outcome_.fix.fp32_sites_size();
-      NANHOUND_ASSIGN_OR_RETURN(
-          const TracedRun traced,
-          RunProgram(outcome_.fix,
-                     sites == 0 ? "as it is"
-                                : "with " + Count(sites, "site") + " in fp32"));
-      outcome_.last_loss = LastLoss(traced.run);
-      if (outcome_.runs < flags_.max_runs) {
-        NANHOUND_ASSIGN_OR_RETURN(const bool extended, ExtendFix(traced.run));
+      NANHOUND_ASSIGN_OR_RETURN(const TrialResult trial, TrySites());
+      const std::optional<std::string> departure = TrialLeftCourse(trial);
+      if (departure && HasSites()) return Diverges(*departure + ", with the fix too");
+      if (runner_.trials() < flags_.max_runs) {
+        NANHOUND_ASSIGN_OR_RETURN(const bool extended, ExtendFix(trial));
         if (extended) continue;
       } else {
         obstacle_ = absl::StrCat("the limit of ", Count(flags_.max_runs, "run"),
                                  " is spent; raise --max-runs");
       }
-      if (auto objection = Objection(traced)) {
-        return GiveUp(traced.run, *objection);
+      if (auto objection = Objection(trial)) {
+        if (departure) absl::StrAppend(&*objection, "; ", *departure);
+        return GiveUp(trial, *objection);
       }
-      for (const RunFinding& found : traced.run.findings) {
-        outcome_.warnings.push_back(Brief(found.finding));
+      if (growth_ && trial.cut_short) {
+        return Diverges(absl::StrCat("fp32 only postpones the fault: ", *growth_,
+                                     "; a larger --max-steps puts that to the test"));
       }
-      return CompareWithFp32();
+      for (const RunFinding& found : trial.run.findings) {
+        outcome_.warnings.push_back(BriefFinding(found.finding));
+      }
+      return Prove();
     }
   }
 
  private:
-  std::filesystem::path RunFolder() const {
-    return scratch_ / absl::StrCat("run-", outcome_.runs);
-  }
+  bool HasSites() const { return !outcome_.fix.fp32_sites().empty(); }
 
-  absl::Status StopIf(int interrupt) {
-    outcome_.interrupt = interrupt;
-    return interrupt == 0 ? absl::OkStatus()
-                          : absl::CancelledError("interrupted");
-  }
-
-  absl::StatusOr<TracedRun> RunProgram(const pb::Fix& fix,
-                                       const std::string& how) {
-    // Each trace may hold gigabytes, and is of no use once it is bisected.
-    std::filesystem::remove_all(RunFolder());
-    ++outcome_.runs;
-    Progress(absl::StrCat("run ", outcome_.runs, ": the program ", how));
-    pb::Options options;
-    NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(),
-                              OptionPath(RunFolder()));
-    options.set_keep_last_loss(true);
-    options.set_max_steps(flags_.max_steps);
-    if (fix.everything() || !fix.fp32_sites().empty()) {
-      options.set_fix_file(scratch_ / "fix.json");
-      NANHOUND_RETURN_IF_ERROR(WriteFix(fix, options.fix_file()));
-    }
-    NANHOUND_ASSIGN_OR_RETURN(TracedRun traced,
-                              RunTraced(options, {.command = flags_.command,
-                                                  .stdout_fd = STDERR_FILENO}));
-    NANHOUND_RETURN_IF_ERROR(StopIf(traced.exit.interrupt));
-    if (!traced.exit.start_error.empty()) {
-      return absl::NotFoundError(traced.exit.start_error);
-    }
-    return traced;
+  absl::StatusOr<TrialResult> TrySites() {
+    NANHOUND_ASSIGN_OR_RETURN(
+        TrialResult trial,
+        runner_.Try(
+            {.how = HasSites()
+                        ? absl::StrCat("with ", Count(outcome_.fix.fp32_sites_size(), "site"),
+                                       " in fp32")
+                        : "as it is",
+             .most_left = flags_.max_runs - runner_.trials() - 1 + kMaxProofTrials,
+             .fix = outcome_.fix}));
+    outcome_.last_loss = trial.last_loss;
+    outcome_.steps = trial.total.steps();
+    outcome_.cut_short = trial.cut_short;
+    return trial;
   }
 
   // Adds the sites that cure the first incident, or failing one, the first
   // warning that can be cured. Returns whether there were any.
-  absl::StatusOr<bool> ExtendFix(const Run& run) {
-    for (const RunFinding& found : run.findings) {
+  absl::StatusOr<bool> ExtendFix(const TrialResult& trial) {
+    for (const RunFinding& found : trial.run.findings) {
       const pb::Finding& finding = found.finding;
-      Progress("bisecting: " + Brief(finding));
-      SliceBisection slice;
-      if (OriginOp(finding) == nullptr) {
-        slice.reason = absl::StrCat("the cause is ", CausePhrase(finding),
-                                    ", with no op to run in fp32");
-      } else {
-        NANHOUND_ASSIGN_OR_RETURN(
-            slice, BisectSlice(RunFolder(), FindingNumber(run, found),
-                               outcome_.fix, flags_));
-        NANHOUND_RETURN_IF_ERROR(StopIf(slice.interrupt));
-      }
-      // Where the slice is too short to tell, the next run will.
-      if (slice.fp32_cures != false && AddSites(slice.fix)) {
-        outcome_.advice = slice.advice;
+      NANHOUND_ASSIGN_OR_RETURN(const pb::Bisection slice,
+                                runner_.Bisect(trial, found, outcome_.fix));
+      // Where the slice is too short to tell, the next trial will.
+      if ((!slice.has_fp32_cures() || slice.fp32_cures()) && AddSites(slice.fix())) {
+        for (const RunFinding& any : trial.run.findings) runner_.Cover(any.finding);
+        outcome_.advice.clear();
+        outcome_.remedies.Clear();
+        AddAdvice(slice);
         treated_incident_ |= finding.severity() == pb::INCIDENT;
         treated_.insert(FixKey(finding.site()));
+        if (!growth_) growth_ = OriginKeepsGrowing(found);
         return true;
       }
-      if (&found == &run.findings.front()) NoteObstacle(slice);
+      if (&found == &trial.run.findings.front()) NoteObstacle(slice);
       if (finding.severity() == pb::INCIDENT) break;
     }
     return false;
@@ -156,126 +142,169 @@ class Search {
     bool added = false;
     for (const pb::Site& site : proposal.fp32_sites()) {
       if (!keys.insert(FixKey(site)).second) continue;
-      Progress("adding " + OpAtPlace(site));
       *outcome_.fix.add_fp32_sites() = site;
       added = true;
     }
+    if (added) *outcome_.fix.mutable_plain() = proposal.plain();
     return added;
   }
 
-  void NoteObstacle(const SliceBisection& slice) {
-    obstacle_ = std::string(absl::StripSuffix(slice.reason, "."));
-    if (slice.fp32_cures == true) {
-      obstacle_ = absl::StrCat("bisecting it adds no site (", obstacle_, ")");
-    }
-    if (slice.fp32_cures == false) outcome_.fp32_cures = false;
-    for (const std::string& sentence : slice.advice) {
-      std::vector<std::string>& advice = outcome_.advice;
-      if (std::find(advice.begin(), advice.end(), sentence) == advice.end()) {
-        advice.push_back(sentence);
+  // The plan for plain PyTorch may still change, so its wording is left out.
+  void AddAdvice(const pb::Bisection& slice) {
+    const std::vector<std::string> plain = PlainAdvice(slice.fix().plain());
+    outcome_.remedies.MergeFrom(slice.remedies());
+    for (const std::string& sentence : slice.advice()) {
+      if (!absl::c_linear_search(plain, sentence) &&
+          !absl::c_linear_search(outcome_.advice, sentence)) {
+        outcome_.advice.push_back(sentence);
       }
     }
   }
 
-  // Why the last run does not count as cured, if it does not.
-  std::optional<std::string> Objection(const TracedRun& traced) const {
-    const bool fixed = !outcome_.fix.fp32_sites().empty();
-    const std::string prefix = fixed ? "with the fix, " : "";
-    for (const RunFinding& found : traced.run.findings) {
+  void NoteObstacle(const pb::Bisection& slice) {
+    obstacle_ = std::string(absl::StripSuffix(slice.reason(), "."));
+    if (slice.fp32_cures()) {
+      obstacle_ = absl::StrCat("bisecting it adds no site (", obstacle_, ")");
+    } else if (slice.has_fp32_cures()) {
+      outcome_.fp32_cures = false;
+    }
+    AddAdvice(slice);
+  }
+
+  std::string Diverges(const std::string& evidence) {
+    outcome_.fp32_cures = false;
+    outcome_.advice = {kDivergenceAdvice};
+    outcome_.remedies.Clear();
+    outcome_.fix.clear_plain();
+    return "the run is diverging, and low precision is only where that shows "
+           "first: " + evidence;
+  }
+
+  // Why the last trial does not count as cured, if it does not.
+  std::optional<std::string> Objection(const TrialResult& trial) const {
+    const std::string prefix = HasSites() ? "with the fix, " : "";
+    for (const RunFinding& found : trial.run.findings) {
       const pb::Finding& finding = found.finding;
       const bool was_the_point =
           !treated_incident_ &&
           (treated_.empty() || treated_.contains(FixKey(finding.site())));
       if (finding.severity() == pb::INCIDENT || was_the_point) {
-        return absl::StrCat(prefix, Brief(finding), "; ", obstacle_);
+        return absl::StrCat(prefix, BriefFinding(finding), "; ", obstacle_);
       }
     }
-    if (traced.exit.status != 0) {
-      return absl::StrCat(prefix, "the program ", Describe(traced.exit),
+    if (trial.exit.status != 0) {
+      return absl::StrCat(prefix, "the program ", Describe(trial.exit),
                           ", with no incident");
     }
-    if (!traced.run.problems.empty()) {
-      return "a trace could not be read: " + traced.run.problems.front();
+    if (auto why = Inconclusive(trial)) return why;
+    if (!HasSites() && !trial.stopped_before.empty()) {
+      return absl::StrCat("the trial was stopped before it saved ",
+                          trial.stopped_before, ", with no finding until then");
     }
-    const pb::Summary total = TotalSummary(traced.run);
-    if (!fixed) {
+    if (!HasSites()) {
       return absl::StrCat("the program ran with no finding in ",
-                          Count(total.coverage().ops(), "op"),
+                          Count(trial.total.coverage().ops(), "op"),
                           ", so there is nothing to fix");
     }
-    if (total.promoted_ops() == 0) {
-      return "the fault did not recur, but the fix ran no op in fp32, so it "
-             "proves nothing";
+    if (trial.total.promoted_ops() == 0) {
+      return absl::StrCat(
+          "the fault did not recur, but the fix ran no op in fp32, so it "
+          "proves nothing",
+          treated_.empty() ? ": " + flags_.from + " matches no site of the program" : "");
     }
     return std::nullopt;
   }
 
   // A slice starts from tensors as they were, so it cannot see what rounded
   // them.
-  bool MayBeEarlierRounding(const Run& run) const {
-    if (outcome_.fp32_cures != false || !HasIncident(run) ||
-        outcome_.runs >= flags_.max_runs) {
-      return false;
-    }
-    const pb::Finding& finding = run.findings.front().finding;
-    return (finding.kind() == pb::KIND_INF || finding.kind() == pb::KIND_NAN) &&
-           absl::EndsWith(finding.dtype(), "float16");
+  bool MayBeEarlierRounding(const TrialResult& trial) const {
+    const pb::Finding* finding = trial.incident();
+    return outcome_.fp32_cures == false && finding != nullptr &&
+           runner_.trials() < flags_.max_runs &&
+           (finding->kind() == pb::KIND_INF || finding->kind() == pb::KIND_NAN) &&
+           absl::EndsWith(finding->dtype(), "float16");
   }
 
-  absl::StatusOr<std::string> GiveUp(const Run& run, std::string objection) {
-    if (!MayBeEarlierRounding(run)) return objection;
-    NANHOUND_ASSIGN_OR_RETURN(const bool clean_in_fp32, RunInFp32());
-    if (!clean_in_fp32) return objection;
+  absl::StatusOr<std::string> GiveUp(const TrialResult& trial,
+                                     std::string objection) {
+    if (!MayBeEarlierRounding(trial)) return objection;
+    runner_.Cover(*trial.incident());
+    NANHOUND_ASSIGN_OR_RETURN(const TrialResult reference, TryFp32(0));
+    if (!IsClean(reference)) return objection;
     outcome_.fp32_cures = true;
     outcome_.advice = {
         "Keep buffers, constants and data in float32 on their way to this op: "
         "model.half() and model.to(dtype) also round a model's buffers."};
-    return absl::StrCat(Brief(run.findings.front().finding),
+    return absl::StrCat(BriefFinding(*trial.incident()),
                         "; the program runs clean with every op in fp32, but "
                         "the precision was lost before the slice began");
   }
 
-  // Whether the program runs clean with every op in fp32.
-  absl::StatusOr<bool> RunInFp32() {
-    pb::Fix everything;
-    everything.set_everything(true);
-    NANHOUND_ASSIGN_OR_RETURN(
-        const TracedRun reference,
-        RunProgram(everything, "all in fp32, as a reference"));
-    if (reference.exit.status != 0 || HasIncident(reference.run)) return false;
-    outcome_.fp32_last_loss = LastLoss(reference.run);
-    return true;
+  static bool IsClean(const TrialResult& trial) {
+    return trial.exit.status == 0 && trial.incident() == nullptr;
   }
 
-  absl::StatusOr<std::string> CompareWithFp32() {
-    NANHOUND_ASSIGN_OR_RETURN(const bool has_reference, RunInFp32());
+  absl::StatusOr<TrialResult> TryFp32(int most_left) {
+    // Promotion leaves dtypes as they look, so code that tests for fp16, as T5
+    // does to clamp, would still take that path. Hence the models' .float().
+    TrialPlan plan = {.how = "all in fp32, as a reference",
+                      .most_left = most_left,
+                      .fp32_models = ChangesModel(outcome_.fix.plain())};
+    plan.fix.set_everything(true);
+    NANHOUND_ASSIGN_OR_RETURN(TrialResult reference, runner_.Try(plan));
+    if (IsClean(reference)) outcome_.fp32_last_loss = reference.last_loss;
+    return reference;
+  }
+
+  absl::StatusOr<std::string> Prove() {
+    NANHOUND_ASSIGN_OR_RETURN(
+        const TrialResult reference,
+        TryFp32(CanProveScript(outcome_.fix.plain()) ? kMaxScriptTrials : 0));
+    if (const pb::Finding* incident = reference.incident();
+        incident != nullptr && IsNumeric(incident->kind())) {
+      outcome_.fp32_cures = false;
+      return absl::StrCat(
+          "the fix only puts the fault off: with every op in fp32, ",
+          BriefFinding(*incident));
+    }
     const std::optional<double> loss = outcome_.last_loss;
     const std::optional<double> wanted = outcome_.fp32_last_loss;
+    NANHOUND_ASSIGN_OR_RETURN(outcome_.script,
+                              ProveScript(runner_, outcome_.fix.plain(), wanted,
+                                          outcome_.warnings.size()));
+    if (outcome_.script.proved) *outcome_.fix.mutable_plain() = outcome_.script.plain;
 
     const std::string clean =
         outcome_.warnings.empty()
             ? "with the fix the program runs clean"
-            : absl::StrCat("with the fix the program runs to its end, with ",
+            : absl::StrCat("with the fix the program runs on, with ",
                            Count(outcome_.warnings.size(), "warning"), " left");
-    outcome_.verified = !loss || !wanted || Close(*loss, *wanted);
+    const bool close = !loss || !wanted || IsCloseLoss(*loss, *wanted);
+    outcome_.verified = close || outcome_.script.proved;
     outcome_.fp32_cures = true;
     if (!loss || !wanted) {
-      return absl::StrCat(clean,
-                          "; its loss was not compared with fp32, because ",
-                          has_reference ? "a run had no last loss"
-                                        : "the reference run failed");
+      return absl::StrCat(clean, "; its loss was not compared with fp32, because ",
+                          IsClean(reference) ? "a run had no last loss"
+                                             : "the reference run failed");
     }
-    return absl::StrCat(clean, outcome_.verified ? ", and" : ", but",
-                        " its last loss is ", Number(*loss), " against ",
-                        Number(*wanted), " in fp32");
+    const std::string against = absl::StrCat(" against ", Number(*wanted), " in fp32");
+    const std::optional<double> with_script = outcome_.script.last_loss;
+    if (!with_script) {
+      return absl::StrCat(clean, close ? ", and" : ", but", " its last loss is ",
+                          Number(*loss), against);
+    }
+    return absl::StrCat(clean, ", and its last loss is ", Number(*with_script),
+                        " with fix.py and ", Number(*loss), " with `run --fix`,",
+                        against, close ? "" : "; so use fix.py");
   }
 
   const BisectFlags& flags_;
-  const std::filesystem::path scratch_;
+  TrialRunner& runner_;
   FixOutcome& outcome_;
   std::set<std::string> treated_;  // Origins for which sites were added.
   bool treated_incident_ = false;
-  std::string obstacle_;  // Why the last run's first finding got no site.
+  std::optional<std::string> growth_;  // Of one of those origins.
+  std::string obstacle_;  // Why the last trial's first finding got no site.
 };
 
 }  // namespace
@@ -283,12 +312,15 @@ class Search {
 absl::StatusOr<FixOutcome> SearchForFix(const BisectFlags& flags) {
   FixOutcome outcome;
   if (!flags.from.empty()) {
-    NANHOUND_ASSIGN_OR_RETURN(const pb::Fix from, ReadFix(flags.from));
-    *outcome.fix.mutable_fp32_sites() = from.fp32_sites();
+    NANHOUND_ASSIGN_OR_RETURN(outcome.fix, ReadFix(flags.from));
+    outcome.fix.clear_everything();
   }
   NANHOUND_ASSIGN_OR_RETURN(const auto scratch, ScratchFolder::Create());
-  const absl::StatusOr<std::string> reason =
-      Search(flags, scratch->path(), outcome).Go();
+  TrialRunner runner(flags, scratch->path());
+  const absl::StatusOr<std::string> reason = Search(flags, runner, outcome).Go();
+  outcome.runs = runner.trials();
+  outcome.files = runner.FilesNote();
+  outcome.interrupt = runner.interrupt();
   if (outcome.interrupt != 0) return outcome;
   NANHOUND_ASSIGN_OR_RETURN(outcome.reason, reason);
   return outcome;

@@ -3,10 +3,9 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/io/fix.h"
-#include "proto/print/bisection.h"
 #include "tools/cli/process/install.h"
 #include "tools/cli/process/process.h"
 
@@ -32,7 +31,7 @@ absl::StatusOr<ReplayReply> AskReplay(std::vector<std::string> arguments) {
   return reply;
 }
 
-absl::StatusOr<SliceBisection> BisectSlice(const std::filesystem::path& folder,
+absl::StatusOr<ReplayReply> BisectSlice(const std::filesystem::path& folder,
                                            int number, const pb::Fix& from,
                                            const BisectFlags& flags) {
   const std::string from_file =
@@ -52,17 +51,7 @@ absl::StatusOr<SliceBisection> BisectSlice(const std::filesystem::path& folder,
   }
   arguments.push_back(folder);
 
-  NANHOUND_ASSIGN_OR_RETURN(const ReplayReply reply,
-                            AskReplay(std::move(arguments)));
-  const pb::Bisection& found = reply.answer.bisection();
-  SliceBisection result = {.fix = found.fix(),
-                           .reason = reply.answer.has_error()
-                                         ? reply.answer.error()
-                                         : found.reason(),
-                           .advice = AllAdvice(found),
-                           .interrupt = reply.interrupt};
-  if (found.has_fp32_cures()) result.fp32_cures = found.fp32_cures();
-  return result;
+  return AskReplay(std::move(arguments));
 }
 
 }  // namespace nanhound

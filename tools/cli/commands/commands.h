@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "tools/cli/bisect/options.h"
 
 namespace nanhound {
 
@@ -49,16 +50,6 @@ absl::StatusOr<int> ShowCommand(const ShowFlags& flags);
 // Replaces this process with nanhound-replay.
 absl::StatusOr<int> ReplayCommand(const std::vector<std::string>& arguments);
 
-struct BisectFlags {
-  bool json = false;
-  std::string output = "nanhound-fix.json";
-  std::string from;
-  std::string device;
-  std::vector<std::string> libraries;
-  uint64_t max_steps = 0;
-  int max_runs = 8;
-  std::vector<std::string> command;
-};
 absl::StatusOr<int> BisectProgramCommand(const BisectFlags& flags);
 
 struct ExportFlags {

@@ -1,6 +1,7 @@
 """`nanhound bisect -- COMMAND`, with stand-ins for the traced program and for nanhound-replay."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -12,12 +13,14 @@ story = json.loads(sys.argv[1])
 options = json.loads(os.environ["NANHOUND_OPTIONS"])
 fix = json.load(open(options["fix_file"])) if "fix_file" in options else {}
 promoted = {site["op"] for site in fix.get("fp32_sites", [])}
-print("program output")
+print("program output, limit", options.get("max_steps"))
 
 def record(**body):
     subprocess.run([os.environ["COMMAND"], "record"], input=json.dumps(body), text=True, check=True)
 
 if fix.get("everything"):
+    if story.get("reference_overflows"):
+        record(finding={"severity": "INCIDENT", "kind": "KIND_OVERFLOW", "site": {"op": "later"}})
     record(summary={"last_loss": 1.0})
     sys.exit(story.get("reference_status", 0))
 for severity in ("INCIDENT", "WARNING"):
@@ -27,7 +30,10 @@ for severity in ("INCIDENT", "WARNING"):
             record(finding={"severity": severity, "site": {"op": op}, "slice": {"ops": [{}]}, **fault})
             if severity == "INCIDENT":
                 sys.exit(1)
-record(summary={"last_loss": story.get("loss", 1.1), "promoted_ops": story.get("promoted", 1)})
+losses = story.get("losses", [])
+with open(options["trial"]["folder"] + "/losses", "w") as notes:
+    notes.writelines(f"{loss}\\n" for loss in losses)
+record(summary={"last_loss": story.get("loss", 1.1), "promoted_ops": story.get("promoted", 1), "steps": len(losses)})
 sys.exit(story.get("status", 0))
 """
 
@@ -41,9 +47,16 @@ cures = {"hopeless": False, "short": None}.get(op, True)
 sites.append({"op": op})
 if op == "crash":
     os.abort()
-if cures:
-    json.dump({"version": 1, "fp32_sites": sites}, open(flags["-o"], "w"))
-print(json.dumps({"fp32_cures": cures, "reason": f"because {op}", "fp32_sites": sites, "advice": [f"mend {op}"]}))
+
+def field(number, body):
+    assert len(body) < 128
+    return bytes([number << 3 | 2, len(body)]) + body
+
+# A pb::ReplayAnswer that holds a Bisection.
+fix = b"".join(field(2, field(1, site["op"].encode())) for site in sites)
+verdict = b"" if cures is None else bytes([2 << 3, cures])
+texts = field(4, f"because {op}".encode()) + field(6, f"mend {op}".encode())
+sys.stdout.buffer.write(field(3, verdict + texts + field(5, fix)))
 sys.exit(0 if cures else 1)
 """
 
@@ -79,6 +92,14 @@ def test_goes_on_until_every_fault_is_cured(bisect, tmp_path):
         assert [site["op"] for site in sites] == ["a", "b", "c"]
 
 
+@pytest.mark.parametrize(("flags", "limits"), [([], ["None", "121", "121"]), (["--max-steps", "500"], ["500"] * 3)])
+def test_trials_end_soon_after_the_failing_step(bare_package, flags, limits):
+    install_replay(bare_package, REPLAY)
+    story = json.dumps({"INCIDENT": ["a"], "fault": {"kind": "KIND_OVERFLOW", "step": 100}})
+    result = bare_package("bisect", *flags, "--", sys.executable, "-c", PROGRAM, story)
+    assert re.findall(r"output, limit (\w+)", result.stderr) == limits
+
+
 def test_a_rerun_decides_where_the_slice_is_too_short(bisect):
     assert bisect(INCIDENT=["short"])["verified"]
 
@@ -108,6 +129,8 @@ def test_a_failed_reference_leaves_the_cure_standing(bisect):
         ({"INCIDENT": ["a"], "loss": "NaN"}, "NaN against 1 in fp32"),
         ({"INCIDENT": ["a"], "promoted": 0}, "no op in fp32"),
         ({"INCIDENT": ["a"], "status": 4}, "status 4"),
+        ({"INCIDENT": ["a"], "reference_overflows": True}, "only puts the fault off"),
+        ({"INCIDENT": ["a"], "losses": [2.0] * 10 + [0.4] * 30 + [1.1] * 20}, "left its course at about step 40"),
     ],
 )
 def test_is_not_verified(bisect, story, reason):
