@@ -110,28 +110,39 @@ class Search {
     return trial;
   }
 
-  // Adds the sites that cure the first incident, or failing one, the first
-  // warning that can be cured. Returns whether there were any.
+  // Adds the sites that cure the first incident, or failing one, those that
+  // cure warnings. Returns whether there were any.
   absl::StatusOr<bool> ExtendFix(const TrialResult& trial) {
-    for (const RunFinding& found : trial.run.findings) {
-      const pb::Finding& finding = found.finding;
+    bool extended = false;
+    for (const RunFinding* found : FindingsToTreat(trial)) {
       NANHOUND_ASSIGN_OR_RETURN(const pb::Bisection slice,
-                                runner_.Bisect(trial, found, outcome_.fix));
+                                runner_.Bisect(trial, *found, outcome_.fix));
       // Where the slice is too short to tell, the next trial will.
-      if ((!slice.has_fp32_cures() || slice.fp32_cures()) && AddSites(slice.fix())) {
-        for (const RunFinding& any : trial.run.findings) runner_.Cover(any.finding);
-        outcome_.advice.clear();
-        outcome_.remedies.Clear();
-        AddAdvice(slice);
-        treated_incident_ |= finding.severity() == pb::INCIDENT;
-        treated_.insert(FixKey(finding.site()));
-        if (!growth_) growth_ = OriginKeepsGrowing(found);
-        return true;
+      if ((!slice.has_fp32_cures() || slice.fp32_cures()) &&
+          AddSites(slice.fix())) {
+        NoteTreated(*found, slice);
+        extended = true;
+      } else if (found == &trial.run.findings.front()) {
+        NoteObstacle(slice);
       }
-      if (&found == &trial.run.findings.front()) NoteObstacle(slice);
-      if (finding.severity() == pb::INCIDENT) break;
     }
-    return false;
+    for (const RunFinding& found : trial.run.findings) {
+      if (extended) runner_.Cover(found.finding);
+    }
+    return extended;
+  }
+
+  void NoteTreated(const RunFinding& found, const pb::Bisection& slice) {
+    const bool incident = found.finding.severity() == pb::INCIDENT;
+    if (incident || treated_.empty()) {
+      first_modules_ = outcome_.fix.plain().fp32_modules();
+    }
+    outcome_.advice.clear();
+    outcome_.remedies.Clear();
+    AddAdvice(slice);
+    treated_incident_ |= incident;
+    treated_.insert(FixKey(found.finding.site()));
+    if (!growth_) growth_ = OriginKeepsGrowing(found);
   }
 
   bool AddSites(const pb::Fix& proposal) {
@@ -269,8 +280,10 @@ class Search {
     }
     const std::optional<double> loss = outcome_.last_loss;
     const std::optional<double> wanted = outcome_.fp32_last_loss;
+    pb::PlainFix lean = outcome_.fix.plain();
+    if (!first_modules_.empty()) *lean.mutable_fp32_modules() = first_modules_;
     NANHOUND_ASSIGN_OR_RETURN(outcome_.script,
-                              ProveScript(runner_, outcome_.fix.plain(), wanted,
+                              ProveScript(runner_, lean, wanted,
                                           outcome_.warnings.size()));
     if (outcome_.script.proved) *outcome_.fix.mutable_plain() = outcome_.script.plain;
 
@@ -303,6 +316,9 @@ class Search {
   FixOutcome& outcome_;
   std::set<std::string> treated_;  // Origins for which sites were added.
   bool treated_incident_ = false;
+  // fix.py starts from these. Later warnings often follow from the first, and
+  // vanish once its result really is float32.
+  google::protobuf::RepeatedPtrField<std::string> first_modules_;
   std::optional<std::string> growth_;  // Of one of those origins.
   std::string obstacle_;  // Why the last trial's first finding got no site.
 };

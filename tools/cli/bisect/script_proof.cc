@@ -47,16 +47,17 @@ bool KeepModule(const std::string& module, pb::PlainFix& plain) {
 absl::StatusOr<bool> AddCures(TrialRunner& runner, const TrialResult& trial,
                               pb::PlainFix& plain) {
   bool added = false;
-  for (const RunFinding& found : trial.run.findings) {
-    if (!IsNumeric(found.finding.kind())) continue;
+  pb::Fix cures;
+  for (const RunFinding* found : FindingsToTreat(trial)) {
+    if (!IsNumeric(found->finding.kind())) continue;
     NANHOUND_ASSIGN_OR_RETURN(const pb::Bisection slice,
-                              runner.Bisect(trial, found, {}));
-    for (const std::string& module : slice.fix().plain().fp32_modules()) {
-      added |= KeepModule(module, plain);
-    }
-    plain.set_autocast(plain.autocast() || slice.fix().plain().autocast());
-    if (added || found.finding.severity() == pb::INCIDENT) break;
+                              runner.Bisect(trial, *found, cures));
+    if (slice.fix().has_plain()) cures = slice.fix();
   }
+  for (const std::string& module : cures.plain().fp32_modules()) {
+    added |= KeepModule(module, plain);
+  }
+  plain.set_autocast(plain.autocast() || cures.plain().autocast());
   return added;
 }
 
@@ -83,7 +84,7 @@ absl::StatusOr<ScriptProof> ProveScript(TrialRunner& runner,
                                         const pb::PlainFix& plain,
                                         std::optional<double> fp32_loss,
                                         size_t warnings) {
-  ScriptProof proof = {.plain = plain};
+  ScriptProof proof;
   if (!CanProveScript(plain)) {
     proof.reason = "the fix reaches outside the model's modules, and needs the "
                    "edit that the advice gives";

@@ -18,7 +18,7 @@ inline constexpr int kMaxScriptTrials = 4;
 struct ScriptProof {
   bool proved = false;
   std::string reason;  // A phrase.
-  pb::PlainFix plain;  // What was proved; else the plan as it was given.
+  pb::PlainFix plain;  // What was proved.
   std::optional<double> last_loss;
 };
 

@@ -52,6 +52,15 @@ std::string BriefFinding(const pb::Finding& finding) {
                       OpAtPlace(finding.site()));
 }
 
+std::vector<const RunFinding*> FindingsToTreat(const TrialResult& trial) {
+  std::vector<const RunFinding*> findings;
+  for (const RunFinding& found : trial.run.findings) {
+    findings.push_back(&found);
+    if (found.finding.severity() == pb::INCIDENT) break;
+  }
+  return findings;
+}
+
 bool IsCloseLoss(double loss, double reference) {
   return std::abs(loss - reference) <= 0.1 * std::abs(reference) + 0.05;
 }

@@ -42,6 +42,9 @@ struct TrialResult {
 // "the loss became NaN, from aten::mul at train.py:21".
 std::string BriefFinding(const pb::Finding& finding);
 
+// The first incident, or failing one, the warnings.
+std::vector<const RunFinding*> FindingsToTreat(const TrialResult& trial);
+
 // Whether a loss counts as that of the fp32 reference.
 bool IsCloseLoss(double loss, double reference);
 
