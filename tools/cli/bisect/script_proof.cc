@@ -19,6 +19,9 @@ namespace {
 std::optional<std::string> ScriptObjection(const TrialResult& trial,
                                            std::optional<double> fp32_loss,
                                            size_t warnings) {
+  if (!trial.apply_errors.empty()) {
+    return "apply() raised " + trial.apply_errors.front();
+  }
   if (trial.incident() != nullptr || trial.run.findings.size() > warnings) {
     return BriefFinding(trial.run.findings.front().finding);
   }

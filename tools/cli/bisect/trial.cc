@@ -151,7 +151,8 @@ absl::StatusOr<TrialResult> TrialRunner::Try(const TrialPlan& plan) {
 
   TrialResult result = {.exit = traced.exit,
                         .run = std::move(traced.run),
-                        .models = TrialNotes(Folder(), "models")};
+                        .models = TrialNotes(Folder(), "models"),
+.apply_errors = TrialNotes(Folder(), "apply_errors")};
   result.total = TotalSummary(result.run);
   for (const std::string& line : TrialNotes(Folder(), "losses")) {
     if (double loss = 0; absl::SimpleAtod(line, &loss)) {

@@ -32,6 +32,7 @@ struct TrialResult {
   std::vector<double> losses;
   std::optional<double> last_loss;
   std::vector<std::string> models;  // The classes that the script was applied to.
+  std::vector<std::string> apply_errors;  // What the script raised.
   std::string stopped_before;       // A file that it was about to save.
   bool cut_short = false;  // It reached the limit that TrialRunner chose.
 

@@ -63,8 +63,11 @@ def meet_model(model: nn.Module) -> None:
             _changed[id(model)] = model.float()
         elif _is_meant(model):
             _changed[id(model)] = model
-            _script()["apply"](model)
             _note("models", type(model).__name__)
+            try:
+                _script()["apply"](model)
+            except Exception as error:
+                _note("apply_errors", repr(error))
 
 
 def note_loss(loss: float) -> None:
