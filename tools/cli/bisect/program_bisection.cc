@@ -1,5 +1,6 @@
 #include "tools/cli/bisect/program_bisection.h"
 
+#include <cmath>
 #include <set>
 #include <utility>
 
@@ -306,9 +307,13 @@ class Search {
       return absl::StrCat(clean, close ? ", and" : ", but", " its last loss is ",
                           Number(*loss), against);
     }
+    const double error = std::abs(*loss - *wanted);
+    outcome_.prefer_script =
+        !close || (error > 0.01 * std::abs(*wanted) &&
+                   error > 4 * std::abs(*with_script - *wanted));
     return absl::StrCat(clean, ", and its last loss is ", Number(*with_script),
                         " with fix.py and ", Number(*loss), " with `run --fix`,",
-                        against, close ? "" : "; so use fix.py");
+                        against, outcome_.prefer_script ? "; so use fix.py" : "");
   }
 
   const BisectFlags& flags_;

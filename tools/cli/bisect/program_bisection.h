@@ -32,6 +32,7 @@ struct FixOutcome {
   std::optional<double> last_loss;
   std::optional<double> fp32_last_loss;
   ScriptProof script;
+  bool prefer_script = false;  // Its loss is clearly nearer to fp32's.
   std::string files;  // What became of the user's, in a sentence.
   int interrupt = 0;  // A signal that ended the search.
 };

@@ -67,8 +67,10 @@ std::vector<std::string> NextSteps(const FixOutcome& outcome,
   }
   if (!outcome.script.proved) return {run};
   const std::string name = std::filesystem::path(script).stem();
-  return {absl::StrCat("in the program: import ", name, "; ", name, ".apply(model)"),
-          "or, with no edit: " + run};
+  const std::string edit =
+      absl::StrCat("in the program: import ", name, "; ", name, ".apply(model)");
+  if (outcome.prefer_script) return {edit};
+  return {edit, "or, with no edit: " + run};
 }
 
 std::string OutcomeText(const FixOutcome& outcome, const BisectFlags& flags,
