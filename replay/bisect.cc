@@ -13,9 +13,9 @@
 #include "proto/base/status_macros.h"
 #include "proto/io/fix.h"
 #include "proto/print/fix_advice.h"
-#include "replay/plain_fix.h"
 #include "replay/cause.h"
 #include "replay/delta_debug.h"
+#include "replay/plain_fix.h"
 #include "replay/slice.h"
 
 namespace nanhound::replay {
@@ -167,14 +167,15 @@ void AddAdvice(const pb::Finding& finding, pb::Bisection& result) {
         "keep these ops' parameters in float32 too, or scale the loss down.");
   }
   if (result.bf16_suffices()) {
-    result.add_advice("Alternatively, use bfloat16, which also cures the slice.");
+    result.add_advice(
+        "Alternatively, use bfloat16, which also cures the slice.");
   }
 }
 
 }  // namespace
 
 absl::StatusOr<pb::Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
-                                 bool margin) {
+                                     bool margin) {
   if (from.everything()) {
     return absl::InvalidArgumentError(
         "the given fix already runs every op in fp32");
@@ -183,7 +184,8 @@ absl::StatusOr<pb::Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
   const pb::Slice& slice = replayer.slice();
   pb::Bisection result;
   if (diagnosis.fp32_cures) result.set_fp32_cures(*diagnosis.fp32_cures);
-  if (diagnosis.bf16_suffices) result.set_bf16_suffices(*diagnosis.bf16_suffices);
+  if (diagnosis.bf16_suffices)
+    result.set_bf16_suffices(*diagnosis.bf16_suffices);
   result.set_reason(diagnosis.reason);
   result.mutable_remedies()->Assign(diagnosis.remedies.begin(),
                                     diagnosis.remedies.end());

@@ -1,5 +1,6 @@
-// Running a whole slice in fp32 shows whether precision is the cause, but a user
-// wants to change as little as possible. This finds the few sites that matter.
+// Running a whole slice in fp32 shows whether precision is the cause, but a
+// user wants to change as little as possible. This finds the few sites that
+// matter.
 #ifndef NANHOUND_REPLAY_BISECT_H_
 #define NANHOUND_REPLAY_BISECT_H_
 
@@ -15,7 +16,7 @@ namespace nanhound::replay {
 // back. With `margin`, a few more stay if they keep the origin's inputs close
 // to those of fp32.
 absl::StatusOr<pb::Bisection> Bisect(Replayer& replayer, const pb::Fix& from,
-                                 bool margin);
+                                     bool margin);
 
 }  // namespace nanhound::replay
 

@@ -20,7 +20,8 @@
 namespace nanhound::replay {
 namespace {
 
-// Without DistributedDataParallel's wrapper: apply() is called on what it wraps.
+// Without DistributedDataParallel's wrapper: apply() is called on what it
+// wraps.
 std::string ModuleOf(const pb::Site& site) {
   absl::string_view name = site.module();
   if (name == "module") return "";

@@ -9,8 +9,8 @@
 #include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
-#include "proto/names.h"
 #include "proto/io/record_codec.h"
+#include "proto/names.h"
 #include "utf8.h"
 
 namespace nanhound {
@@ -55,8 +55,8 @@ absl::Status NotAFix(const std::string& path, absl::string_view reason) {
       Printable(absl::StrCat(path, " is not a fix file: ", reason)));
 }
 
-absl::StatusOr<pb::Fix> ParseFix(const std::string& path, const std::string& json,
-                              bool ignore_unknown) {
+absl::StatusOr<pb::Fix> ParseFix(const std::string& path,
+                                 const std::string& json, bool ignore_unknown) {
   pb::Fix fix;
   google::protobuf::util::JsonParseOptions options;
   options.ignore_unknown_fields = ignore_unknown;
@@ -107,7 +107,8 @@ absl::StatusOr<pb::Fix> ReadFix(const std::string& path) {
         ", and this nanhound reads up to ", kFixVersion, ": upgrade it"));
   }
   // A misspelt field would silently leave a site out of the fix.
-  NANHOUND_RETURN_IF_ERROR(ParseFix(path, *json, /*ignore_unknown=*/false).status());
+  NANHOUND_RETURN_IF_ERROR(
+      ParseFix(path, *json, /*ignore_unknown=*/false).status());
   if (fix.version() == 0) return NotAFix(path, "it has no \"version\"");
   return fix;
 }

@@ -1,5 +1,5 @@
-// A fix names the places in a program that must run in fp32. It has to find them
-// again in a later run, on another machine, so it goes by names and lines.
+// A fix names the places in a program that must run in fp32. It has to find
+// them again in a later run, on another machine, so it goes by names and lines.
 #ifndef NANHOUND_PROTO_IO_FIX_H_
 #define NANHOUND_PROTO_IO_FIX_H_
 
@@ -23,8 +23,8 @@ std::string FixKey(const pb::Site& site);
 // The site to put in a fix for `site`: the forward op's, if it has one.
 pb::Site FixSite(const pb::Site& site);
 
-// Accepts UTF-8 or UTF-16, with or without a byte order mark. An unknown field is
-// an error that names it.
+// Accepts UTF-8 or UTF-16, with or without a byte order mark. An unknown field
+// is an error that names it.
 absl::StatusOr<pb::Fix> ReadFix(const std::string& path);
 absl::Status WriteFix(const pb::Fix& fix, const std::string& path);
 

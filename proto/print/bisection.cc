@@ -12,7 +12,8 @@
 namespace nanhound {
 namespace {
 
-constexpr char kNotRun[] = "`nanhound bisect -- COMMAND` runs the program with it";
+constexpr char kNotRun[] =
+    "`nanhound bisect -- COMMAND` runs the program with it";
 
 }  // namespace
 
@@ -47,7 +48,8 @@ Json BisectionJson(const pb::Bisection& bisection, const SavedFix& saved) {
            bisection.has_fp32_cures() ? Json(bisection.fp32_cures()) : Json()},
           {"fp32_sites", std::move(sites)},
           {"groups", SiteGroups(bisection.fix())},
-          {"script", ScriptJson(saved.script, bisection.fix().plain(), false, kNotRun)},
+          {"script",
+           ScriptJson(saved.script, bisection.fix().plain(), false, kNotRun)},
           {"advice", AllAdvice(bisection)},
           {"remedies", RemediesJson(bisection.remedies())}};
 }
@@ -57,14 +59,16 @@ std::string BisectionText(const pb::Bisection& bisection,
   const std::vector<std::string> sites = SiteGroups(bisection.fix());
   std::string text =
       bisection.verified()
-          ? absl::StrCat("nanhound: running ", Count(bisection.fix().fp32_sites_size(), "site"),
+          ? absl::StrCat("nanhound: running ",
+                         Count(bisection.fix().fp32_sites_size(), "site"),
                          " in fp32 cures the slice.\n\n")
           : "nanhound: no fp32 fix could be verified.\n\n";
   absl::StrAppend(&text, Labelled("reason", WrapSentence(bisection.reason())),
                   Labelled(bisection.verified() ? "sites" : "guess", sites),
                   Labelled("advice", WrapSentences(AllAdvice(bisection))));
   if (!saved.sites.empty()) {
-    text += Labelled("script", WrapSentence(absl::StrCat(saved.script, " is not proved: ", kNotRun)));
+    text += Labelled("script", WrapSentence(absl::StrCat(
+                                   saved.script, " is not proved: ", kNotRun)));
     text +=
         Labelled("next", {absl::StrCat("nanhound run --fix ",
                                        ShellWord(saved.sites), " -- COMMAND")});

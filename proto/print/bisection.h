@@ -22,7 +22,8 @@ struct SavedFix {
 Json BisectionJson(const pb::Bisection& bisection, const SavedFix& saved);
 
 // Printable.
-std::string BisectionText(const pb::Bisection& bisection, const SavedFix& saved);
+std::string BisectionText(const pb::Bisection& bisection,
+                          const SavedFix& saved);
 
 // The `script` field of both scopes; null if `path` is empty.
 Json ScriptJson(const std::string& path, const pb::PlainFix& plain, bool proved,

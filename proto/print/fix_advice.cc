@@ -41,7 +41,8 @@ std::vector<ModuleSeries> Readings(absl::string_view name) {
 std::string Ranges(const std::vector<int>& numbers) {
   std::vector<std::string> ranges;
   for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
-    while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) {
+    while (last + 1 < numbers.size() &&
+           numbers[last + 1] - 1 == numbers[last]) {
       ++last;
     }
     ranges.push_back(absl::StrCat(numbers[first]));
@@ -137,7 +138,8 @@ std::vector<ModuleSeries> InSeries(const std::vector<std::string>& modules) {
     for (ModuleSeries& series : Readings(name)) {
       series.numbers.clear();
       for (const int number : numbers[{series.before, series.after}]) {
-        if (!placed.contains(absl::StrCat(series.before, number, series.after))) {
+        if (!placed.contains(
+                absl::StrCat(series.before, number, series.after))) {
           series.numbers.push_back(number);
         }
       }
@@ -158,11 +160,11 @@ std::vector<std::string> ModulePatterns(
     const std::vector<std::string>& modules) {
   std::vector<std::string> patterns;
   for (const ModuleSeries& series : InSeries(modules)) {
-    patterns.push_back(Printable(
-        series.numbers.empty()
-            ? series.before
-            : absl::StrCat(series.before, "{", Ranges(series.numbers), "}",
-                           series.after)));
+    patterns.push_back(
+        Printable(series.numbers.empty()
+                      ? series.before
+                      : absl::StrCat(series.before, "{", Ranges(series.numbers),
+                                     "}", series.after)));
   }
   return patterns;
 }
@@ -213,19 +215,20 @@ std::vector<std::string> PlainAdvice(const pb::PlainFix& plain) {
     const pb::Frame& line = edit.site().source();
     AddOnce(absl::StrCat(
                 "The optimizer step",
-                IsTorchLine(line) || line.file().empty() ? "" : " at " + Place(line),
+                IsTorchLine(line) || line.file().empty() ? ""
+                                                         : " at " + Place(line),
                 " needs float32: keep the parameters, and with them its state, "
                 "in float32, and run the forward pass under torch.autocast."),
             advice);
   }
   if (!plain.fp32_modules().empty()) {
-    advice.push_back(absl::StrCat(
-        "Keep ",
-        absl::StrJoin(ModulePatterns({plain.fp32_modules().begin(),
-                                      plain.fp32_modules().end()}),
-                      ", "),
-        " in float32, with inputs and results",
-        plain.autocast() ? ", and with autocast off." : "."));
+    advice.push_back(
+        absl::StrCat("Keep ",
+                     absl::StrJoin(ModulePatterns({plain.fp32_modules().begin(),
+                                                   plain.fp32_modules().end()}),
+                                   ", "),
+                     " in float32, with inputs and results",
+                     plain.autocast() ? ", and with autocast off." : "."));
   }
   const std::vector<std::string> edits =
       EditSentences(plain, /*only_needed=*/false);

@@ -60,7 +60,8 @@ def _cast_inputs(dtype, module, args, kwargs):
     return cast(args), {key: cast(value) for key, value in kwargs.items()}
 )";
 
-// With partial, unlike a closure, a deep copy of the model calls its own layers.
+// With partial, unlike a closure, a deep copy of the model calls its own
+// layers.
 constexpr absl::string_view kRunUnderAutocast = R"(
 
 def _run_under_autocast(module, **options):
@@ -139,15 +140,16 @@ std::string FixScript(const pb::PlainFix& plain) {
   const bool modules = !plain.fp32_modules().empty();
   const bool master = !plain.forward_dtype().empty();
   const bool autocast = master || plain.autocast();
-  std::string script = absl::StrCat(
-      kSignature, kUsage, "from functools import partial",
-      autocast ? ", update_wrapper" : "", "\n\nimport torch\n",
-      modules ? ModuleList(plain) : "", EditComments(plain),
-      "\n\ndef apply(model):\n");
+  std::string script =
+      absl::StrCat(kSignature, kUsage, "from functools import partial",
+                   autocast ? ", update_wrapper" : "", "\n\nimport torch\n",
+                   modules ? ModuleList(plain) : "", EditComments(plain),
+                   "\n\ndef apply(model):\n");
   if (master) {
     script += absl::StrReplaceAll(
         kMasterWeights,
-        {{"$dtype", plain.forward_dtype() == "bfloat16" ? "bfloat16" : "float16"}});
+        {{"$dtype",
+          plain.forward_dtype() == "bfloat16" ? "bfloat16" : "float16"}});
   }
   if (modules) {
     absl::StrAppend(&script, kKeepModules, autocast ? kAutocastOff : "",
@@ -161,8 +163,8 @@ std::string FixScript(const pb::PlainFix& plain) {
 absl::StatusOr<std::string> WriteFixScript(const pb::PlainFix& plain,
                                            const std::string& fix_path) {
   std::filesystem::path path = fix_path;
-  std::string stem = absl::StrReplaceAll(
-      path.stem().string(), {{"-", "_"}, {".", "_"}, {" ", "_"}});
+  std::string stem = absl::StrReplaceAll(path.stem().string(),
+                                         {{"-", "_"}, {".", "_"}, {" ", "_"}});
   while (!MayReplace(path.replace_filename(stem + ".py"))) stem += "_fix";
   NANHOUND_RETURN_IF_ERROR(ReplaceFile(path, FixScript(plain)));
   return path.string();

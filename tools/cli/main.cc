@@ -125,8 +125,10 @@ CLI::App* AddBisect(CLI::App& app, BisectFlags& flags) {
   bisect->add_option("--device", flags.device, "Where to replay, as in cpu");
   bisect->add_option("--load", flags.libraries, "A library that defines ops")
       ->allow_extra_args(false);
-  bisect->add_option("--max-steps", flags.max_steps,
-  "End each trial after this many steps [soon after the failing one]")
+  bisect
+      ->add_option(
+          "--max-steps", flags.max_steps,
+          "End each trial after this many steps [soon after the failing one]")
       ->check(AtLeast(1));
   bisect
       ->add_option("--max-runs", flags.max_runs,
@@ -176,7 +178,8 @@ absl::StatusOr<int> Bisect(const CLI::App& parsed, const BisectFlags& flags,
     }
     return BisectProgramCommand(flags);
   }
-  for (const std::string flag : {"--max-steps", "--max-runs", "--allow-writes"}) {
+  for (const std::string flag :
+       {"--max-steps", "--max-runs", "--allow-writes"}) {
     if (parsed.count(flag) > 0) {
       return absl::InvalidArgumentError(flag + " needs bisect -- COMMAND");
     }

@@ -16,8 +16,8 @@ using ::testing::HasSubstr;
 using ::testing::Not;
 
 TEST(ModulePatternsTest, JoinsNamesThatDifferInOneNumber) {
-  EXPECT_THAT(ModulePatterns({"h.7.f.1", "h.0.f.1", "head", "h.1.f.1", "h.2.f.1",
-                              "h.2.f.0", "fc1", "fc2"}),
+  EXPECT_THAT(ModulePatterns({"h.7.f.1", "h.0.f.1", "head", "h.1.f.1",
+                              "h.2.f.1", "h.2.f.0", "fc1", "fc2"}),
               ElementsAre("h.{0-2,7}.f.1", "head", "h.2.f.0", "fc1", "fc2"));
 }
 
@@ -33,8 +33,9 @@ TEST(SiteGroupsTest, OneLineInEveryLayerIsOneEntry) {
   }
   *fix.add_fp32_sites() = Parse<pb::Site>(
       "op: 'aten::mm' module: 'head' frame { file: '/torch/linear.py' }");
-  EXPECT_THAT(SiteGroups(fix),
-              ElementsAre("add, mul at model.py:21 in layers.{0-18}", "mm in head"));
+  EXPECT_THAT(
+      SiteGroups(fix),
+      ElementsAre("add, mul at model.py:21 in layers.{0-18}", "mm in head"));
 }
 
 TEST(PlainAdviceTest, NamesTheUsersLineAndNeverOneOfTorch) {
@@ -73,7 +74,8 @@ using WriteFixScriptTest = FolderTest;
 TEST_F(WriteFixScriptTest, ReplacesOnlyItsOwnScript) {
   WriteFile(Path("train.py"), "mine");
   for (int time = 0; time < 2; ++time) {
-    EXPECT_EQ(WriteFixScript({}, Path("train.json")).value(), Path("train_fix.py"));
+    EXPECT_EQ(WriteFixScript({}, Path("train.json")).value(),
+              Path("train_fix.py"));
   }
   EXPECT_EQ(ReadFile(Path("train.py")), "mine");
   EXPECT_EQ(WriteFixScript({}, Path("my-fix.json")).value(), Path("my_fix.py"));

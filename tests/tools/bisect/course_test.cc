@@ -33,8 +33,10 @@ TEST(LeftCourseTest, FindsWhereALastingRiseBegan) {
 TEST(LeftCourseTest, IgnoresNoiseSpikesAndRisesThatPass) {
   EXPECT_EQ(CourseOf(Descent, 0.6), std::nullopt);
   EXPECT_EQ(CourseOf([](int) { return 1.0; }, 0.6), std::nullopt);
-  EXPECT_EQ(CourseOf([](int s) { return s > 197 ? 1e4 : Descent(s); }, 0.1), std::nullopt);
-  EXPECT_EQ(CourseOf([](int s) { return s / 30 == 3 ? 9 : Descent(s); }, 0.1), std::nullopt);
+  EXPECT_EQ(CourseOf([](int s) { return s > 197 ? 1e4 : Descent(s); }, 0.1),
+            std::nullopt);
+  EXPECT_EQ(CourseOf([](int s) { return s / 30 == 3 ? 9 : Descent(s); }, 0.1),
+            std::nullopt);
 }
 
 std::optional<std::string> GrowthOf(const Curve& curve) {
@@ -52,9 +54,11 @@ TEST(KeepsGrowingTest, SaysWhenFp32WouldOverflow) {
 }
 
 TEST(KeepsGrowingTest, IgnoresOneLoudBatchAndGrowthThatSlows) {
-  EXPECT_EQ(GrowthOf([](int step) { return step == 40 ? 1e5 : 9; }), std::nullopt);
+  EXPECT_EQ(GrowthOf([](int step) { return step == 40 ? 1e5 : 9; }),
+            std::nullopt);
   EXPECT_EQ(GrowthOf([](int step) { return 1 + 900.0 * step; }), std::nullopt);
-  EXPECT_EQ(GrowthOf([](int step) { return 1 + 9.0 * step * step; }), std::nullopt);
+  EXPECT_EQ(GrowthOf([](int step) { return 1 + 9.0 * step * step; }),
+            std::nullopt);
 }
 
 }  // namespace

@@ -89,7 +89,9 @@ def test_flan_t5_in_half(nanhound, tmp_path):
     replay = json.loads(nanhound("replay", "--json").stdout)
     assert (replay["reproduced"], replay["fp32_cures"]) == (True, True)
 
-    answer = json.loads(nanhound("bisect", "--json", "-o", "fix.json", "--", sys.executable, example, timeout=900).stdout)
+    answer = json.loads(
+        nanhound("bisect", "--json", "-o", "fix.json", "--", sys.executable, example, timeout=900).stdout
+    )
     assert answer["verified"] and answer["script"]["proved"], answer
     modules = answer["script"]["fp32_modules"]
     assert len(modules) <= 3 and all(re.fullmatch(r"encoder\..*\.wo", name) for name in modules)

@@ -75,7 +75,10 @@ def test_allow_writes_lifts_the_guard(bare_package, job):
 
 def test_an_interrupted_trial_leaves_nothing(bare_package, job):
     before = state(job)
-    code = PRELUDE + 'model.write_text("new"); Path("made").touch(); print("ready", flush=True); import time; time.sleep(99)'
+    code = (
+        PRELUDE
+        + 'model.write_text("new"); Path("made").touch(); print("ready", flush=True); import time; time.sleep(99)'
+    )
     command = [bare_package.path, "bisect", "--", sys.executable, "-c", code]
     with subprocess.Popen(command, cwd=job.parent, stderr=subprocess.PIPE, text=True) as process:
         seen = "".join(iter(process.stderr.readline, "ready\n"))

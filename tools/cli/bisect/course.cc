@@ -31,8 +31,9 @@ double MedianOf(std::vector<double> values) {
 std::optional<std::string> LeftCourse(std::vector<double> losses,
                                       int64_t steps) {
   const size_t recorded = losses.size();
-  losses.erase(absl::c_find_if(losses, [](double x) { return !std::isfinite(x); }),
-               losses.end());
+  losses.erase(
+      absl::c_find_if(losses, [](double x) { return !std::isfinite(x); }),
+      losses.end());
   if (losses.size() < kMinLosses) return std::nullopt;
   // Medians over a window, so that one bad batch is no departure.
   const size_t window = std::clamp<size_t>(losses.size() / 10, 5, 25);
@@ -55,7 +56,8 @@ std::optional<std::string> LeftCourse(std::vector<double> losses,
   while (levels[start - 1] > levels[best] + allowed / 2) --start;
   return absl::StrCat("the loss left its course at about step ",
                       (start + window / 2) * steps / recorded, ", rising from ",
-                      Number(levels[best], 3), " to ", Number(levels.back(), 3));
+                      Number(levels[best], 3), " to ",
+                      Number(levels.back(), 3));
 }
 
 std::optional<std::string> KeepsGrowing(const pb::History& history) {
@@ -86,8 +88,10 @@ std::optional<std::string> KeepsGrowing(const pb::History& history) {
         OpAtPlace(history.site()), " grew from ",
         Number(history.max_abs(first), 3), " at step ", history.steps(first),
         " to ", Number(history.max_abs(last), 3), " at step ",
-        history.steps(last), ", and at that rate passes the range of fp32 at about step ",
-        Number(std::ceil(static_cast<double>(history.steps(last)) + steps_left)));
+        history.steps(last),
+        ", and at that rate passes the range of fp32 at about step ",
+        Number(
+            std::ceil(static_cast<double>(history.steps(last)) + steps_left)));
   }
   return std::nullopt;
 }

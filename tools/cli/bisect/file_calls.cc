@@ -24,7 +24,15 @@ namespace {
 namespace fs = std::filesystem;
 
 enum class FileOp {
-  kOpen, kTruncate, kCreate, kLink, kRemove, kRename, kStat, kStatx, kAccess,
+  kOpen,
+  kTruncate,
+  kCreate,
+  kLink,
+  kRemove,
+  kRename,
+  kStat,
+  kStatx,
+  kAccess,
 };
 
 constexpr int kNoArgument = -1;
@@ -76,10 +84,9 @@ class HeldCall {
       : listener_(listener),
         call_(call),
         files_(files),
-        form_(*absl::c_find_if(kCallForms,
-                               [&](const CallForm& form) {
-                                 return form.number == call.data.nr;
-                               })),
+        form_(*absl::c_find_if(
+            kCallForms,
+            [&](const CallForm& form) { return form.number == call.data.nr; })),
         flags_(form_.flags == kNoArgument ? form_.implied_flags
                                           : Integer(form_.flags)) {}
 
@@ -137,7 +144,8 @@ class HeldCall {
     text.resize(text.find('\0'));
     while (text.size() > 1 && text.back() == '/') text.pop_back();
     if (text.empty() || absl::StartsWith(text, "/proc/") ||
-        absl::StartsWith(text, "/dev/fd/") || absl::StartsWith(text, "/dev/std")) {
+        absl::StartsWith(text, "/dev/fd/") ||
+        absl::StartsWith(text, "/dev/std")) {
       return "/proc";
     }
     const int folder = form_.at ? Integer(argument - 1) : AT_FDCWD;
@@ -148,8 +156,8 @@ class HeldCall {
         text;
     fs::path path = fs::canonical(whole.parent_path()) / whole.filename();
     constexpr int kMaxLinks = 40;
-    for (int links = 0; follow && links < kMaxLinks && !files_.IsChanged(path) &&
-                        fs::is_symlink(path);
+    for (int links = 0; follow && links < kMaxLinks &&
+                        !files_.IsChanged(path) && fs::is_symlink(path);
          ++links) {
       const fs::path target = path.parent_path() / fs::read_symlink(path);
       path = fs::canonical(target.parent_path()) / target.filename();
@@ -172,7 +180,8 @@ class HeldCall {
         return files_.Link(PathAt(first, (flags_ & AT_SYMLINK_FOLLOW) != 0),
                            PathAt(second, false));
       case FileOp::kRemove:
-        return files_.Remove(PathAt(first, false), (flags_ & AT_REMOVEDIR) != 0);
+        return files_.Remove(PathAt(first, false),
+                             (flags_ & AT_REMOVEDIR) != 0);
       case FileOp::kRename:
         // As on a file system that has no such flags; callers then do without.
         if (flags_ != 0) return {.result = EINVAL};

@@ -104,14 +104,19 @@ void Serve(int listener, int done, TrialFiles& files) {
 }  // namespace
 
 absl::Status CheckFileGuard() {
-  return std::async(std::launch::async, []() -> absl::Status {
-           NANHOUND_ASSIGN_OR_RETURN(const int listener, FilterThisThread());
-           const absl::Cleanup close_it = [&] { close(listener); };
-           // A kernel that can hand over a descriptor knows no such call.
-           seccomp_notif_addfd probe = {.srcfd = static_cast<uint32_t>(listener)};
-           ioctl(listener, SECCOMP_IOCTL_NOTIF_ADDFD, &probe);
-           return errno == ENOENT ? absl::OkStatus() : SeccompError();
-         })
+  return std::async(std::launch::async,
+                    []() -> absl::Status {
+                      NANHOUND_ASSIGN_OR_RETURN(const int listener,
+                                                FilterThisThread());
+                      const absl::Cleanup close_it = [&] { close(listener); };
+                      // A kernel that can hand over a descriptor knows no such
+                      // call.
+                      seccomp_notif_addfd probe = {
+                          .srcfd = static_cast<uint32_t>(listener)};
+                      ioctl(listener, SECCOMP_IOCTL_NOTIF_ADDFD, &probe);
+                      return errno == ENOENT ? absl::OkStatus()
+                                             : SeccompError();
+                    })
       .get();
 }
 

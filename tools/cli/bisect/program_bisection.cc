@@ -10,8 +10,8 @@
 #include "absl/strings/strip.h"
 #include "proto/base/file.h"
 #include "proto/base/status_macros.h"
-#include "proto/names.h"
 #include "proto/io/fix.h"
+#include "proto/names.h"
 #include "proto/print/fix_advice.h"
 #include "proto/print/fix_script.h"
 #include "proto/print/phrases.h"
@@ -69,7 +69,8 @@ class Search {
     while (true) {
       NANHOUND_ASSIGN_OR_RETURN(const TrialResult trial, TrySites());
       const std::optional<std::string> departure = TrialLeftCourse(trial);
-      if (departure && HasSites()) return Diverges(*departure + ", with the fix too");
+      if (departure && HasSites())
+        return Diverges(*departure + ", with the fix too");
       if (runner_.trials() < flags_.max_runs) {
         NANHOUND_ASSIGN_OR_RETURN(const bool extended, ExtendFix(trial));
         if (extended) continue;
@@ -82,8 +83,9 @@ class Search {
         return GiveUp(trial, *objection);
       }
       if (growth_ && trial.cut_short) {
-        return Diverges(absl::StrCat("fp32 only postpones the fault: ", *growth_,
-                                     "; a larger --max-steps puts that to the test"));
+        return Diverges(
+            absl::StrCat("fp32 only postpones the fault: ", *growth_,
+                         "; a larger --max-steps puts that to the test"));
       }
       for (const RunFinding& found : trial.run.findings) {
         outcome_.warnings.push_back(BriefFinding(found.finding));
@@ -100,10 +102,13 @@ class Search {
         TrialResult trial,
         runner_.Try(
             {.how = HasSites()
-                        ? absl::StrCat("with ", Count(outcome_.fix.fp32_sites_size(), "site"),
-                                       " in fp32")
+                        ? absl::StrCat(
+                              "with ",
+                              Count(outcome_.fix.fp32_sites_size(), "site"),
+                              " in fp32")
                         : "as it is",
-             .most_left = flags_.max_runs - runner_.trials() - 1 + kMaxProofTrials,
+             .most_left =
+                 flags_.max_runs - runner_.trials() - 1 + kMaxProofTrials,
              .fix = outcome_.fix}));
     outcome_.last_loss = trial.last_loss;
     outcome_.steps = trial.total.steps();
@@ -189,7 +194,8 @@ class Search {
     outcome_.remedies.Clear();
     outcome_.fix.clear_plain();
     return "the run is diverging, and low precision is only where that shows "
-           "first: " + evidence;
+           "first: " +
+           evidence;
   }
 
   // Why the last trial does not count as cured, if it does not.
@@ -222,7 +228,9 @@ class Search {
       return absl::StrCat(
           "the fault did not recur, but the fix ran no op in fp32, so it "
           "proves nothing",
-          treated_.empty() ? ": " + flags_.from + " matches no site of the program" : "");
+          treated_.empty()
+              ? ": " + flags_.from + " matches no site of the program"
+              : "");
     }
     return std::nullopt;
   }
@@ -233,7 +241,8 @@ class Search {
     const pb::Finding* finding = trial.incident();
     return outcome_.fp32_cures == false && finding != nullptr &&
            runner_.trials() < flags_.max_runs &&
-           (finding->kind() == pb::KIND_INF || finding->kind() == pb::KIND_NAN) &&
+           (finding->kind() == pb::KIND_INF ||
+            finding->kind() == pb::KIND_NAN) &&
            absl::EndsWith(finding->dtype(), "float16");
   }
 
@@ -283,10 +292,11 @@ class Search {
     const std::optional<double> wanted = outcome_.fp32_last_loss;
     pb::PlainFix lean = outcome_.fix.plain();
     if (!first_modules_.empty()) *lean.mutable_fp32_modules() = first_modules_;
-    NANHOUND_ASSIGN_OR_RETURN(outcome_.script,
-                              ProveScript(runner_, lean, wanted,
-                                          outcome_.warnings.size()));
-    if (outcome_.script.proved) *outcome_.fix.mutable_plain() = outcome_.script.plain;
+    NANHOUND_ASSIGN_OR_RETURN(
+        outcome_.script,
+        ProveScript(runner_, lean, wanted, outcome_.warnings.size()));
+    if (outcome_.script.proved)
+      *outcome_.fix.mutable_plain() = outcome_.script.plain;
 
     const std::string clean =
         outcome_.warnings.empty()
@@ -297,23 +307,26 @@ class Search {
     outcome_.verified = close || outcome_.script.proved;
     outcome_.fp32_cures = true;
     if (!loss || !wanted) {
-      return absl::StrCat(clean, "; its loss was not compared with fp32, because ",
+      return absl::StrCat(clean,
+                          "; its loss was not compared with fp32, because ",
                           IsClean(reference) ? "a run had no last loss"
                                              : "the reference run failed");
     }
-    const std::string against = absl::StrCat(" against ", Number(*wanted), " in fp32");
+    const std::string against =
+        absl::StrCat(" against ", Number(*wanted), " in fp32");
     const std::optional<double> with_script = outcome_.script.last_loss;
     if (!with_script) {
-      return absl::StrCat(clean, close ? ", and" : ", but", " its last loss is ",
-                          Number(*loss), against);
+      return absl::StrCat(clean, close ? ", and" : ", but",
+                          " its last loss is ", Number(*loss), against);
     }
     const double error = std::abs(*loss - *wanted);
     outcome_.prefer_script =
         !close || (error > 0.01 * std::abs(*wanted) &&
                    error > 4 * std::abs(*with_script - *wanted));
     return absl::StrCat(clean, ", and its last loss is ", Number(*with_script),
-                        " with fix.py and ", Number(*loss), " with `run --fix`,",
-                        against, outcome_.prefer_script ? "; so use fix.py" : "");
+                        " with fix.py and ", Number(*loss),
+                        " with `run --fix`,", against,
+                        outcome_.prefer_script ? "; so use fix.py" : "");
   }
 
   const BisectFlags& flags_;
@@ -338,7 +351,8 @@ absl::StatusOr<FixOutcome> SearchForFix(const BisectFlags& flags) {
   }
   NANHOUND_ASSIGN_OR_RETURN(const auto scratch, ScratchFolder::Create());
   TrialRunner runner(flags, scratch->path());
-  const absl::StatusOr<std::string> reason = Search(flags, runner, outcome).Go();
+  const absl::StatusOr<std::string> reason =
+      Search(flags, runner, outcome).Go();
   outcome.runs = runner.trials();
   outcome.files = runner.FilesNote();
   outcome.interrupt = runner.interrupt();

@@ -23,7 +23,7 @@ struct FixOutcome {
   std::string reason;
   pb::Fix fix;  // As far as the search got.
   std::optional<bool> fp32_cures;
-  std::vector<std::string> advice;    // Besides PlainAdvice() of the fix.
+  std::vector<std::string> advice;  // Besides PlainAdvice() of the fix.
   google::protobuf::RepeatedPtrField<pb::Remedy> remedies;
   std::vector<std::string> warnings;  // That remain with the fix.
   int runs = 0;                       // Those of the proof included.
@@ -33,8 +33,8 @@ struct FixOutcome {
   std::optional<double> fp32_last_loss;
   ScriptProof script;
   bool prefer_script = false;  // Its loss is clearly nearer to fp32's.
-  std::string files;  // What became of the user's, in a sentence.
-  int interrupt = 0;  // A signal that ended the search.
+  std::string files;           // What became of the user's, in a sentence.
+  int interrupt = 0;           // A signal that ended the search.
 };
 
 // Progress and the program's own output go to stderr.

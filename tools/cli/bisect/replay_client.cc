@@ -32,8 +32,8 @@ absl::StatusOr<ReplayReply> AskReplay(std::vector<std::string> arguments) {
 }
 
 absl::StatusOr<ReplayReply> BisectSlice(const std::filesystem::path& folder,
-                                           int number, const pb::Fix& from,
-                                           const BisectFlags& flags) {
+                                        int number, const pb::Fix& from,
+                                        const BisectFlags& flags) {
   const std::string from_file =
       folder / absl::StrCat("bisect-", number, "-from.json");
   // A fix that barely cures this step would cost another run of the program.

@@ -27,8 +27,8 @@ absl::StatusOr<ReplayReply> AskReplay(std::vector<std::string> arguments);
 // Bisects finding `number` of the run in `folder`, where it also keeps its own
 // files. The sites of `from` stay promoted.
 absl::StatusOr<ReplayReply> BisectSlice(const std::filesystem::path& folder,
-                                           int number, const pb::Fix& from,
-                                           const BisectFlags& flags);
+                                        int number, const pb::Fix& from,
+                                        const BisectFlags& flags);
 
 }  // namespace nanhound
 

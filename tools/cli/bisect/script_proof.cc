@@ -71,7 +71,8 @@ bool KeepParents(pb::PlainFix& plain) {
   const auto modules = plain.fp32_modules();
   for (const std::string& module : modules) {
     const size_t dot = module.rfind('.');
-    if (dot != std::string::npos) added |= KeepModule(module.substr(0, dot), plain);
+    if (dot != std::string::npos)
+      added |= KeepModule(module.substr(0, dot), plain);
   }
   return added;
 }
@@ -80,7 +81,8 @@ bool KeepParents(pb::PlainFix& plain) {
 
 bool CanProveScript(const pb::PlainFix& plain) {
   return ChangesModel(plain) &&
-         absl::c_none_of(plain.edits(), [](const auto& edit) { return edit.needed(); });
+         absl::c_none_of(plain.edits(),
+                         [](const auto& edit) { return edit.needed(); });
 }
 
 absl::StatusOr<ScriptProof> ProveScript(TrialRunner& runner,
@@ -89,8 +91,9 @@ absl::StatusOr<ScriptProof> ProveScript(TrialRunner& runner,
                                         size_t warnings) {
   ScriptProof proof;
   if (!CanProveScript(plain)) {
-    proof.reason = "the fix reaches outside the model's modules, and needs the "
-                   "edit that the advice gives";
+    proof.reason =
+        "the fix reaches outside the model's modules, and needs the "
+        "edit that the advice gives";
     if (plain.edits().empty()) {
       proof.reason = "the file given with --from names no modules for it";
     }
@@ -109,12 +112,13 @@ absl::StatusOr<ScriptProof> ProveScript(TrialRunner& runner,
       break;
     }
     if (!objection && !trial.models.empty()) {
-      const std::set<std::string> models(trial.models.begin(), trial.models.end());
+      const std::set<std::string> models(trial.models.begin(),
+                                         trial.models.end());
       return ScriptProof{
           .proved = true,
-          .reason = absl::StrCat("with apply() called on the ",
-                                 absl::StrJoin(models, " and the "),
-                                 ", and no op promoted, the program runs clean"),
+          .reason = absl::StrCat(
+              "with apply() called on the ", absl::StrJoin(models, " and the "),
+              ", and no op promoted, the program runs clean"),
           .plain = tried,
           .last_loss = trial.last_loss};
     }

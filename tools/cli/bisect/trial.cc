@@ -80,11 +80,13 @@ std::string TrialRunner::FilesNote() const {
     return "No trial overwrote or deleted a file of yours, and the files that "
            "they made are removed. What they sent over the network stands.";
   }
-  return absl::StrCat(
-      "This system cannot guard your files (", guard_.message(),
-      "), so a trial stops before Python code saves a checkpoint, or overwrites "
-      "or deletes a file. New files and appended lines remain, as does whatever "
-      "native code or another program writes. --allow-writes lets trials go on.");
+  return absl::StrCat("This system cannot guard your files (", guard_.message(),
+                      "), so a trial stops before Python code saves a "
+                      "checkpoint, or overwrites "
+                      "or deletes a file. New files and appended lines remain, "
+                      "as does whatever "
+                      "native code or another program writes. --allow-writes "
+                      "lets trials go on.");
 }
 
 std::filesystem::path TrialRunner::Folder() const {
@@ -93,7 +95,8 @@ std::filesystem::path TrialRunner::Folder() const {
 
 absl::Status TrialRunner::StopIf(int interrupt) {
   interrupt_ = interrupt;
-  return interrupt == 0 ? absl::OkStatus() : absl::CancelledError("interrupted");
+  return interrupt == 0 ? absl::OkStatus()
+                        : absl::CancelledError("interrupted");
 }
 
 void TrialRunner::Cover(const pb::Finding& finding) {
@@ -105,7 +108,8 @@ void TrialRunner::Cover(const pb::Finding& finding) {
 
 absl::StatusOr<pb::Options> TrialRunner::Prepare(const TrialPlan& plan) const {
   pb::Options options;
-  NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(), OptionPath(Folder()));
+  NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(),
+                            OptionPath(Folder()));
   NANHOUND_RETURN_IF_ERROR(PrepareFolder(Folder()));
   options.set_keep_last_loss(true);
   options.set_max_steps(max_steps_);
@@ -129,19 +133,20 @@ absl::StatusOr<TracedRun> TrialRunner::RunGuarded(
   const Launch launch = {.command = flags_.command, .stdout_fd = STDERR_FILENO};
   if (flags_.allow_writes || !guard_.ok()) return RunTraced(options, launch);
   absl::StatusOr<TracedRun> traced;
-  NANHOUND_RETURN_IF_ERROR(WithFileGuard(
-      scratch_, Folder() / "copies", [&] { traced = RunTraced(options, launch); }));
+  NANHOUND_RETURN_IF_ERROR(WithFileGuard(scratch_, Folder() / "copies", [&] {
+    traced = RunTraced(options, launch);
+  }));
   return traced;
 }
 
 absl::StatusOr<TrialResult> TrialRunner::Try(const TrialPlan& plan) {
   std::filesystem::remove_all(Folder());
   ++trials_;
-  Progress(absl::StrCat(
-      "trial ", trials_, " (at most ", plan.most_left, " left): the program ",
-      plan.how,
-      max_steps_ == 0 ? ", until it fails or ends"
-                      : ", for up to " + Count(max_steps_, "step")));
+  Progress(absl::StrCat("trial ", trials_, " (at most ", plan.most_left,
+                        " left): the program ", plan.how,
+                        max_steps_ == 0
+                            ? ", until it fails or ends"
+                            : ", for up to " + Count(max_steps_, "step")));
   NANHOUND_ASSIGN_OR_RETURN(const pb::Options options, Prepare(plan));
   NANHOUND_ASSIGN_OR_RETURN(TracedRun traced, RunGuarded(options));
   NANHOUND_RETURN_IF_ERROR(StopIf(traced.exit.interrupt));
@@ -152,7 +157,7 @@ absl::StatusOr<TrialResult> TrialRunner::Try(const TrialPlan& plan) {
   TrialResult result = {.exit = traced.exit,
                         .run = std::move(traced.run),
                         .models = TrialNotes(Folder(), "models"),
-.apply_errors = TrialNotes(Folder(), "apply_errors")};
+                        .apply_errors = TrialNotes(Folder(), "apply_errors")};
   result.total = TotalSummary(result.run);
   for (const std::string& line : TrialNotes(Folder(), "losses")) {
     if (double loss = 0; absl::SimpleAtod(line, &loss)) {
@@ -164,19 +169,19 @@ absl::StatusOr<TrialResult> TrialRunner::Try(const TrialPlan& plan) {
   if (const auto files = TrialNotes(Folder(), "stopped"); !files.empty()) {
     result.stopped_before = files.front();
   }
-  result.cut_short =
-      flags_.max_steps == 0 && max_steps_ != 0 &&
-      std::cmp_greater_equal(result.total.steps(), max_steps_);
+  result.cut_short = flags_.max_steps == 0 && max_steps_ != 0 &&
+                     std::cmp_greater_equal(result.total.steps(), max_steps_);
   return result;
 }
 
 absl::StatusOr<pb::Bisection> TrialRunner::Bisect(const TrialResult& trial,
-                                                   const RunFinding& found,
-                                                   const pb::Fix& from) {
+                                                  const RunFinding& found,
+                                                  const pb::Fix& from) {
   Progress("bisecting: " + BriefFinding(found.finding));
   pb::Bisection bisection;
   if (OriginOp(found.finding) == nullptr) {
-    bisection.set_reason(absl::StrCat("the cause is ", CausePhrase(found.finding),
+    bisection.set_reason(absl::StrCat("the cause is ",
+                                      CausePhrase(found.finding),
                                       ", with no op to run in fp32"));
     return bisection;
   }

@@ -18,8 +18,8 @@
 namespace nanhound {
 
 struct TrialPlan {
-  std::string how;  // For the progress line: "as it is".
-  int most_left = 0;  // The trials that may follow it, for the same.
+  std::string how;     // For the progress line: "as it is".
+  int most_left = 0;   // The trials that may follow it, for the same.
   pb::Fix fix;         // For the tracer to apply.
   std::string script;  // The source of a fix.py to apply.
   bool fp32_models = false;
@@ -31,9 +31,10 @@ struct TrialResult {
   pb::Summary total;
   std::vector<double> losses;
   std::optional<double> last_loss;
-  std::vector<std::string> models;  // The classes that the script was applied to.
+  std::vector<std::string>
+      models;  // The classes that the script was applied to.
   std::vector<std::string> apply_errors;  // What the script raised.
-  std::string stopped_before;       // A file that it was about to save.
+  std::string stopped_before;             // A file that it was about to save.
   bool cut_short = false;  // It reached the limit that TrialRunner chose.
 
   // Null if there is none.
@@ -62,8 +63,8 @@ class TrialRunner {
   // Bisects a finding of the latest trial, with the sites of `from` promoted.
   // If that cannot be done, the result has only a reason.
   absl::StatusOr<pb::Bisection> Bisect(const TrialResult& trial,
-                                        const RunFinding& found,
-                                        const pb::Fix& from);
+                                       const RunFinding& found,
+                                       const pb::Fix& from);
 
   // Makes later trials go on until a little after `finding`.
   void Cover(const pb::Finding& finding);

@@ -37,10 +37,13 @@ std::vector<fs::path> Children(const fs::path& folder) {
 
 TrialFiles::TrialFiles(Path scratch, Path copies)
     : scratch_(std::move(scratch)), copies_(std::move(copies)) {
-  for (const auto& [variable, part] :
-       {std::pair{"HF_HOME", "hub"}, {"HF_HOME", "datasets"},
-        {"HF_HUB_CACHE", "."}, {"HF_DATASETS_CACHE", "."}, {"TORCH_HOME", "hub"},
-        {"TORCHINDUCTOR_CACHE_DIR", "."}, {"TRITON_CACHE_DIR", "."}}) {
+  for (const auto& [variable, part] : {std::pair{"HF_HOME", "hub"},
+                                       {"HF_HOME", "datasets"},
+                                       {"HF_HUB_CACHE", "."},
+                                       {"HF_DATASETS_CACHE", "."},
+                                       {"TORCH_HOME", "hub"},
+                                       {"TORCHINDUCTOR_CACHE_DIR", "."},
+                                       {"TRITON_CACHE_DIR", "."}}) {
     if (Variable(variable).empty()) continue;
     std::error_code missing;
     Path folder = fs::canonical(Path(Variable(variable)) / part, missing);
@@ -57,9 +60,9 @@ TrialFiles::~TrialFiles() {
 }
 
 bool TrialFiles::IsCache(const Path& path) const {
-  for (const char* part :
-       {"/__pycache__/", "/torchinductor_", "/.triton/", "/.nv/",
-        "/.cache/huggingface/", "/.cache/torch/", "/.cache/torch_extensions/"}) {
+  for (const char* part : {"/__pycache__/", "/torchinductor_", "/.triton/",
+                           "/.nv/", "/.cache/huggingface/", "/.cache/torch/",
+                           "/.cache/torch_extensions/"}) {
     if (absl::StrContains(path.native(), part)) return true;
   }
   return absl::c_any_of(

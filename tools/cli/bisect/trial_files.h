@@ -16,7 +16,8 @@ namespace nanhound {
 
 // What is to become of a system call.
 struct FileAnswer {
-  // If set, the call must not run, and gives this errno, or succeeds if it is 0.
+  // If set, the call must not run, and gives this errno, or succeeds if it is
+  // 0.
   std::optional<int> result;
   // Else it runs, on this file instead of its own unless this is empty.
   std::filesystem::path copy;

@@ -10,11 +10,11 @@
 #include "proto/base/status_macros.h"
 #include "proto/io/fix.h"
 #include "proto/print/bisection.h"
-#include "proto/print/replay_json.h"
 #include "proto/print/fix_advice.h"
 #include "proto/print/fix_script.h"
 #include "proto/print/json.h"
 #include "proto/print/phrases.h"
+#include "proto/print/replay_json.h"
 #include "tools/cli/bisect/program_bisection.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/process/install.h"
@@ -30,7 +30,8 @@ Json LossJson(std::optional<double> loss) {
 std::vector<std::string> OutcomeAdvice(const FixOutcome& outcome) {
   std::vector<std::string> advice = PlainAdvice(outcome.fix.plain());
   advice.insert(advice.end(), outcome.advice.begin(), outcome.advice.end());
-  for (const pb::Remedy& remedy : outcome.remedies) advice.push_back(remedy.text());
+  for (const pb::Remedy& remedy : outcome.remedies)
+    advice.push_back(remedy.text());
   return advice;
 }
 
@@ -51,8 +52,8 @@ std::string OutcomeJson(const FixOutcome& outcome, const std::string& script) {
   json["groups"] = SiteGroups(outcome.fix);
   json["steps"] = outcome.steps;
   json["files"] = outcome.files;
-  json["script"] = ScriptJson(script, outcome.fix.plain(), outcome.script.proved,
-                              outcome.script.reason);
+  json["script"] = ScriptJson(script, outcome.fix.plain(),
+                              outcome.script.proved, outcome.script.reason);
   json["script_last_loss"] = LossJson(outcome.script.last_loss);
   json["remedies"] = RemediesJson(outcome.remedies);
   return Dump(json);
@@ -67,8 +68,8 @@ std::vector<std::string> NextSteps(const FixOutcome& outcome,
   }
   if (!outcome.script.proved) return {run};
   const std::string name = std::filesystem::path(script).stem();
-  const std::string edit =
-      absl::StrCat("in the program: import ", name, "; ", name, ".apply(model)");
+  const std::string edit = absl::StrCat("in the program: import ", name, "; ",
+                                        name, ".apply(model)");
   if (outcome.prefer_script) return {edit};
   return {edit, "or, with no edit: " + run};
 }
@@ -128,8 +129,8 @@ absl::StatusOr<int> BisectProgramCommand(const BisectFlags& flags) {
   std::string script;
   if (outcome.verified) {
     NANHOUND_RETURN_IF_ERROR(WriteFix(outcome.fix, flags.output));
-    NANHOUND_ASSIGN_OR_RETURN(script,
-                              WriteFixScript(outcome.fix.plain(), flags.output));
+    NANHOUND_ASSIGN_OR_RETURN(
+        script, WriteFixScript(outcome.fix.plain(), flags.output));
   }
   std::cout << (flags.json ? OutcomeJson(outcome, script)
                            : OutcomeText(outcome, flags, script));
