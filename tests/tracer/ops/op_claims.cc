@@ -4,8 +4,10 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
+#include <memory>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
@@ -15,6 +17,29 @@ namespace nanhound {
 namespace {
 
 using Json = nlohmann::json;
+
+// One near each end.
+std::vector<double> ValuesIn(Domain domain) {
+  switch (domain) {
+    case Domain::kAny:
+      break;
+    case Domain::kPositive:
+      return {0.25, 2};
+    case Domain::kNonZero:
+      return {-2, 2};
+    case Domain::kAboveMinusOne:
+      return {-0.99, 2};
+    case Domain::kAboveOne:
+      return {1.01, 2};
+    case Domain::kWithinOne:
+      return {-0.99, 0.99};
+    case Domain::kProbability:
+      return {0.01, 0.99};
+    case Domain::kExponent:
+      return {-5, 5};
+  }
+  return {};
+}
 
 Json ClaimsOf(const OpTraits& op, Arguments arguments) {
   const OpInfo& info = op.info;
@@ -30,6 +55,8 @@ Json ClaimsOf(const OpTraits& op, Arguments arguments) {
                  {"keeps_finite", op.keeps_finite},
                  {"discards", op.discards},
                  {"takes_masks", info.Has(OpFact::kTakesMasks)},
+                 {"domain", ValuesIn(info.row().domain)},
+                 {"domain_argument", info.row().domain_argument},
                  {"has_poles", op.has_poles},
                  {"asserts_on_indices", op.asserts == Asserts::kOnIndices},
                  {"indexed_rows", info.indexed_rows().has_value()},
