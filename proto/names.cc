@@ -68,4 +68,12 @@ absl::string_view OpFamily(absl::string_view op) {
   return absl::EndsWith(op, "__") ? op : absl::StripSuffix(op, "_");
 }
 
+std::string StemOf(absl::string_view op) {
+  absl::string_view stem = OpFamily(op);
+  if (absl::ConsumePrefix(&stem, "aten::")) {
+    absl::ConsumePrefix(&stem, "_foreach_");
+  }
+  return std::string{stem};
+}
+
 }  // namespace nanhound

@@ -25,6 +25,10 @@ std::string Place(const pb::Frame& frame);
 // "aten::add" for "aten::add_" too.
 absl::string_view OpFamily(absl::string_view op);
 
+// "add" for "aten::add", "aten::add_" and "aten::_foreach_add_". Outside aten,
+// the name keeps its namespace.
+std::string StemOf(absl::string_view op);
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_PROTO_NAMES_H_

@@ -1,4 +1,7 @@
-// Op arguments to and from messages. Every function is thread-safe.
+// The tracer writes an op's arguments into a trace, and replay must get the
+// same call back from it, though the trace may be damaged or from another
+// version of torch. So decoding checks each value against the schema. Every
+// function is thread-safe.
 #ifndef NANHOUND_TRACER_OPS_ARGUMENT_CODEC_H_
 #define NANHOUND_TRACER_OPS_ARGUMENT_CODEC_H_
 

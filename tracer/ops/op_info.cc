@@ -7,8 +7,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
-#include "absl/strings/strip.h"
-#include "proto/base/text.h"
+#include "proto/names.h"
 
 namespace nanhound {
 namespace {
@@ -64,14 +63,6 @@ bool IsFalse(const c10::IValue& value) {
 }
 
 }  // namespace
-
-std::string StemOf(absl::string_view op) {
-  absl::string_view stem = OpFamily(op);
-  if (absl::ConsumePrefix(&stem, "aten::")) {
-    absl::ConsumePrefix(&stem, "_foreach_");
-  }
-  return std::string{stem};
-}
 
 OpInfo::OpInfo(const c10::OperatorHandle& op)
     : schema_(op.schema()),

@@ -104,9 +104,6 @@ class OpInfo {
   std::optional<size_t> dropout_;
 };
 
-// The stem of a name such as "aten::add_". See OpInfo::stem().
-std::string StemOf(absl::string_view op);
-
 // Whether a trace counts it as a tensor, rather than as None or a number.
 inline bool IsRealTensor(const at::Tensor& tensor) {
   return tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number();

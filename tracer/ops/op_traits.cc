@@ -3,7 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "absl/hash/hash.h"
-#include "proto/base/text.h"
+#include "proto/names.h"
 
 namespace nanhound {
 namespace {
