@@ -1,3 +1,4 @@
+// The command does not link LibTorch, so it has its own list of dtypes.
 #ifndef NANHOUND_PROTO_DTYPE_H_
 #define NANHOUND_PROTO_DTYPE_H_
 

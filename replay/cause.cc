@@ -11,8 +11,9 @@
 #include "proto/base/text.h"
 #include "proto/dtype.h"
 #include "proto/print/phrases.h"
+#include "proto/slice.h"
 #include "replay/delta_debug.h"
-#include "replay/slice.h"
+#include "replay/remedies.h"
 
 namespace nanhound::replay {
 namespace {
@@ -21,7 +22,9 @@ bool IsClean(const pb::Census& census) {
   return (census.nan() | census.pos_inf() | census.neg_inf()) == 0;
 }
 
-// Another device may turn the same overflow into NaN rather than Inf.
+// Another device may turn the same overflow into NaN rather than Inf. And the
+// recorded counts cover the whole batch, even where the slice holds only a
+// part.
 bool Agrees(const pb::Census& recorded, const Stats& replayed, bool loosely) {
   if (loosely) return IsClean(recorded) == (replayed.non_finite() == 0);
   return (recorded.nan() > 0) == (replayed.nan > 0) &&
@@ -53,7 +56,8 @@ std::string FindMismatch(const pb::Slice& slice, const Diagnosis& diagnosis) {
   for (int i = 0; i < slice.sinks_size(); ++i) {
     const pb::Tensor& sink = TensorAt(slice, slice.sinks(i));
     if (sink.has_census() &&
-        !Agrees(sink.census(), run.sinks[i], diagnosis.device_differs)) {
+        !Agrees(sink.census(), run.sinks[i],
+                diagnosis.device_differs || slice.batch_cut())) {
       return "the slice ends with other non-finite values than recorded";
     }
   }
@@ -64,7 +68,8 @@ bool FaultIsGoneInFp32(const pb::Slice& slice,
                        const std::vector<RunResult>& runs) {
   const RunResult& reference = runs[kReferenceRun];
   if (reference.failure) return false;
-  // A chain can be cut at a tensor that holds a mask.
+  // If the chain was cut short, its last tensor may hold a mask's harmless
+  // -Inf.
   const auto is_bad = [&](const Stats& sink) {
     return sink.nan + sink.pos_inf + (slice.chain_cut() ? 0 : sink.neg_inf) > 0;
   };
@@ -90,7 +95,8 @@ void ExplainCure(const pb::Finding& finding, int divergence,
   const std::string origin = OpAtLine(OriginOf(slice).site());
   const int culprit =
       Overflows(runs, divergence) ? divergence : OriginIndex(slice);
-  // An op can also fail on an integer that was made of a rounded float.
+  // An error that fp32 ends is one of mixed dtypes only if the op's own dtypes
+  // are to blame. It may also come from an index made of a rounded float.
   if (!OriginOf(slice).error().empty() &&
       (divergence == OriginIndex(slice) ||
        !finding.failure().dtypes().empty())) {
@@ -279,6 +285,7 @@ absl::StatusOr<Diagnosis> Diagnose(Replayer& replayer,
       !FaultIsGoneInFp32(slice, diagnosis.runs)) {
     ExplainFailure(finding, &diagnosis);
     if (diagnosis.fp32_cures == false) diagnosis.bf16_suffices = false;
+    AddRemedies(replayer, &diagnosis);
     return diagnosis;
   }
   NANHOUND_ASSIGN_OR_RETURN(const int first, replayer.FirstSuspect());
@@ -297,6 +304,7 @@ absl::StatusOr<Diagnosis> Diagnose(Replayer& replayer,
   NANHOUND_ASSIGN_OR_RETURN(const Trial bf16,
                             replayer.Try({.what_if = "bf16"}));
   diagnosis.bf16_suffices = bf16.cures;
+  AddRemedies(replayer, &diagnosis);
   return diagnosis;
 }
 

@@ -1,3 +1,6 @@
+// A NaN can be the fault of precision, of the mathematics or of the data, and
+// each has another cure. Diagnose() tells them apart by comparing runs of the
+// slice in several precisions.
 #ifndef NANHOUND_REPLAY_CAUSE_H_
 #define NANHOUND_REPLAY_CAUSE_H_
 

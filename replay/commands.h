@@ -1,3 +1,5 @@
+// The subcommands of nanhound-replay. They return what is to be printed, so
+// that tests can call them, and they throw nothing that an op throws.
 #ifndef NANHOUND_REPLAY_COMMANDS_H_
 #define NANHOUND_REPLAY_COMMANDS_H_
 
@@ -6,7 +8,6 @@
 
 #include "absl/strings/string_view.h"
 
-// The subcommands of nanhound-replay, apart from parsing and printing.
 namespace nanhound::replay {
 
 inline constexpr int kExitUnverified = 1;

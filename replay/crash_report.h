@@ -1,3 +1,6 @@
+// Some of LibTorch's kernels trust their arguments, and a damaged trace can
+// give them any. A caller that asked for JSON or a message must get one even
+// then.
 #ifndef NANHOUND_REPLAY_CRASH_REPORT_H_
 #define NANHOUND_REPLAY_CRASH_REPORT_H_
 
@@ -5,8 +8,7 @@
 
 namespace nanhound::replay {
 
-// From now on, a crash ends the process with `outcome`. Some of LibTorch's
-// kernels trust their arguments, and a damaged trace can give them any.
+// From now on, a crash prints `outcome` and ends the process with its status.
 void ReportCrashesAs(Outcome outcome);
 
 }  // namespace nanhound::replay

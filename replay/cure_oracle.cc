@@ -8,8 +8,8 @@
 
 #include "absl/algorithm/container.h"
 #include "proto/base/status_macros.h"
+#include "proto/slice.h"
 #include "replay/measure.h"
-#include "replay/slice.h"
 
 namespace nanhound::replay {
 namespace {
@@ -56,11 +56,11 @@ int StartOfUpdate(const pb::Slice& slice) {
 
 }  // namespace
 
-absl::StatusOr<CureOracle> CureOracle::Create(LoadedSlice& program) {
-  CureOracle exact(program, 0);
+absl::StatusOr<CureOracle> CureOracle::Create(LoadedSlice& loaded) {
+  CureOracle exact(loaded, 0);
   NANHOUND_RETURN_IF_ERROR(exact.StudyReference());
   NANHOUND_RETURN_IF_ERROR(exact.FindFault());
-  CureOracle update(program, StartOfUpdate(program.slice()));
+  CureOracle update(loaded, StartOfUpdate(loaded.slice()));
   if (update.first_ == 0 || !update.StudyReference().ok() ||
       !update.CanStandInFor(exact)) {
     return exact;
@@ -82,11 +82,10 @@ bool CureOracle::CanStandInFor(const CureOracle& exact) const {
 }
 
 absl::Status CureOracle::StudyReference() {
-  const pb::Slice& slice = program_.slice();
-  Execution run(program_,
-                PrecisionPlan::PromotedFrom(first_, slice.ops_size()));
+  const pb::Slice& slice = loaded_.slice();
+  Execution run(loaded_, PrecisionPlan::PromotedFrom(first_, slice.ops_size()));
   const int update = StartOfUpdate(slice);
-  PendingCounts counts(program_.device());
+  PendingCounts counts(loaded_.device());
   sinks_.resize(slice.sinks_size());
   for (int op = 0; op < slice.ops_size(); ++op) {
     NANHOUND_RETURN_IF_ERROR(run.Prepare());
@@ -117,12 +116,12 @@ absl::Status CureOracle::StudyReference() {
 }
 
 absl::Status CureOracle::FindFault() {
-  const int origin = OriginIndex(program_.slice());
-  const pb::Op& op = OriginOf(program_.slice());
-  if (!program_.info(origin).is_pointwise() || op.outputs_size() != 1) {
+  const int origin = OriginIndex(loaded_.slice());
+  const pb::Op& op = OriginOf(loaded_.slice());
+  if (!loaded_.info(origin).is_pointwise() || op.outputs_size() != 1) {
     return absl::OkStatus();
   }
-  Execution run(program_, {});
+  Execution run(loaded_, {});
   for (int i = 0; i <= origin; ++i) {
     NANHOUND_RETURN_IF_ERROR(run.Prepare());
     NANHOUND_RETURN_IF_ERROR(run.Run());
@@ -151,7 +150,7 @@ double CureOracle::InputError(const std::vector<at::Tensor>& inputs) const {
 }
 
 bool CureOracle::SinksAgree(int op, Execution& run) const {
-  const pb::Slice& slice = program_.slice();
+  const pb::Slice& slice = loaded_.slice();
   for (int i = 0; i < slice.sinks_size(); ++i) {
     if (std::cmp_not_equal(slice.sinks(i).op(), op)) continue;
     const Stats stats = Measure(
@@ -165,13 +164,14 @@ bool CureOracle::SinksAgree(int op, Execution& run) const {
 }
 
 absl::StatusOr<Trial> CureOracle::Try(const PrecisionPlan& plan) const {
-  const pb::Slice& slice = program_.slice();
+  const pb::Slice& slice = loaded_.slice();
   const int origin = OriginIndex(slice);
-  Execution run(program_, plan);
-  PendingCounts counts(program_.device());
+  Execution run(loaded_, plan);
+  PendingCounts counts(loaded_.device());
   auto expected = sound_.begin();
   Trial trial;
-  // Most plans that fail do so soon after the origin.
+  // Reading the counts waits for the device, so it is done at doubling
+  // distances from the origin: most plans that fail do so soon after it.
   int next_look = origin + 1;
   for (int op = 0; op < slice.ops_size(); ++op) {
     NANHOUND_RETURN_IF_ERROR(run.Prepare());

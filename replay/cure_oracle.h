@@ -1,3 +1,6 @@
+// Bisection asks again and again whether some ops in fp32 are enough. A finite
+// result is not proof: an overflow can vanish, and leave a wrong value behind.
+// The oracle compares each trial with the run that has every op in fp32.
 #ifndef NANHOUND_REPLAY_CURE_ORACLE_H_
 #define NANHOUND_REPLAY_CURE_ORACLE_H_
 
@@ -19,13 +22,14 @@ namespace nanhound::replay {
 // than it does in fp32, and the sinks are as finite as fp32's and within
 // kTolerance of them. Methods throw as Execution does.
 //
-// Adam turns even a gradient that is mere noise into a full step, so a fault in
-// the optimizer would seem to need most of the model in fp32. If the gradients
-// are within kTolerance, the fp32 run therefore starts at the optimizer.
+// A fault in the optimizer is a special case. Adam divides a gradient by its
+// own magnitude, so rounding noise in a tiny gradient changes the whole update,
+// and matching fp32 would take most of the model. So if the recorded gradients
+// are within kTolerance of fp32's, the fp32 run starts only at the optimizer.
 class CureOracle {
  public:
-  // Requires that no op raises in fp32. `program` must outlive the judge.
-  static absl::StatusOr<CureOracle> Create(LoadedSlice& program);
+  // Requires that no op raises in fp32. `loaded` must outlive the oracle.
+  static absl::StatusOr<CureOracle> Create(LoadedSlice& loaded);
 
   // Waits for the device a number of times that is logarithmic in the slice.
   absl::StatusOr<Trial> Try(const PrecisionPlan& plan) const;
@@ -34,8 +38,7 @@ class CureOracle {
   int first() const { return first_; }
 
  private:
-  CureOracle(LoadedSlice& program, int first)
-      : program_(program), first_(first) {}
+  CureOracle(LoadedSlice& loaded, int first) : loaded_(loaded), first_(first) {}
 
   absl::Status StudyReference();
   absl::Status FindFault();
@@ -43,7 +46,7 @@ class CureOracle {
   double InputError(const std::vector<at::Tensor>& inputs) const;
   bool SinksAgree(int op, Execution& run) const;
 
-  LoadedSlice& program_;
+  LoadedSlice& loaded_;
   int first_;
   std::vector<at::Tensor> gradients_;  // Of the last op before the optimizer.
   // CountSound() in fp32, for each float input of each op in turn.

@@ -7,8 +7,9 @@
 #include "absl/algorithm/container.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
+#include "proto/dtype.h"
+#include "proto/slice.h"
 #include "replay/op_call.h"
-#include "replay/slice.h"
 #include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
@@ -23,7 +24,8 @@ std::string FirstLine(absl::string_view text) {
   return Printable(text.substr(0, text.find('\n')));
 }
 
-// One element along each dimension in which `target` repeats itself.
+// copy_() refuses an expanded target. This cuts `tensor` to one element along
+// each dimension in which `target` has stride 0.
 at::Tensor WithoutRepeats(at::Tensor tensor, const at::Tensor& target) {
   for (int64_t dim = 0; dim < target.dim(); ++dim) {
     if (target.stride(dim) == 0 && target.size(dim) > 1) {
@@ -35,16 +37,16 @@ at::Tensor WithoutRepeats(at::Tensor tensor, const at::Tensor& target) {
 
 }  // namespace
 
-Execution::Execution(LoadedSlice& program, PrecisionPlan plan)
-    : program_(program),
+Execution::Execution(LoadedSlice& loaded, PrecisionPlan plan)
+    : loaded_(loaded),
       plan_(std::move(plan)),
-      storages_(program.slice().storages_size()) {
+      storages_(loaded.slice().storages_size()) {
   if (plan_.what_if.empty()) return;
-  what_if_ = plan_.what_if == "fp16"   ? at::kHalf
-             : plan_.what_if == "bf16" ? at::kBFloat16
-                                       : at::kDouble;
-  replaced_ = {at::kHalf, at::kBFloat16};
-  if (what_if_ == at::kDouble || !TouchesLowPrecision(program.slice())) {
+  what_if_ = *ParseDtype(FindWhatIf(plan_.what_if)->dtype);
+  for (const Dtype& dtype : kDtypes) {
+    if (IsLowDtype(dtype.name)) replaced_.push_back(*ParseDtype(dtype.name));
+  }
+  if (what_if_ == at::kDouble || !TouchesLowPrecision(loaded.slice())) {
     replaced_.push_back(at::kFloat);
   }
 }
@@ -54,7 +56,7 @@ c10::ScalarType Execution::RunDtype(c10::ScalarType recorded) const {
 }
 
 at::Tensor Execution::View(const pb::Tensor& tensor) {
-  const Extent& extent = program_.extent(tensor.storage());
+  const Extent& extent = loaded_.extent(tensor.storage());
   const c10::ScalarType recorded = *ParseDtype(tensor.dtype());
   const auto recorded_bytes = static_cast<int64_t>(c10::elementSize(recorded));
   // Bytes that are viewed as several dtypes have to keep their layout.
@@ -64,7 +66,7 @@ at::Tensor Execution::View(const pb::Tensor& tensor) {
   if (!storage) {
     storage = at::zeros({(extent.end - extent.begin) / recorded_bytes *
                          static_cast<int64_t>(c10::elementSize(dtype))},
-                        at::device(program_.DeviceOf(tensor)).dtype(at::kByte))
+                        at::device(loaded_.DeviceOf(tensor)).dtype(at::kByte))
                   .storage();
   }
   const int64_t offset = absl::c_linear_search(tensor.sizes(), 0)
@@ -83,7 +85,7 @@ absl::Status Execution::Load(const pb::Tensor& tensor) {
     target.zero_();
     return absl::OkStatus();
   }
-  NANHOUND_ASSIGN_OR_RETURN(const at::Tensor saved, program_.Saved(tensor));
+  NANHOUND_ASSIGN_OR_RETURN(const at::Tensor saved, loaded_.Saved(tensor));
   target.copy_(saved);
   return absl::OkStatus();
 }
@@ -91,7 +93,7 @@ absl::Status Execution::Load(const pb::Tensor& tensor) {
 absl::Status Execution::Prepare() {
   if (index_ >= 0) {
     for (const pb::Tensor* tensor : AllTensors(op())) {
-      if (program_.extent(tensor->storage()).last_op == index_) {
+      if (loaded_.extent(tensor->storage()).last_op == index_) {
         storages_[tensor->storage()] = {};
       }
     }
@@ -101,7 +103,7 @@ absl::Status Execution::Prepare() {
     NANHOUND_RETURN_IF_ERROR(Load(load));
   }
   if (const absl::Status status = Decode(); !status.ok()) {
-    return AboutOp(program_.slice(), index_, status);
+    return AboutOp(loaded_.slice(), index_, status);
   }
   promotes_ = op().promoted() ||
               (std::cmp_less(index_, plan_.promoted.size()) &&
@@ -116,7 +118,7 @@ absl::Status Execution::Decode() {
     return absl::StatusOr<at::Tensor>(View(recorded));
   };
   const auto device = [&](c10::Device recorded) {
-    return program_.DeviceFor(recorded.is_cpu());
+    return loaded_.DeviceFor(recorded.is_cpu());
   };
   NANHOUND_ASSIGN_OR_RETURN(
       stack_, DecodeArguments(info().schema(), op(), {tensor, device}));
@@ -147,7 +149,14 @@ std::vector<at::Tensor> Execution::Inputs() {
   return inputs;
 }
 
-// On the chain, the saved outputs would carry the fault past any cure.
+c10::IValue* Execution::Argument(int index) {
+  const auto position = info().Find(op().arguments(index).name());
+  return position ? &stack_[*position] : nullptr;
+}
+
+// A random op is normally not run: its saved outputs are loaded. But those of
+// an op on the chain hold the recorded NaN, which no cure upstream could
+// remove.
 bool Execution::UsesSavedOutputs() const {
   return !op().on_chain() && op().error().empty() &&
          absl::c_all_of(op().outputs(), [](const pb::Output& output) {
@@ -157,22 +166,23 @@ bool Execution::UsesSavedOutputs() const {
 }
 
 absl::StatusOr<at::Tensor> Execution::SavedDropoutMask() {
-  if (info().stem() != "native_dropout" || !op().overload().empty() ||
+  if (!info().Has(OpFact::kReturnsDropoutMask) || !op().overload().empty() ||
       op().outputs_size() != 2 || op().outputs(1).tensor().blob() == 0) {
     return at::Tensor();
   }
-  return program_.Saved(op().outputs(1).tensor());
+  return loaded_.Saved(op().outputs(1).tensor());
 }
 
 void Execution::SeedGenerator() {
   const std::vector<const pb::Tensor*> tensors = AllTensors(op());
   if (tensors.empty()) return;
-  // The first output: fused attention returns its seed on the CPU, last.
-  const c10::Device device = program_.DeviceOf(
+  // The op runs where its first output is. Later ones, such as fused
+  // attention's seed, may be on the CPU.
+  const c10::Device device = loaded_.DeviceOf(
       op().outputs().empty() ? *tensors.front() : op().outputs(0).tensor());
   ResetGenerator(at::kCPU, "");
   ResetGenerator(device,
-                 program_.device_differs() ? "" : op().generator_state());
+                 loaded_.device_differs() ? "" : op().generator_state());
 }
 
 absl::Status Execution::Run() {
@@ -194,7 +204,7 @@ absl::Status Execution::Run() {
     if (random && !mask.defined()) SeedGenerator();
     Call(mask);
   } catch (const c10::OutOfMemoryError&) {
-    throw;  // It says nothing about the op.
+    throw;  // A lack of memory here is no fault of the recorded op.
   } catch (const BadIndexError& error) {
     failure_ = {index_, FirstLine(error.what()), /*bad_index=*/true};
   } catch (const c10::Error& error) {
@@ -207,10 +217,13 @@ absl::Status Execution::Run() {
 
 void Execution::Call(const at::Tensor& dropout_mask) {
   const bool failed = !op().error().empty();
+  const bool reads_workspace = info().Has(OpFact::kReadsWorkspace);
+  TORCH_CHECK(!reads_workspace || replaced_.empty(),
+              "it reads a workspace that was laid out for the recorded dtype");
   const CallOptions options = {
-      .on_host = failed && program_.asserted(),
-      .retry_in_fp32 =
-          !failed && (program_.device_differs() || !replaced_.empty())};
+      .on_host = failed && loaded_.asserted(),
+      .retry_in_fp32 = !failed && !reads_workspace &&
+                       (loaded_.device_differs() || !replaced_.empty())};
   const auto call = [&](Stack* stack) {
     if (dropout_mask.defined()) {
       *stack = {DropoutWithMask(*stack, dropout_mask), dropout_mask};

@@ -1,3 +1,6 @@
+// One run of a slice, in one precision. The caller drives it an op at a time,
+// so that it can compare several runs as they go, or edit arguments, with no
+// need to keep every result.
 #ifndef NANHOUND_REPLAY_EXECUTION_H_
 #define NANHOUND_REPLAY_EXECUTION_H_
 
@@ -14,13 +17,13 @@
 
 namespace nanhound::replay {
 
-// One run of a program, an op at a time, so that runs can go side by side:
-// Prepare(), Run(), Prepare() and so on, until the last op or a failure. It
-// waits for the device only where an op does. Methods throw if memory runs out
-// or the device fails.
+// Call Prepare(), Run(), Prepare() and so on, until the last op or a failure.
+// Tensors that it hands out are views of its storages, which later ops may
+// write. It waits for the device only where an op does. Methods throw if memory
+// runs out or the device fails. `loaded` must outlive it. Not thread-safe.
 class Execution {
  public:
-  Execution(LoadedSlice& program, PrecisionPlan plan);
+  Execution(LoadedSlice& loaded, PrecisionPlan plan);
 
   // Moves on to the next op: frees what is dead, and applies the op's loads.
   absl::Status Prepare();
@@ -28,6 +31,11 @@ class Execution {
   // What the prepared op will read for each of TensorArguments(); undefined
   // where it reads nothing.
   std::vector<at::Tensor> Inputs();
+
+  // The prepared op's argument, by its index in pb::Op::arguments, for the
+  // caller to read or replace. Null if this version of torch has no such
+  // argument.
+  c10::IValue* Argument(int index);
 
   // What the op raises is no error here: see failure().
   absl::Status Run();
@@ -41,8 +49,8 @@ class Execution {
   bool lacks_fp32_kernel() const { return lacks_fp32_kernel_; }
 
  private:
-  const pb::Op& op() const { return program_.slice().ops(index_); }
-  const OpInfo& info() const { return program_.info(index_); }
+  const pb::Op& op() const { return loaded_.slice().ops(index_); }
+  const OpInfo& info() const { return loaded_.info(index_); }
 
   c10::ScalarType RunDtype(c10::ScalarType recorded) const;
   at::Tensor View(const pb::Tensor& tensor);
@@ -54,7 +62,7 @@ class Execution {
   void Call(const at::Tensor& dropout_mask);
   void Bind(const at::Tensor& result, const pb::Output& output, bool promoted);
 
-  LoadedSlice& program_;
+  LoadedSlice& loaded_;
   const PrecisionPlan plan_;
   // Recorded dtypes in `replaced_` become `what_if_`.
   std::vector<c10::ScalarType> replaced_;

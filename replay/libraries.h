@@ -1,3 +1,5 @@
+// A slice may hold ops that are not torch's own. Their libraries register them
+// when loaded. A path in a trace could be a stranger's, so none is ever loaded.
 #ifndef NANHOUND_REPLAY_LIBRARIES_H_
 #define NANHOUND_REPLAY_LIBRARIES_H_
 

@@ -18,9 +18,9 @@
 #include "absl/strings/strip.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
+#include "proto/slice.h"
 #include "replay/libraries.h"
 #include "replay/op_call.h"
-#include "replay/slice.h"
 #include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
@@ -56,27 +56,27 @@ absl::StatusOr<c10::OperatorHandle> FindHandle(const pb::Op& op) {
 absl::StatusOr<std::unique_ptr<LoadedSlice>> LoadedSlice::Create(
     const pb::Slice& slice, const TraceReader& trace, const std::string& device,
     bool asserted) {
-  auto program = absl::WrapUnique(new LoadedSlice(slice, trace));
-  program->asserted_ = asserted;
+  auto loaded = absl::WrapUnique(new LoadedSlice(slice, trace));
+  loaded->asserted_ = asserted;
   NANHOUND_ASSIGN_OR_RETURN(
-      program->layout_,
+      loaded->layout_,
       CheckSlice(slice, [&](uint64_t blob) { return trace.BlobBytes(blob); }));
-  NANHOUND_RETURN_IF_ERROR(program->ChooseDevice(device));
+  NANHOUND_RETURN_IF_ERROR(loaded->ChooseDevice(device));
   // A GPU refuses what does not fit, but the host would kill the process.
-  const int64_t peak = program->layout_.peak_bytes;
+  const int64_t peak = loaded->layout_.peak_bytes;
   if (peak >
-      HostMemoryBytes() / (program->device_.is_cpu() ? kCopiesInMemory : 1)) {
+      HostMemoryBytes() / (loaded->device_.is_cpu() ? kCopiesInMemory : 1)) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the slice uses ", peak >> 20,
                      " MiB at once, which is too much for "
                      "this machine's memory"));
   }
   for (int i = 0; i < slice.ops_size(); ++i) {
-    const absl::StatusOr<const OpInfo*> info = program->FindOp(slice.ops(i));
+    const absl::StatusOr<const OpInfo*> info = loaded->FindOp(slice.ops(i));
     if (!info.ok()) return AboutOp(slice, i, info.status());
-    program->infos_.push_back(*info);
+    loaded->infos_.push_back(*info);
   }
-  return program;
+  return loaded;
 }
 
 absl::Status LoadedSlice::ChooseDevice(const std::string& name) {

@@ -1,3 +1,5 @@
+// What all runs of one slice share: its ops as found in the dispatcher, the
+// device, and the saved tensors, each read from the trace once.
 #ifndef NANHOUND_REPLAY_LOADED_SLICE_H_
 #define NANHOUND_REPLAY_LOADED_SLICE_H_
 
@@ -35,6 +37,11 @@ class LoadedSlice {
   }
   c10::Device device() const { return device_; }
   bool device_differs() const { return device_.is_cpu() == recorded_on_gpu_; }
+  // Kernels on another device, or on a part of the batch, add up in another
+  // order.
+  bool rounding_may_differ() const {
+    return device_differs() || slice_.batch_cut();
+  }
   int64_t peak_bytes() const { return layout_.peak_bytes; }
   bool asserted() const { return asserted_; }
 

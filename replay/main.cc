@@ -5,12 +5,14 @@
 #include <limits>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "CLI/App.hpp"
 #include "CLI/Config.hpp"
 #include "CLI/Formatter.hpp"
 #include "replay/commands.h"
 #include "replay/crash_report.h"
+#include "replay/precision_plan.h"
 
 namespace nanhound::replay {
 namespace {
@@ -41,8 +43,10 @@ Outcome ParseAndRun(int argc, char** argv, Format format) {
   Flags flags = {.format = format};
   CLI::App* replay =
       AddCommand(app, "replay", "Compare the slice with fp32, op by op", flags);
+  std::vector<std::string> precisions;
+  for (const WhatIf& what_if : kWhatIfs) precisions.emplace_back(what_if.name);
   replay->add_option("--dtype", flags.dtypes, "Also run in this precision")
-      ->check(CLI::IsMember({"fp16", "bf16", "fp64"}))
+      ->check(CLI::IsMember(precisions))
       ->allow_extra_args(false);
   CLI::App* bisect = AddCommand(
       app, "bisect", "Find the fewest sites that must run in fp32", flags);

@@ -1,3 +1,5 @@
+// Counts and errors of tensors, worked out on the tensors' own device. Every
+// function may throw.
 #ifndef NANHOUND_REPLAY_MEASURE_H_
 #define NANHOUND_REPLAY_MEASURE_H_
 
@@ -5,7 +7,6 @@
 
 #include "replay/results.h"
 
-// Comparing tensors on their own device. Every function may throw.
 namespace nanhound::replay {
 
 bool IsFloatOrComplex(const at::Tensor& tensor);

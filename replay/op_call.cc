@@ -10,20 +10,12 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "tracer/ops/index_bounds.h"
 #include "tracer/ops/promoter.h"
-#include "tracer/ops/word_set.h"
 
 namespace nanhound::replay {
 namespace {
-
-constexpr char kFusedAttention[] =
-    "_scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention "
-    "_scaled_dot_product_efficient_attention";
-constexpr char kCudnn[] =
-    "cudnn_batch_norm cudnn_batch_norm_backward cudnn_convolution";
 
 // An op's arguments by name. One that the op lacks is None.
 class Named {
@@ -50,22 +42,25 @@ Stack ToStack(const std::tuple<at::Tensor, at::Tensor, at::Tensor>& results) {
   return {std::get<0>(results), std::get<1>(results), std::get<2>(results)};
 }
 
-Stack StandIn(const OpInfo& op, const Named& in) {
-  if (op.stem() == "cudnn_batch_norm") {
+Stack StandIn(const OpInfo& op, const Stack& stack) {
+  const Named in(op, stack);
+  const PortableOp portable = op.row().stand_in;
+  if (portable == PortableOp::kScaledProduct) return {ScaledProduct(op, stack)};
+  if (portable == PortableOp::kBatchNorm) {
     return ToStack(at::native_batch_norm(
         in.Tensor("input"), in.Optional("weight"), in.Optional("bias"),
         in.Optional("running_mean"), in.Optional("running_var"),
         in["training"].toBool(), in["exponential_average_factor"].toDouble(),
         in["epsilon"].toDouble()));
   }
-  if (op.stem() == "cudnn_batch_norm_backward") {
+  if (portable == PortableOp::kBatchNormBackward) {
     return ToStack(at::native_batch_norm_backward(
         in.Tensor("grad_output"), in.Tensor("input"), in.Optional("weight"),
         in.Optional("running_mean"), in.Optional("running_var"),
         in.Optional("save_mean"), in.Optional("save_var"), /*train=*/true,
         in["epsilon"].toDouble(), {true, true, true}));
   }
-  if (op.stem() == "cudnn_convolution") {
+  if (portable == PortableOp::kConvolution) {
     return {at::convolution(in.Tensor("self"), in.Tensor("weight"),
                             std::nullopt, in["stride"].toIntVector(),
                             in["padding"].toIntVector(),
@@ -99,13 +94,16 @@ void CheckIndices(const OpInfo& op, const Stack& stack) {
 
 void CallKernel(const OpInfo& op, Stack* stack) {
   const bool stands_in = HasStandIn(op);
-  // It does not check its dtype, and would read any bytes as fp16.
-  const bool half_only = absl::StrContains(op.stem(), "cudnn_attention");
-  if (stands_in || half_only) {
+  if (stands_in || op.Has(OpFact::kTrustsDtype)) {
     const at::Tensor& first = stack->front().toTensor();
-    const bool wrong_dtype = half_only && !IsLowPrecision(first.scalar_type());
-    if (stands_in && (first.is_cpu() || wrong_dtype)) {
-      *stack = StandIn(op, Named(op, *stack));
+    const c10::ScalarType dtype = first.scalar_type();
+    const bool wrong_dtype = op.Has(OpFact::kTrustsDtype) &&
+                             dtype != at::kHalf && dtype != at::kBFloat16;
+    const bool lacks_kernel = op.row().stand_in == PortableOp::kScaledProduct
+                                  ? !c10::isFloat8Type(dtype)
+                                  : first.is_cpu() || wrong_dtype;
+    if (stands_in && lacks_kernel) {
+      *stack = StandIn(op, *stack);
       return;
     }
     TORCH_CHECK(!wrong_dtype, "it takes only float16 and bfloat16");
@@ -168,7 +166,7 @@ void CallOrRetry(const OpInfo& op, bool retry_in_fp32, Stack* stack) {
 
 bool HasStandIn(const OpInfo& op) {
   return op.schema().overload_name().empty() &&
-         (IsOneOf(op.stem(), kCudnn) || IsOneOf(op.stem(), kFusedAttention));
+         op.row().stand_in != PortableOp::kNone;
 }
 
 void CallOp(const OpInfo& op, const CallOptions& options, Stack* stack) {
@@ -182,13 +180,14 @@ void CallOp(const OpInfo& op, const CallOptions& options, Stack* stack) {
         op, [](const at::Tensor& tensor) { return tensor.cpu(); }, call,
         arguments);
   };
-  if (options.on_host || op.stem() == "_assert_async") {
+  if (options.on_host || op.Has(OpFact::kOnlyChecks)) {
     return call_on_host(stack);
   }
   const std::vector<at::Tensor> tensors = TensorsOf(*stack);
   if (asserts == Asserts::kOnValues && !tensors.empty() &&
       !tensors.front().is_cpu()) {
-    // The CPU raises where the GPU would lose its context.
+    // A failed assert destroys the CUDA context. Try the op on the CPU first,
+    // where it only raises.
     Stack trial = *stack;
     CloneWrittenArguments(op, &trial);
     call_on_host(&trial);

@@ -1,3 +1,6 @@
+// A recorded op cannot always be called as it was. A GPU's kernel may not exist
+// on the CPU, may refuse another dtype, or may assert and so destroy the CUDA
+// context. CallOp() works round each of these.
 #ifndef NANHOUND_REPLAY_OP_CALL_H_
 #define NANHOUND_REPLAY_OP_CALL_H_
 
@@ -5,7 +8,6 @@
 
 #include "tracer/ops/op_info.h"
 
-// Calling one op on a device that may not be the recorded one.
 namespace nanhound::replay {
 
 struct CallOptions {

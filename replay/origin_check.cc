@@ -8,16 +8,17 @@
 
 #include "absl/strings/str_cat.h"
 #include "proto/base/status_macros.h"
+#include "proto/slice.h"
 #include "replay/measure.h"
 #include "replay/side_by_side.h"
-#include "replay/slice.h"
 #include "tracer/ops/argument_codec.h"
 
 namespace nanhound::replay {
 namespace {
 
 constexpr int64_t kExamples = 5;
-// Rounding swamps elements that are this much smaller than the largest.
+// An element below this share of the largest may be all cancellation error, so
+// its error is judged as if it were that large.
 constexpr double kNoiseFloor = 1e-2;
 
 using NamedNumber = ElementComparison::Number;
@@ -42,11 +43,11 @@ bool HasInputs(const pb::Op& op, Execution& prepared) {
   return true;
 }
 
-absl::Status CompareWithRecording(LoadedSlice& program, const Outputs& replayed,
+absl::Status CompareWithRecording(LoadedSlice& loaded, const Outputs& replayed,
                                   OriginCheck* check) {
-  const pb::Op& op = program.slice().ops(0);
+  const pb::Op& op = loaded.slice().ops(0);
   check->bit_exact = !op.outputs().empty();
-  const int compared = program.info(0).has_scratch()
+  const int compared = loaded.info(0).has_scratch()
                            ? std::min(op.outputs_size(), 1)
                            : op.outputs_size();
   for (int i = 0; i < compared; ++i) {
@@ -56,7 +57,7 @@ absl::Status CompareWithRecording(LoadedSlice& program, const Outputs& replayed,
       check->bit_exact = false;
       continue;
     }
-    NANHOUND_ASSIGN_OR_RETURN(const at::Tensor saved, program.Saved(recorded));
+    NANHOUND_ASSIGN_OR_RETURN(const at::Tensor saved, loaded.Saved(recorded));
     const at::Tensor got =
         StoredElements(replayed[i]).clone(at::MemoryFormat::Contiguous);
     const auto bytes = [](const at::Tensor& tensor) {
@@ -78,7 +79,7 @@ absl::Status CompareWithRecording(LoadedSlice& program, const Outputs& replayed,
     if (differing > 0) note_error(1);
     // Another device has other auxiliary outputs, and rounds differently.
     const bool agrees =
-        program.device_differs()
+        loaded.rounding_may_differ()
             ? i > 0 || before.any().item().toBool() == now.any().item().toBool()
             : differing == 0;
     if (!agrees) {
@@ -97,9 +98,9 @@ double ElementAt(at::Tensor tensor, const std::vector<int64_t>& index) {
 }
 
 absl::StatusOr<std::vector<NamedNumber>> OperandsAt(
-    LoadedSlice& program, const pb::Output& output, c10::IntArrayRef sizes,
+    LoadedSlice& loaded, const pb::Output& output, c10::IntArrayRef sizes,
     const std::vector<int64_t>& index) {
-  const pb::Op& op = program.slice().ops(0);
+  const pb::Op& op = loaded.slice().ops(0);
   const std::vector<TensorArgument> tensors = TensorArguments(op);
   const int position = output.in_place() ? tensors[output.index()].position
                                          : static_cast<int>(output.index());
@@ -116,7 +117,7 @@ absl::StatusOr<std::vector<NamedNumber>> OperandsAt(
     }
     if (value.tensor().blob() == 0) continue;
     NANHOUND_ASSIGN_OR_RETURN(const at::Tensor saved,
-                              program.Saved(value.tensor()));
+                              loaded.Saved(value.tensor()));
     if (saved.is_complex() || !at::is_expandable_to(saved.sizes(), sizes))
       continue;
     operands.push_back(
@@ -138,7 +139,7 @@ int WorstOutput(const Outputs& outputs) {
   return worst;
 }
 
-absl::Status CompareElements(LoadedSlice& program,
+absl::Status CompareElements(LoadedSlice& loaded,
                              const std::vector<Outputs>& runs, size_t compared,
                              OriginCheck* check) {
   const int output = WorstOutput(runs[compared]);
@@ -179,11 +180,19 @@ absl::Status CompareElements(LoadedSlice& program,
     }
     example.error = std::abs(ElementAt(value, example.index) -
                              ElementAt(reference, example.index));
-    if (!program.info(0).is_pointwise()) continue;
+    if (!loaded.info(0).is_pointwise()) continue;
     NANHOUND_ASSIGN_OR_RETURN(
         example.inputs,
-        OperandsAt(program, program.slice().ops(0).outputs(output),
-                   value.sizes(), example.index));
+        OperandsAt(loaded, loaded.slice().ops(0).outputs(output), value.sizes(),
+                   example.index));
+  }
+  // If the slice holds a part of the output, users still think of the whole.
+  const pb::Tensor& part = loaded.slice().ops(0).outputs(output).tensor();
+  for (int dim = 0; dim < part.whole_sizes_size(); ++dim) {
+    check->sizes[dim] = part.whole_sizes(dim);
+    for (ElementComparison& example : check->examples) {
+      example.index[dim] += part.start(dim);
+    }
   }
   return absl::OkStatus();
 }
@@ -211,7 +220,8 @@ absl::StatusOr<OriginCheck> Reproduce(LoadedSlice& origin) {
     for (int i = 0; i < op.outputs_size(); ++i) outputs[i] = run.Visible(i);
     NANHOUND_RETURN_IF_ERROR(CompareWithRecording(origin, outputs, &check));
   }
-  // A promoted op read fp32 shadows, which a trace does not hold.
+  // An op that ran under a fix read fp32 shadows. The trace holds only the
+  // rounded values, so run alone it is bound to differ.
   if (op.promoted()) check.mismatch.clear();
   return check;
 }
@@ -232,7 +242,8 @@ absl::StatusOr<OriginCheck> CheckOrigin(
   };
   NANHOUND_ASSIGN_OR_RETURN(check.runs, RunSideBySide(origin, what_ifs, keep));
 
-  // An op that ran in fp32 can only diverge in the first what-if.
+  // If the op was recorded in fp32, comparing that with fp32 would show
+  // nothing.
   const size_t compared = TouchesLowPrecision(op) || what_ifs.empty()
                               ? kRecordedRun
                               : kReferenceRun + 1;

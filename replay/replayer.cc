@@ -11,11 +11,12 @@
 #include "absl/strings/str_join.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
+#include "proto/slice.h"
 #include "replay/cure_oracle.h"
 #include "replay/loaded_slice.h"
 #include "replay/origin_check.h"
+#include "replay/remedy_search.h"
 #include "replay/side_by_side.h"
-#include "replay/slice.h"
 
 namespace nanhound::replay {
 namespace {
@@ -87,8 +88,8 @@ absl::StatusOr<OriginCheck> WithOriginAlone(
 }  // namespace
 
 struct Replayer::State {
-  std::unique_ptr<LoadedSlice> program;
-  std::optional<CureOracle> judge;
+  std::unique_ptr<LoadedSlice> loaded;
+  std::optional<CureOracle> oracle;
 };
 
 Replayer::Replayer(const pb::Finding& finding, const TraceReader& trace)
@@ -105,58 +106,64 @@ absl::StatusOr<std::unique_ptr<Replayer>> Replayer::Create(
   }
   auto replayer = absl::WrapUnique(new Replayer(finding, trace));
   NANHOUND_ASSIGN_OR_RETURN(
-      replayer->state_->program, WithoutExceptions([&] {
+      replayer->state_->loaded, WithoutExceptions([&] {
         ApplySettings(trace.header().environment());
         ApplySettings(finding.environment());
         return LoadedSlice::Create(
             finding.slice(), trace, device,
             finding.damage().type() == pb::Damage::DEVICE_ASSERT);
       }));
-  if (replayer->state_->program->peak_bytes() < kThreadedBytes) {
+  if (replayer->state_->loaded->peak_bytes() < kThreadedBytes) {
     at::set_num_threads(1);
   }
   return replayer;
 }
 
-std::string Replayer::device() const { return state_->program->device().str(); }
+std::string Replayer::device() const { return state_->loaded->device().str(); }
 
 bool Replayer::device_differs() const {
-  return state_->program->device_differs();
+  return state_->loaded->device_differs();
 }
 
 absl::StatusOr<std::vector<RunResult>> Replayer::Compare(
     const std::vector<std::string>& what_ifs) {
   return WithoutExceptions([&] {
-    return RunSideBySide(*state_->program, what_ifs,
+    return RunSideBySide(*state_->loaded, what_ifs,
                          [](int, const std::vector<Execution*>&) {});
   });
 }
 
 absl::StatusOr<OriginCheck> Replayer::ReproduceOriginAlone() {
-  return WithOriginAlone(*state_->program, trace_, device(), Reproduce);
+  return WithOriginAlone(*state_->loaded, trace_, device(), Reproduce);
 }
 
 absl::StatusOr<OriginCheck> Replayer::CheckOriginAlone(
     const std::vector<std::string>& what_ifs) {
   return WithOriginAlone(
-      *state_->program, trace_, device(),
+      *state_->loaded, trace_, device(),
       [&](LoadedSlice& origin) { return CheckOrigin(origin, what_ifs); });
 }
 
 absl::StatusOr<int> Replayer::FirstSuspect() {
   return WithoutExceptions([&]() -> absl::StatusOr<int> {
-    if (!state_->judge) {
-      NANHOUND_ASSIGN_OR_RETURN(CureOracle judge,
-                                CureOracle::Create(*state_->program));
-      state_->judge.emplace(std::move(judge));
+    if (!state_->oracle) {
+      NANHOUND_ASSIGN_OR_RETURN(CureOracle oracle,
+                                CureOracle::Create(*state_->loaded));
+      state_->oracle.emplace(std::move(oracle));
     }
-    return state_->judge->first();
+    return state_->oracle->first();
   });
 }
 
 absl::StatusOr<Trial> Replayer::Try(const PrecisionPlan& plan) {
   NANHOUND_RETURN_IF_ERROR(FirstSuspect().status());
-  return WithoutExceptions([&] { return state_->judge->Try(plan); });
+  return WithoutExceptions([&] { return state_->oracle->Try(plan); });
+}
+
+absl::StatusOr<std::vector<pb::Remedy>> Replayer::TestRemedies(
+    bool fp32_cures) {
+  return WithoutExceptions(
+      [&] { return SearchForRemedies(finding_, *state_->loaded, fp32_cures); });
 }
 
 }  // namespace nanhound::replay

@@ -1,3 +1,6 @@
+// The way into replay for code that reasons about results, such as bisection.
+// It keeps LibTorch, whose headers are slow to compile and whose ops throw,
+// behind plain values and statuses.
 #ifndef NANHOUND_REPLAY_REPLAYER_H_
 #define NANHOUND_REPLAY_REPLAYER_H_
 
@@ -7,6 +10,7 @@
 
 #include "absl/status/statusor.h"
 #include "proto/io/trace_reader.h"
+#include "proto/replay.pb.h"
 #include "proto/trace.pb.h"
 #include "replay/precision_plan.h"
 #include "replay/results.h"
@@ -30,8 +34,8 @@ class Replayer {
   std::string device() const;
   bool device_differs() const;
 
-  // See RunSideBySide(), Reproduce(), CheckOrigin(), CureOracle::first() and
-  // CureOracle::Try().
+  // See RunSideBySide(), Reproduce(), CheckOrigin(), CureOracle::first(),
+  // CureOracle::Try() and SearchForRemedies().
   absl::StatusOr<std::vector<RunResult>> Compare(
       const std::vector<std::string>& what_ifs);
   absl::StatusOr<OriginCheck> ReproduceOriginAlone();
@@ -39,6 +43,7 @@ class Replayer {
       const std::vector<std::string>& what_ifs);
   absl::StatusOr<int> FirstSuspect();
   absl::StatusOr<Trial> Try(const PrecisionPlan& plan);
+  absl::StatusOr<std::vector<pb::Remedy>> TestRemedies(bool fp32_cures);
 
  private:
   struct State;

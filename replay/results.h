@@ -1,3 +1,4 @@
+// What running a slice measures, as plain numbers that need no LibTorch.
 #ifndef NANHOUND_REPLAY_RESULTS_H_
 #define NANHOUND_REPLAY_RESULTS_H_
 
@@ -6,13 +7,12 @@
 #include <string>
 #include <vector>
 
-// What running a slice measures, as plain numbers.
 namespace nanhound::replay {
 
 // The relative error up to which a result counts as that of fp32.
 inline constexpr double kTolerance = 0.1;
 
-// Where these two are in any list of runs.
+// The positions of the recorded run and the fp32 run in every list of runs.
 inline constexpr size_t kRecordedRun = 0;
 inline constexpr size_t kReferenceRun = 1;
 
@@ -37,7 +37,7 @@ struct OpFailure {
 };
 
 struct RunResult {
-  std::string name;          // "recorded", "fp32", "fp16", "bf16" or "fp64".
+  std::string name;          // "recorded", "fp32", or one of kWhatIfs.
   std::vector<Stats> ops;    // Over all outputs of each op that ran.
   std::vector<Stats> sinks;  // All zero where it was not reached.
   // Whether each sink is also finite in its recorded dtype.

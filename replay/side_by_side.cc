@@ -48,14 +48,14 @@ void MeasureOp(const pb::Slice& slice, int op, Execution& run,
 }  // namespace
 
 absl::StatusOr<std::vector<RunResult>> RunSideBySide(
-    LoadedSlice& program, const std::vector<std::string>& what_ifs,
+    LoadedSlice& loaded, const std::vector<std::string>& what_ifs,
     AfterOp after_op) {
-  const pb::Slice& slice = program.slice();
+  const pb::Slice& slice = loaded.slice();
   std::deque<Execution> executions;
   std::vector<Execution*> runs;
   std::vector<RunResult> results;
   const auto add = [&](const std::string& name, const PrecisionPlan& plan) {
-    runs.push_back(&executions.emplace_back(program, plan));
+    runs.push_back(&executions.emplace_back(loaded, plan));
     results.push_back(
         {.name = name, .sinks = std::vector<Stats>(slice.sinks_size())});
   };

@@ -1,3 +1,6 @@
+// To show where a precision goes wrong, each op's result is compared with the
+// same op's in fp32. Keeping one whole run for that would take too much memory,
+// so all runs advance together.
 #ifndef NANHOUND_REPLAY_SIDE_BY_SIDE_H_
 #define NANHOUND_REPLAY_SIDE_BY_SIDE_H_
 
@@ -17,11 +20,10 @@ namespace nanhound::replay {
 using AfterOp =
     absl::FunctionRef<void(int op, const std::vector<Execution*>& runs)>;
 
-// Runs the program as recorded, in fp32 and in each of `what_ifs`, in that
-// order in the result, and measures each op against fp32. The runs advance
-// together, so no value is kept past its last use. Throws as Execution does.
+// Runs the slice as recorded, in fp32 and in each of `what_ifs`, in that order
+// in the result, and measures each op against fp32. Throws as Execution does.
 absl::StatusOr<std::vector<RunResult>> RunSideBySide(
-    LoadedSlice& program, const std::vector<std::string>& what_ifs,
+    LoadedSlice& loaded, const std::vector<std::string>& what_ifs,
     AfterOp after_op);
 
 }  // namespace nanhound::replay

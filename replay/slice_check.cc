@@ -9,7 +9,7 @@
 #include "proto/base/text.h"
 #include "proto/dtype.h"
 #include "proto/op_safety.h"
-#include "replay/slice.h"
+#include "proto/slice.h"
 
 namespace nanhound::replay {
 namespace {
@@ -35,6 +35,11 @@ absl::Status CheckShape(const pb::Tensor& tensor) {
   if (!absl::c_all_of(tensor.sizes(), InRange) ||
       !absl::c_all_of(tensor.strides(), InRange) || !InRange(tensor.offset())) {
     return Invalid("a tensor has a negative or huge size, stride or offset");
+  }
+  if (tensor.start_size() != tensor.whole_sizes_size() ||
+      (tensor.start_size() > 0 && tensor.start_size() != tensor.sizes_size()) ||
+      !absl::c_all_of(tensor.start(), InRange)) {
+    return Invalid("a part of a tensor has an impossible place in the whole");
   }
   absl::int128 elements = 1;
   for (const int64_t size : tensor.sizes()) {

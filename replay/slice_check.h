@@ -1,3 +1,5 @@
+// A trace may be damaged, and LibTorch reads wherever sizes and strides point.
+// So a slice is checked whole before anything is allocated for it.
 #ifndef NANHOUND_REPLAY_SLICE_CHECK_H_
 #define NANHOUND_REPLAY_SLICE_CHECK_H_
 
@@ -17,11 +19,12 @@ inline constexpr int kMaxDimensions = 64;
 inline constexpr int64_t kMaxElements = int64_t{1} << 34;
 inline constexpr int64_t kMaxStorageBytes = int64_t{1} << 40;
 
-// The part of a storage that the slice touches. One batch of a data set then
-// costs no more than the batch.
+// The part of a storage that the slice touches. Only this is allocated, so a
+// batch that is a view of a whole data set costs no more than the batch.
 struct Extent {
-  int64_t begin =
-      0;  // In bytes, and aligned, so that kernels choose as before.
+  // In bytes. `begin` is a multiple of a page, so that tensors keep their
+  // recorded alignment, by which libraries choose their kernels.
+  int64_t begin = 0;
   int64_t end = 0;
   int first_op = -1;  // -1 if no op uses it.
   int last_op = -1;

@@ -1,3 +1,5 @@
+// What all of nanhound's JSON output has in common. JSON has no NaN, and
+// terminals obey control characters, so neither is written as it is.
 #ifndef NANHOUND_PROTO_PRINT_JSON_H_
 #define NANHOUND_PROTO_PRINT_JSON_H_
 

@@ -12,6 +12,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "proto/base/text.h"
+#include "proto/names.h"
 
 namespace nanhound {
 namespace {

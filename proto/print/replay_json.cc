@@ -4,7 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
-#include "proto/base/text.h"
+#include "proto/names.h"
 
 namespace nanhound {
 namespace {

@@ -9,6 +9,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "proto/base/text.h"
+#include "proto/names.h"
 #include "proto/print/phrases.h"
 
 namespace nanhound {

@@ -19,7 +19,7 @@ if(NANHOUND_FUZZERS)
   # The code under test is compiled again here, so that it is instrumented.
   add_executable(slice_fuzzer slice_fuzzer.cc ${corpus}/seed
     ${PROJECT_SOURCE_DIR}/tracer/ops/argument_codec.cc
-    ${PROJECT_SOURCE_DIR}/replay/slice.cc ${PROJECT_SOURCE_DIR}/replay/slice_check.cc)
+    ${PROJECT_SOURCE_DIR}/proto/slice.cc ${PROJECT_SOURCE_DIR}/replay/slice_check.cc)
   target_compile_options(slice_fuzzer PRIVATE -fsanitize=fuzzer)
   target_link_options(slice_fuzzer PRIVATE -fsanitize=fuzzer)
   target_link_libraries(slice_fuzzer PRIVATE nanhound_proto nanhound_torch absl::int128)

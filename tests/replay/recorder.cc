@@ -80,6 +80,7 @@ pb::Tensor Recorder::Describe(const at::Tensor& tensor) {
   out.set_conjugate(tensor.is_conj());
   if (IsFloatOrComplex(tensor)) {
     const Stats stats = Measure(tensor);
+    out.mutable_census()->set_max_abs(stats.max_abs);
     out.mutable_census()->set_nan(stats.nan);
     out.mutable_census()->set_pos_inf(stats.pos_inf);
     out.mutable_census()->set_neg_inf(stats.neg_inf);

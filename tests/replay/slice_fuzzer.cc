@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
-#include "replay/slice.h"
+#include "proto/slice.h"
 #include "replay/slice_check.h"
 #include "tracer/ops/argument_codec.h"
 

@@ -49,6 +49,18 @@ TEST_F(VerdictTest, TheOriginIsComparedElementByElement) {
                           FieldsAre("fp32", 90000), FieldsAre("fp64", 90000)));
 }
 
+TEST_F(VerdictTest, APartOfABatchIsShownAndCheckedAsPartOfTheWhole) {
+  RecordOverflow(*this);
+  slice().set_batch_cut(true);
+  op(1).mutable_outputs(0)->mutable_tensor()->add_whole_sizes(30);
+  op(1).mutable_outputs(0)->mutable_tensor()->add_start(9);
+  op(3).mutable_outputs(0)->mutable_tensor()->mutable_census()->set_nan(1);
+  const Diagnosis diagnosis = Diagnose();
+  EXPECT_EQ(diagnosis.mismatch, "");
+  EXPECT_THAT(diagnosis.origin.sizes, ElementsAre(30));
+  EXPECT_THAT(diagnosis.origin.examples.at(0).index, ElementsAre(10));
+}
+
 TEST_F(VerdictTest, AnEpsilonThatRoundsToZeroDivergesUpstream) {
   RecordLostEpsilon(*this);
   const Diagnosis diagnosis = Diagnose();
@@ -99,6 +111,27 @@ TEST_F(VerdictTest, AnFp32RecordingIsComparedWithFp16) {
   EXPECT_EQ(diagnosis.origin.compared, "fp16");
   EXPECT_EQ(diagnosis.origin.diverging, 1);
   EXPECT_EQ(diagnosis.runs.back().ops[0].dtype, "float16");
+}
+
+TEST_F(VerdictTest, AnOverflowOfFp8IsCuredByAWiderPrecision) {
+  const at::Tensor cast =
+      Origin(pb::KIND_OVERFLOW, "aten::_to_copy",
+             {Values({2, 1e5}, at::kFloat)}, {{"dtype", at::kFloat8_e5m2}});
+  Op("aten::sum", {Op("aten::_to_copy", {cast}, {{"dtype", at::kFloat}})});
+  const Diagnosis diagnosis = Diagnose();
+  EXPECT_EQ(diagnosis.fp32_cures, true);
+  EXPECT_EQ(diagnosis.bf16_suffices, true);
+  EXPECT_THAT(diagnosis.reason, HasSubstr("float8_e5m2 ends at 57344"));
+  EXPECT_TRUE(Cures({1, 2}));
+  EXPECT_FALSE(Cures({1}));
+}
+
+TEST_F(VerdictTest, ASliceCanBeRunInFp8) {
+  RecordOverflow(*this);
+  const RunResult run = Diagnose({"fp8_e5m2"}).runs.back();
+  ASSERT_EQ(run.ops.size(), 4);
+  EXPECT_EQ(run.ops[0].dtype, "float8_e5m2");
+  EXPECT_EQ(run.ops[0].max_abs, 320);  // 300, with two bits of mantissa.
 }
 
 TEST_F(VerdictTest, ALoadedNanCameInWithTheData) {

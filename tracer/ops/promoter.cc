@@ -7,7 +7,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "tracer/ops/argument_codec.h"
 
 namespace nanhound {
@@ -50,7 +49,9 @@ bool ReturnsNewTensors(const OpInfo& op) {
   return false;
 }
 
-// Widening packs a tensor that has gaps, which can change a result's strides.
+// Whether a result of the fp32 run must be copied to get the dtype or strides
+// that the caller expects. Strides can differ because widening makes an
+// expanded or sliced input dense, and results follow their inputs' layout.
 bool DiffersOnlyInForm(const at::Tensor& wide, const at::Tensor& plain) {
   return plain.layout() == at::kStrided && !plain.is_nested() &&
          plain.is_non_overlapping_and_dense() &&
@@ -87,12 +88,6 @@ Stack GuessPlainResults(const Stack& arguments, const Stack& wide_results) {
 
 }  // namespace
 
-bool HasOnlyHalfKernels(const OpInfo& op) {
-  return absl::StrContains(op.stem(), "cudnn_attention") ||
-         (absl::StrContains(op.stem(), "flash_attention") &&
-          !absl::StrContains(op.stem(), "_for_cpu"));
-}
-
 void MapDtypeArguments(const OpInfo& op,
                        absl::FunctionRef<c10::ScalarType(c10::ScalarType)> map,
                        Stack* stack) {
@@ -123,10 +118,34 @@ at::Tensor DropoutWithMask(Arguments arguments, const at::Tensor& mask) {
   return exact.mul(mask).mul_(p == 1 ? 0 : 1 / (1 - p)).to(input.scalar_type());
 }
 
+at::Tensor ScaledProduct(const OpInfo& op, Arguments arguments) {
+  const auto tensors = [&](absl::string_view name) {
+    const std::optional<size_t> index = op.Find(name);
+    return index ? TensorsOf(arguments[*index]) : std::vector<at::Tensor>();
+  };
+  const at::Tensor& first = arguments[0].toTensor();
+  const c10::ScalarType dtype =
+      first.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
+  const at::Tensor product =
+      first.to(dtype).mm(arguments[1].toTensor().to(dtype));
+  const auto apply = [&](absl::string_view name, c10::IntArrayRef sizes) {
+    const std::vector<at::Tensor> scales = tensors(name);
+    TORCH_CHECK(scales.size() == 1 &&
+                    (scales[0].numel() == 1 || scales[0].sizes() == sizes),
+                "its scales are by block");
+    product.mul_(scales[0].to(dtype));
+  };
+  apply("scale_a", {product.size(0), 1});
+  apply("scale_b", {1, product.size(1)});
+  TORCH_CHECK(tensors("scale_result").empty(), "it scales its result");
+  for (const at::Tensor& bias : tensors("bias")) product.add_(bias);
+  return product;
+}
+
 bool Promoter::Run(const OpInfo& op, Stack* stack, Call call) {
   const bool random = op.IsRandom(*stack);
-  if (!TouchesLowPrecision(op, *stack) || HasOnlyHalfKernels(op) ||
-      (random && op.stem() != "native_dropout")) {
+  if (!TouchesLowPrecision(op, *stack) || !op.can_change_dtype() ||
+      (random && !op.Has(OpFact::kReturnsDropoutMask))) {
     call(stack);
     return false;
   }
@@ -157,7 +176,15 @@ bool Promoter::Run(const OpInfo& op, Stack* stack, Call call) {
     if (!Succeeds(call, &plain)) plain.clear();
   }
   Stack results = wide_arguments;
-  if (!Succeeds(call, &results)) {
+  const auto call_wide = [&](Stack* arguments) {
+    if (op.row().stand_in == PortableOp::kScaledProduct &&
+        op.schema().overload_name().empty()) {
+      *arguments = {ScaledProduct(op, *arguments)};
+    } else {
+      call(arguments);
+    }
+  };
+  if (!Succeeds(call_wide, &results)) {
     call(stack);
     return false;
   }
@@ -186,6 +213,10 @@ c10::IValue Promoter::Narrow(const c10::IValue& wide,
       Store(tensor, target);
       return target;
     }
+    // A workspace is laid out for one dtype, and its reader runs as it is.
+    if (target.scalar_type() == at::kByte && target.sizes() != tensor.sizes()) {
+      return target;
+    }
     return DiffersOnlyInForm(tensor, target) ? target.copy_(tensor) : tensor;
   });
 }
@@ -206,8 +237,13 @@ at::Tensor Promoter::Widen(const at::Tensor& tensor) {
   if (!IsLow(tensor)) return tensor;
   at::Tensor wide = tensor.to(at::kFloat);
   if (const at::Tensor shadow = ShadowOf(tensor); shadow.defined()) {
-    wide.copy_(
-        at::where(shadow.to(tensor.scalar_type()).eq(tensor), shadow, wide));
+    const at::Tensor rounded = shadow.to(tensor.scalar_type()).to(at::kFloat);
+    at::Tensor counts = rounded.eq(wide);
+    // Most fp8 dtypes have no infinity, and round what they cannot hold to NaN.
+    if (c10::isFloat8Type(tensor.scalar_type())) {
+      counts.logical_or_(rounded.isnan().logical_and_(wide.isnan()));
+    }
+    wide.copy_(at::where(counts, shadow, wide));
   }
   return wide;
 }

@@ -12,12 +12,14 @@
 
 namespace nanhound {
 
-// Such an op must not even be tried in a wider dtype: cuDNN's attention does
-// not check its dtype, and would read the bytes as fp16.
-bool HasOnlyHalfKernels(const OpInfo& op);
+inline bool HasOnlyHalfKernels(const OpInfo& op) {
+  return !op.can_change_dtype();
+}
 
+// fp16, bf16 and the fp8 dtypes.
 inline bool IsLowPrecision(c10::ScalarType dtype) {
-  return dtype == at::kHalf || dtype == at::kBFloat16;
+  return dtype == at::kHalf || dtype == at::kBFloat16 ||
+         c10::isFloat8Type(dtype);
 }
 
 // Rewrites the arguments that name dtypes, to go with tensors that were cast.
@@ -30,6 +32,11 @@ void CloneWrittenArguments(const OpInfo& op, Stack* stack);
 
 // What native_dropout gives for `arguments` when it draws `mask`.
 at::Tensor DropoutWithMask(Arguments arguments, const at::Tensor& mask);
+
+// What a PortableOp::kScaledProduct gives in fp32, or in fp64 on fp64 matrices.
+// Its own kernels take only fp8. Throws unless there is one scale for each
+// matrix, or for each row of the first and column of the second.
+at::Tensor ScaledProduct(const OpInfo& op, Arguments arguments);
 
 // Runs chosen ops in fp32 and leaves every visible dtype as it was. The fp32
 // result is kept as a shadow of the visible one, for later promoted ops to

@@ -102,6 +102,30 @@ TEST_F(PromoterTest, APromotedCastKeepsWhatItWouldRoundAway) {
   EXPECT_THAT(Wide(cast), ElementsAre(2049));
 }
 
+TEST_F(PromoterTest, ACastToFp8KeepsWhatItCannotHold) {
+  for (const c10::ScalarType fp8 :
+       {at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kFloat8_e4m3fnuz}) {
+    const at::Tensor cast =
+        Run("aten::_to_copy", {Values({17, 1e5}, at::kFloat), fp8});
+    EXPECT_EQ(cast.scalar_type(), fp8);
+    EXPECT_THAT(Wide(cast), ElementsAre(17, 1e5));
+    cast[1].fill_(2);
+    EXPECT_THAT(Wide(cast), ElementsAre(17, 2));
+  }
+}
+
+TEST_F(PromoterTest, AScaledProductReadsTheShadowsOfItsFp8Matrices) {
+  const at::Tensor row =
+      Run("aten::_to_copy",
+          {Values({1, 1000}, at::kFloat).view({1, 2}), at::kFloat8_e4m3fn});
+  const at::Tensor product = Run(
+      "aten::_scaled_mm", {row, Values({2, 3}, at::kFloat8_e4m3fn).view({2, 1}),
+                           Values({0.5}, at::kFloat), Values({4}, at::kFloat),
+                           Values({7}, at::kFloat), c10::IValue(), at::kFloat});
+  EXPECT_TRUE(promoted_);
+  EXPECT_THAT(ValuesOf(product.flatten()), ElementsAre(6011));
+}
+
 TEST_F(PromoterTest, ResultsKeepTheDtypeAndStridesOfThePlainOp) {
   const at::Tensor gaps = at::ones({1, 4}, at::kHalf).expand({3, 4});
   const at::Tensor columns = at::ones({4, 3}).t();

@@ -4,12 +4,11 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "proto/base/private_file.h"
+#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/print/phrases.h"
 #include "proto/run/run.h"
-#include "proto/run/run_facts.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/tensors/repro_script.h"
 #include "tools/cli/tensors/safetensors.h"

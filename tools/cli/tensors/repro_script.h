@@ -1,3 +1,5 @@
+// `export` writes a script that shows the fault with torch alone, as for a bug
+// report. The user will run it, and the trace may be a stranger's.
 #ifndef NANHOUND_TOOLS_CLI_TENSORS_REPRO_SCRIPT_H_
 #define NANHOUND_TOOLS_CLI_TENSORS_REPRO_SCRIPT_H_
 

@@ -1,3 +1,5 @@
+// `export` hands saved tensors to the user's own Python. Safetensors is the
+// format that loads there without unpickling.
 #ifndef NANHOUND_TOOLS_CLI_TENSORS_SAFETENSORS_H_
 #define NANHOUND_TOOLS_CLI_TENSORS_SAFETENSORS_H_
 

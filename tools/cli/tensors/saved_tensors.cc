@@ -7,7 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "proto/print/phrases.h"
-#include "proto/run/run_facts.h"
+#include "proto/run/run.h"
 
 namespace nanhound {
 namespace {

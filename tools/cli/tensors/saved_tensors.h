@@ -1,3 +1,5 @@
+// A slice's tensors have no names. These give them the ones that `show
+// --tensor` takes and that `export` writes.
 #ifndef NANHOUND_TOOLS_CLI_TENSORS_SAVED_TENSORS_H_
 #define NANHOUND_TOOLS_CLI_TENSORS_SAVED_TENSORS_H_
 

@@ -1,12 +1,18 @@
 #include "tools/cli/tensors/tensor_values.h"
 
+#include <torch/headeronly/util/BFloat16.h>
+#include <torch/headeronly/util/Float8_e4m3fn.h>
+#include <torch/headeronly/util/Float8_e4m3fnuz.h>
+#include <torch/headeronly/util/Float8_e5m2.h>
+#include <torch/headeronly/util/Float8_e5m2fnuz.h>
+#include <torch/headeronly/util/Float8_e8m0fnu.h>
+#include <torch/headeronly/util/Half.h>
+
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
-#include <cstring>
-#include <limits>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/types/span.h"
@@ -16,56 +22,53 @@
 namespace nanhound {
 namespace {
 
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
-constexpr double kInf = std::numeric_limits<double>::infinity();
+static_assert(std::endian::native == std::endian::little);
 
-// A sign, an exponent and a mantissa, with every pattern taken as finite.
-double Minifloat(uint32_t bits, int exponent_bits, int mantissa_bits,
-                 int bias) {
-  const uint32_t mantissa = bits & ((1U << mantissa_bits) - 1);
-  const int exponent = (bits >> mantissa_bits) & ((1U << exponent_bits) - 1);
-  const uint32_t leading_one = exponent == 0 ? 0 : 1U << mantissa_bits;
-  const double magnitude = std::ldexp(
-      leading_one + mantissa, std::max(exponent, 1) - bias - mantissa_bits);
-  return (bits >> (exponent_bits + mantissa_bits)) != 0 ? -magnitude
-                                                        : magnitude;
+template <typename Stored, typename Wide>
+Value Decode(const char* bytes) {
+  std::array<char, sizeof(Stored)> aligned;
+  std::copy_n(bytes, aligned.size(), aligned.begin());
+  return static_cast<Wide>(std::bit_cast<Stored>(aligned));
 }
 
-double Half(uint32_t bits) {
-  const uint32_t magnitude = bits & 0x7FFF;
-  if (magnitude > 0x7C00) return kNan;
-  if (magnitude == 0x7C00) return bits == magnitude ? kInf : -kInf;
-  return Minifloat(bits, 5, 10, 15);
+template <typename Part>
+Value DecodeComplex(const char* bytes) {
+  return std::complex<double>(
+      std::get<double>(Decode<Part, double>(bytes)),
+      std::get<double>(Decode<Part, double>(bytes + sizeof(Part))));
 }
 
-double Float8(absl::string_view name, uint32_t bits) {
-  if (name == "float8_e5m2") return Half(bits << 8);
-  if (name == "float8_e4m3fn") {
-    return (bits & 0x7F) == 0x7F ? kNan : Minifloat(bits, 4, 3, 7);
-  }
-  if (name == "float8_e8m0fnu") {
-    return bits == 0xFF ? kNan : std::ldexp(1, static_cast<int>(bits) - 127);
-  }
-  if (bits == 0x80) return kNan;
-  return name == "float8_e4m3fnuz" ? Minifloat(bits, 4, 3, 8)
-                                   : Minifloat(bits, 5, 2, 16);
-}
+struct Decoder {
+  absl::string_view dtype;
+  Value (*decode)(const char* bytes);
+};
 
-uint64_t Bits(const char* bytes, int size) {
-  static_assert(std::endian::native == std::endian::little);
-  uint64_t bits = 0;
-  std::memcpy(&bits, bytes, size);
-  return bits;
-}
-
-double Real(absl::string_view name, const char* bytes, int size) {
-  const uint64_t bits = Bits(bytes, size);
-  if (size == 8) return std::bit_cast<double>(bits);
-  const auto low = static_cast<uint32_t>(bits);
-  if (size == 4) return std::bit_cast<float>(low);
-  if (size == 1) return Float8(name, low);
-  return name == "bfloat16" ? std::bit_cast<float>(low << 16) : Half(low);
-}
+// One for each of kDtypes, in its order. c10's types are header-only.
+constexpr Decoder kDecoders[] = {
+    {"bool", Decode<uint8_t, bool>},
+    {"uint8", Decode<uint8_t, uint64_t>},
+    {"int8", Decode<int8_t, int64_t>},
+    {"uint16", Decode<uint16_t, uint64_t>},
+    {"int16", Decode<int16_t, int64_t>},
+    {"uint32", Decode<uint32_t, uint64_t>},
+    {"int32", Decode<int32_t, int64_t>},
+    {"uint64", Decode<uint64_t, uint64_t>},
+    {"int64", Decode<int64_t, int64_t>},
+    {"float8_e4m3fn", Decode<c10::Float8_e4m3fn, double>},
+    {"float8_e4m3fnuz", Decode<c10::Float8_e4m3fnuz, double>},
+    {"float8_e5m2", Decode<c10::Float8_e5m2, double>},
+    {"float8_e5m2fnuz", Decode<c10::Float8_e5m2fnuz, double>},
+    {"float8_e8m0fnu", Decode<c10::Float8_e8m0fnu, double>},
+    {"float16", Decode<c10::Half, double>},
+    {"bfloat16", Decode<c10::BFloat16, double>},
+    {"float32", Decode<float, double>},
+    {"float64", Decode<double, double>},
+    {"complex32", DecodeComplex<c10::Half>},
+    {"complex64", DecodeComplex<float>},
+    {"complex128", DecodeComplex<double>},
+};
+static_assert(std::ranges::equal(kDecoders, kDtypes, {}, &Decoder::dtype,
+                                 &Dtype::name));
 
 std::string RealText(double value, int size) {
   if (!std::isfinite(value)) return Number(value);
@@ -75,17 +78,7 @@ std::string RealText(double value, int size) {
 }  // namespace
 
 Value DecodeValue(const Dtype& dtype, const char* bytes) {
-  if (absl::StartsWith(dtype.name, "complex")) {
-    const int half = dtype.bytes / 2;
-    return std::complex<double>(Real(dtype.name, bytes, half),
-                                Real(dtype.name, bytes + half, half));
-  }
-  if (dtype.largest > 0) return Real(dtype.name, bytes, dtype.bytes);
-  const uint64_t bits = Bits(bytes, dtype.bytes);
-  if (dtype.name == "bool") return bits != 0;
-  if (absl::StartsWith(dtype.name, "uint")) return bits;
-  const int unused_bits = 64 - 8 * dtype.bytes;
-  return static_cast<int64_t>(bits << unused_bits) >> unused_bits;
+  return kDecoders[&dtype - kDtypes].decode(bytes);
 }
 
 std::string ValueText(const Dtype& dtype, const Value& value) {
@@ -105,15 +98,6 @@ std::string ValueText(const Dtype& dtype, const Value& value) {
     return absl::StrCat(*whole);
   }
   return absl::StrCat(std::get<uint64_t>(value));
-}
-
-std::vector<int64_t> StoredSizes(const pb::Tensor& tensor) {
-  std::vector<int64_t> sizes(tensor.sizes().begin(), tensor.sizes().end());
-  for (int i = 0; i < std::min(tensor.sizes_size(), tensor.strides_size());
-       ++i) {
-    if (tensor.strides(i) == 0) sizes[i] = std::min<int64_t>(sizes[i], 1);
-  }
-  return sizes;
 }
 
 absl::StatusOr<uint64_t> StoredBytes(const TraceReader& trace,

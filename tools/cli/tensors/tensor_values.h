@@ -1,3 +1,6 @@
+// The command shows and exports saved tensors, but does not link LibTorch.
+// These read a blob's elements without it. A trace may be damaged, so each blob
+// is checked against its tensor's dtype and sizes.
 #ifndef NANHOUND_TOOLS_CLI_TENSORS_TENSOR_VALUES_H_
 #define NANHOUND_TOOLS_CLI_TENSORS_TENSOR_VALUES_H_
 
@@ -11,6 +14,7 @@
 #include "absl/strings/string_view.h"
 #include "proto/dtype.h"
 #include "proto/io/trace_reader.h"
+#include "proto/slice.h"
 #include "proto/trace.pb.h"
 
 namespace nanhound {
@@ -18,14 +22,11 @@ namespace nanhound {
 using Value =
     std::variant<bool, int64_t, uint64_t, double, std::complex<double>>;
 
-// One little-endian element of `dtype`.
+// One little-endian element of `dtype`, which must come from FindDtype().
 Value DecodeValue(const Dtype& dtype, const char* bytes);
 
 // With enough digits to tell it from its neighbours in `dtype`.
 std::string ValueText(const Dtype& dtype, const Value& value);
-
-// A saved tensor's sizes, each dimension of stride 0 cut to one element.
-std::vector<int64_t> StoredSizes(const pb::Tensor& tensor);
 
 // The size of a tensor's blob. Fails unless the values were saved, and the
 // blob agrees with the tensor's dtype and sizes.

@@ -1,4 +1,4 @@
-#include "replay/slice.h"
+#include "proto/slice.h"
 
 #include <algorithm>
 
@@ -7,16 +7,16 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 
-namespace nanhound::replay {
+namespace nanhound {
 namespace {
 
-void Collect(const pb::Argument& value, int argument, int position,
-             std::vector<TensorArgument>* found) {
+void CollectTensors(const pb::Argument& value, int argument, int position,
+                    std::vector<TensorArgument>* found) {
   if (value.has_tensor())
     found->push_back({&value.tensor(), argument, position});
   for (int i = 0; i < value.list().items_size(); ++i) {
-    Collect(value.list().items(i), argument, position < 0 ? i : position,
-            found);
+    CollectTensors(value.list().items(i), argument, position < 0 ? i : position,
+                   found);
   }
 }
 
@@ -25,7 +25,7 @@ void Collect(const pb::Argument& value, int argument, int position,
 std::vector<TensorArgument> TensorArguments(const pb::Op& op) {
   std::vector<TensorArgument> found;
   for (int i = 0; i < op.arguments_size(); ++i) {
-    Collect(op.arguments(i), i, -1, &found);
+    CollectTensors(op.arguments(i), i, -1, &found);
   }
   return found;
 }
@@ -44,14 +44,16 @@ std::vector<const pb::Tensor*> AllTensors(const pb::Op& op) {
 
 std::vector<int64_t> StoredSizes(const pb::Tensor& tensor) {
   std::vector<int64_t> sizes(tensor.sizes().begin(), tensor.sizes().end());
-  for (int i = 0; i < tensor.sizes_size(); ++i) {
+  for (int i = 0; i < std::min(tensor.sizes_size(), tensor.strides_size());
+       ++i) {
     if (tensor.strides(i) == 0) sizes[i] = std::min<int64_t>(sizes[i], 1);
   }
   return sizes;
 }
 
 bool IsLowDtype(absl::string_view dtype) {
-  return dtype == "float16" || dtype == "bfloat16";
+  return dtype == "float16" || dtype == "bfloat16" ||
+         absl::StartsWith(dtype, "float8_");
 }
 
 bool TouchesLowPrecision(const pb::Op& op) {
@@ -87,6 +89,7 @@ pb::Slice OriginAlone(const pb::Slice& slice) {
   const pb::Op& origin = OriginOf(slice);
   pb::Slice alone;
   *alone.mutable_storages() = slice.storages();
+  alone.set_batch_cut(slice.batch_cut());
   pb::Op* op = alone.add_ops();
   *op = origin;
   op->set_on_chain(true);
@@ -96,4 +99,4 @@ pb::Slice OriginAlone(const pb::Slice& slice) {
   return alone;
 }
 
-}  // namespace nanhound::replay
+}  // namespace nanhound
