@@ -73,6 +73,7 @@ DamageDetector::DamageDetector(const pb::Options& options,
 }
 
 void DamageDetector::OnSettled(const Shared<Op>& op) {
+  birth_ops_.NoteSettled(*op);
   tracker_.Follow(op);
   const OpTraits* kind = op->kind();
   if (kind == nullptr) {
@@ -210,7 +211,7 @@ void DamageDetector::JudgeSkippedStep(const Op& op) {
   Birth& birth = *chain->birth;
   std::optional<BirthKind> diagnosis;
   if (birth.scaled && skipped_.in_a_row < kSkipsThatAreDamage) {
-    diagnosis = Diagnose(birth);
+    diagnosis = KindOf(birth);
     if (!diagnosis->fails_when_wide && !IsHopeless(op)) {
       if (skipped_.probes++ == 0) skipped_.first_probe = birth.context.step;
       skipped_.last_probe = birth.context.step;
@@ -283,7 +284,7 @@ void DamageDetector::OnHarmless(const BirthOps& evidence) {
   if (!std::has_single_bit(++vanishings_[evidence.site]) && !surely_overflow) {
     return;
   }
-  BirthKind diagnosis = Diagnose(birth);
+  BirthKind diagnosis = KindOf(birth);
   if (diagnosis.kind != pb::KIND_OVERFLOW) return;
   const OutputRef& end = evidence.vanished_at;
   findings_->Save(findings_->Prepare(

@@ -31,7 +31,8 @@ bool HasAutocastRule(const OpInfo& info, c10::Device device) {
                                    : c10::DispatchKey::AutocastCUDA);
 }
 
-void AddDtypes(const Op& op, pb::Failure* failure) {
+// The op's float inputs if their dtypes differ; else none.
+std::vector<const Operand*> MixedFloats(const Op& op) {
   std::vector<const Operand*> floats;
   for (const Operand& input : op.inputs) {
     if (c10::isFloatingType(input.dtype)) floats.push_back(&input);
@@ -39,8 +40,14 @@ void AddDtypes(const Op& op, pb::Failure* failure) {
   if (std::all_of(floats.begin(), floats.end(), [&](const Operand* input) {
         return input->dtype == floats[0]->dtype;
       })) {
-    return;
+    floats.clear();
   }
+  return floats;
+}
+
+void AddDtypes(const Op& op, pb::Failure* failure) {
+  const std::vector<const Operand*> floats = MixedFloats(op);
+  if (floats.empty()) return;
   for (const Operand* input : floats) {
     pb::Failure::DtypeSource* source = failure->add_dtypes();
     source->set_argument(ArgumentName(op, *input));
@@ -93,6 +100,26 @@ pb::Failure FactsOf(const Op& op) {
   bad->set_low(guard->low);
   bad->set_high(guard->high);
   return failure;
+}
+
+std::pair<const Operand*, std::vector<int64_t>> FaultyElementOf(const Op& op) {
+  const Operand* faulty = nullptr;
+  int64_t position = 0;
+  if (const IndexGuard* guard = BadGuardOf(op)) {
+    faulty = GuardedInput(op, *guard);
+    position = guard->check->answer()->position;
+  } else {
+    for (const Operand* input : MixedFloats(op)) {
+      if (input->bytes() > (faulty ? faulty->bytes() : 0)) faulty = input;
+    }
+  }
+  if (faulty == nullptr) return {};
+  std::vector<int64_t> index(faulty->sizes().size());
+  for (size_t dim = index.size(); dim-- > 0;) {
+    index[dim] = position % faulty->sizes()[dim];
+    position /= faulty->sizes()[dim];
+  }
+  return {faulty, std::move(index)};
 }
 
 absl::flat_hash_map<const Operand*, at::Tensor> RescuedIndices(const Op& op) {

@@ -4,6 +4,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
+#include <utility>
+#include <vector>
+
 #include "absl/container/flat_hash_map.h"
 #include "proto/trace.pb.h"
 #include "tracer/tape/tape.h"
@@ -15,6 +19,10 @@ const IndexGuard* BadGuardOf(const Op& op);
 
 // All but the site, the exception's type and the kernels.
 pb::Failure FactsOf(const Op& op);
+
+// An input of the failed op and an index in it, such that the op fails on any
+// part of the batch that holds this element. The input is null if none is known.
+std::pair<const Operand*, std::vector<int64_t>> FaultyElementOf(const Op& op);
 
 // The bad index argument, as its guard saved it, if its device is lost.
 absl::flat_hash_map<const Operand*, at::Tensor> RescuedIndices(const Op& op);

@@ -1,20 +1,29 @@
 #include "tracer/finding/finding_builder.h"
 
 #include <algorithm>
+#include <exception>
+#include <tuple>
 #include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
+#include "proto/dtype.h"
 #include "tracer/base/device.h"
+#include "tracer/finding/failure_facts.h"
+#include "tracer/finding/slice_selector.h"
 #include "tracer/ops/argument_codec.h"
+#include "tracer/provenance/bad_elements.h"
 #include "tracer/site/site_table.h"
 #include "tracer/tape/scan_item.h"
+#include "tracer/tape/storage_version.h"
 
 namespace nanhound {
 namespace {
 
 constexpr int64_t kDefaultSliceBytes = 512 << 20;
+// This fraction of --slice is left for the records that go with the tensors.
+constexpr int64_t kBudgetPerRecordByte = 64;
 constexpr size_t kMaxFindings = 256;
 // In slice budgets: once a trace is this large, findings have no tensors.
 constexpr int64_t kRoomForWarnings = 4;
@@ -94,20 +103,28 @@ std::string ParameterOf(const Op& op, int position) {
   return "";
 }
 
-int PositionOfBirth(const Birth& birth, const Op& op) {
-  const auto& operands =
-      birth.entry == ValueSource::kComputed ? op.outputs : op.inputs;
-  return op.PositionOf(operands[birth.operand]);
+const Operand& OperandOfBirth(const Birth& birth, const Op& op) {
+  return birth.entry == ValueSource::kComputed ? op.outputs[birth.operand]
+                                               : op.inputs[birth.operand];
 }
 
-int64_t BytesOf(const Op& op, int position) {
-  int64_t bytes = 0;
-  for (const auto* operands : {&op.inputs, &op.outputs}) {
-    for (const Operand& operand : *operands) {
-      bytes += op.Joins(operand, position) ? operand.bytes() : 0;
+// For --fp16-range, whose origin has a large element but no bad one.
+void FindElementBeyondFloat16(SliceRequest* request) {
+  for (const Operand& output : request->origin->outputs) {
+    if (output.value->census.max_abs <= kFloat16Largest) continue;
+    const absl::StatusOr<at::Tensor> tensor = Restore(output);
+    if (!tensor.ok()) return;
+    try {
+      if (const auto element = FirstElementBeyond(*tensor, kFloat16Largest)) {
+        request->faulty = &output;
+        request->faulty_index = {element->index().begin(), element->index().end()};
+        request->position = request->origin->PositionOf(output);
+      }
+    } catch (const std::exception&) {
+      // There was no memory to look, so the batch will not be cut.
     }
+    return;
   }
-  return bytes;
 }
 
 bool IsError(const pb::Damage& damage) {
@@ -136,9 +153,7 @@ FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
                                Coverage* coverage)
     : keep_going_(options.keep_going()),
       save_tensors_(!options.no_tensors()),
-      slice_bytes_given_(options.has_slice_bytes()),
-      slice_bytes_(slice_bytes_given_ ? options.slice_bytes()
-                                      : kDefaultSliceBytes),
+      slice_bytes_(options.has_slice_bytes() ? options.slice_bytes() : kDefaultSliceBytes),
       output_(output),
       coverage_(coverage) {}
 
@@ -177,6 +192,11 @@ Report FindingBuilder::Prepare(FindingRequest found) {
     finding.set_kind(found.kind);
     DescribeOrigin(op.context,
                    operands.empty() ? at::kFloat : operands[0].dtype, &finding);
+    if (found.kind == pb::KIND_FP16_RANGE) {
+      FindElementBeyondFloat16(&found.end);
+    } else if (!op.error.empty()) {
+      std::tie(found.end.faulty, found.end.faulty_index) = FaultyElementOf(op);
+    }
   }
   if (found.end.origin && found.end.origin->kind() != nullptr) {
     AddSlice(found, &report.draft);
@@ -189,7 +209,7 @@ void FindingBuilder::DescribeBirth(FindingRequest& found,
                                    pb::Finding* finding) {
   const Birth& birth = *found.chain->birth;
   const BirthKind diagnosis =
-      found.diagnosis ? *found.diagnosis : Diagnose(birth);
+      found.diagnosis ? *found.diagnosis : KindOf(birth);
   OpContext context = birth.context;
   if (diagnosis.launch) {
     context = diagnosis.launch->context;
@@ -223,7 +243,12 @@ void FindingBuilder::DescribeBirth(FindingRequest& found,
   }
   found.end.origin = op;
   found.end.birth = &birth;
-  found.end.position = PositionOfBirth(birth, *op);
+  const Operand& faulty = OperandOfBirth(birth, *op);
+  found.end.position = op->PositionOf(faulty);
+  if (const std::optional<pb::Element>& element = diagnosis.element) {
+    found.end.faulty = &faulty;
+    found.end.faulty_index = {element->index().begin(), element->index().end()};
+  }
   if (context.phase == pb::OPTIMIZER) {
     const std::string name = ParameterOf(*op, found.end.position);
     // The name of an optimizer's state is "KEY of PARAMETER".
@@ -242,27 +267,32 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
   SliceRequest& request = found.end;
   const Op& origin = *request.origin;
   if (origin.kind()->info.type() == OpInfo::Type::kCollective) return;
-  const int64_t own_bytes = BytesOf(origin, request.position);
   const int64_t room =
       found.severity == pb::INCIDENT ? kRoomForIncidents : kRoomForWarnings;
   const char* why_no_tensors = nullptr;
   if (!save_tensors_) {
     why_no_tensors = "No tensors were saved, because of --no-tensors.";
-  } else if (slice_bytes_given_ && own_bytes > slice_bytes_) {
-    why_no_tensors = "No tensors were saved: the op's own exceed --slice.";
   } else if (output_->blob_bytes() >
              static_cast<uint64_t>(room * slice_bytes_)) {
     why_no_tensors = "No tensors were saved: earlier findings took the room.";
   }
-  found.encoding.save_tensors = why_no_tensors == nullptr;
-  // The origin's own tensors are saved even where other ops compute them.
-  request.budget = slice_bytes_given_ ? slice_bytes_ - own_bytes : slice_bytes_;
+  if (why_no_tensors != nullptr) request.faulty = nullptr;
   const bool lost =
       std::any_of(origin.inputs.begin(), origin.inputs.end(),
                   [](const Operand& input) { return IsLost(input.device); });
-  if (lost || found.kind == pb::KIND_UNSPECIFIED) request.budget = -1;
+  request.origin_only = lost || found.kind == pb::KIND_UNSPECIFIED;
+  request.budget = slice_bytes_ - slice_bytes_ / kBudgetPerRecordByte;
+  const SliceChoice choice = ChooseSlice(request);
+  // Of a lost device only the indices are left, however large the rest was.
+  if (why_no_tensors == nullptr && !choice.origin_fits && !lost) {
+    why_no_tensors =
+        "No tensors were saved: the op's own exceed --slice, and it cannot be "
+        "run on a part of the batch that fits.";
+  }
+  found.encoding.save_tensors = why_no_tensors == nullptr;
+  found.encoding.budget = request.budget;
   pb::Slice& slice = *draft->finding.mutable_slice() =
-      EncodeSlice(ChooseSlice(request), origin, found.encoding, &draft->blobs);
+      EncodeSlice(choice, origin, found.encoding, &draft->blobs);
   for (pb::Op& op : *slice.mutable_ops()) AddText(op.mutable_site());
   if (why_no_tensors != nullptr) slice.add_cuts(why_no_tensors);
   if (!save_tensors_) {

@@ -1,3 +1,5 @@
+// Once damage is found, all that explains it must be taken from the tape at
+// once, before the program overwrites it: the origin, the chain and the slice.
 #ifndef NANHOUND_TRACER_FINDING_FINDING_BUILDER_H_
 #define NANHOUND_TRACER_FINDING_FINDING_BUILDER_H_
 
@@ -11,8 +13,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "proto/options.pb.h"
 #include "tracer/base/coverage.h"
+#include "tracer/finding/slice_choice.h"
 #include "tracer/finding/slice_encoder.h"
-#include "tracer/finding/slice_selector.h"
 #include "tracer/finding/trace_output.h"
 #include "tracer/provenance/birth_kind.h"
 
@@ -36,7 +38,7 @@ struct Report {
   uint64_t site = 0;
 };
 
-// Turns cases into findings, and saves one per site. Guarded by the Tracer's
+// Turns requests into findings, and saves one per site. Guarded by the Tracer's
 // lock. The pointees must outlive it.
 class FindingBuilder {
  public:
@@ -68,7 +70,6 @@ class FindingBuilder {
 
   const bool keep_going_;
   const bool save_tensors_;
-  const bool slice_bytes_given_;
   const int64_t slice_bytes_;
   TraceOutput* const output_;
   Coverage* const coverage_;

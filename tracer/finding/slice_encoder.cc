@@ -6,10 +6,12 @@
 #include <exception>
 #include <limits>
 #include <string>
-#include <tuple>
+#include <utility>
 
-#include "absl/container/flat_hash_set.h"
+#include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
+#include "tracer/finding/table_rows.h"
 #include "tracer/ops/argument_codec.h"
 #include "tracer/site/site_table.h"
 #include "tracer/tape/scan_item.h"
@@ -25,15 +27,7 @@ using Member = SliceChoice::Member;
 
 bool IsKept(const Member& member, const Operand& operand) {
   return member.positions.empty() || operand.position < 0 ||
-         std::binary_search(member.positions.begin(), member.positions.end(),
-                            operand.position);
-}
-
-Extent ExtentOf(const Operand& operand) {
-  return Region::Of({operand.sizes().data(), operand.sizes().size()},
-                    {operand.strides().data(), operand.strides().size()},
-                    operand.offset, c10::elementSize(operand.dtype), 0)
-      .extent;
+         member.positions.contains(operand.position);
 }
 
 class Encoder {
@@ -43,11 +37,12 @@ class Encoder {
       : choice_(choice), origin_(origin), options_(options), blobs_(blobs) {}
 
   pb::Slice Encode() && {
+    for (const std::string& cut : choice_.cuts) slice_.add_cuts(cut);
     PlanStorages();
     for (const auto& [sequence, member] : choice_.members) EncodeOp(member);
     slice_.set_ancestors_cut(choice_.ancestors_cut);
     slice_.set_chain_cut(choice_.chain_cut);
-    for (const std::string& cut : choice_.cuts) slice_.add_cuts(cut);
+    slice_.set_batch_cut(!choice_.boxes.empty());
     if (slice_.inputs_lost() && options_.save_tensors) {
       slice_.add_cuts("Some inputs were lost, and zeros stand in for them.");
     }
@@ -71,7 +66,7 @@ class Encoder {
         storage.index = slice_.storages_size();
         slice_.add_storages()->set_device(operand.device.str());
       }
-      const Extent extent = ExtentOf(operand);
+      const Extent extent = RegionOf(operand, choice_.BoxOf(operand)).extent;
       storage.extent = {std::min(storage.extent.begin,
                                  extent.begin / kAlignment * kAlignment),
                         std::max(storage.extent.end, extent.end)};
@@ -106,7 +101,7 @@ class Encoder {
 
     const std::vector<const Operand*> inputs =
         EncodeArguments(member, is_origin, &out);
-    for (const Operand* input : inputs) Load(*input, index);
+    for (const Operand* input : inputs) Load(op, *input, index);
     uint32_t kept_results = 0;
     for (size_t i = 0; i < op.outputs.size(); ++i) {
       const Operand& output = op.outputs[i];
@@ -118,7 +113,9 @@ class Encoder {
         sink->set_output(out.outputs_size());
       }
       pb::Output* encoded = out.add_outputs();
-      *encoded->mutable_tensor() = EncodeTensor(output, is_origin || op.random);
+      const bool save = is_origin ? !choice_.partial.contains(&output)
+                                  : SavesDraw(op, output, member.on_chain);
+      *encoded->mutable_tensor() = EncodeTensor(output, choice_.BoxOf(output), save);
       encoded->set_in_place(output.in_place);
       if (output.in_place) {
         encoded->set_index(std::find_if(inputs.begin(), inputs.end(),
@@ -142,21 +139,28 @@ class Encoder {
                                               pb::Op* out) {
     std::vector<const Operand*> inputs;
     at::Tensor placeholder = at::empty({0});
-    const Stack stack = RebuildArguments(*member.op, member.positions,
-                                         [&](const Operand& input) {
-                                           inputs.push_back(&input);
-                                           return placeholder;
-                                         });
+    const Op& op = *member.op;
+    Stack stack = RebuildArguments(
+        op, {member.positions.begin(), member.positions.end()},
+        [&](const Operand& input) {
+          inputs.push_back(&input);
+          return placeholder;
+        });
+    if (!op.outputs.empty() && choice_.boxes.contains(op.outputs.data())) {
+      const Operand& first = op.outputs.front();
+      ResizeArguments(op.kind()->info,
+                      Narrow(first, choice_.BoxOf(first)).sizes(), &stack);
+    }
     auto next = inputs.begin();
     const auto fill = [&](pb::Argument* argument) {
       if (!argument->has_tensor()) return;
       const Operand& input = **next++;
-      *argument->mutable_tensor() = EncodeTensor(input, save);
+      *argument->mutable_tensor() = EncodeTensor(input, choice_.BoxOf(input), save && !choice_.tables.contains(&input));
       if (input.opaque) {
         argument->set_unsupported("sparse, nested, meta or subclass tensor");
       }
     };
-    const auto& schema = member.op->kind()->info.schema().arguments();
+    const auto& schema = op.kind()->info.schema().arguments();
     for (size_t i = 0; i < stack.size(); ++i) {
       pb::Argument* argument = out->add_arguments();
       *argument = EncodeArgument(schema[i], stack[i]);
@@ -169,23 +173,34 @@ class Encoder {
     return inputs;
   }
 
-  void Load(const Operand& input, int index) {
-    if (!input.value || !loaded_.insert(input.value.get()).second) return;
-    const Value& value = *input.value;
-    bool all = value.entry == ValueSource::kComputed || value.covered_by_writes;
-    bool some = false;
-    ForEachWrite(value, [&](const Value& write) {
-      const bool computed = choice_.Computes(write);
-      all &= computed;
-      some |= computed;
+  void Load(const Op& op, const Operand& input, int index) {
+    if (!input.value || choice_.ComputesAll(*input.value)) return;
+    if (choice_.tables.contains(&input) && options_.save_tensors) {
+      const std::vector<Box> runs = RowsRead(OpDims(op, -1), choice_);
+      for (const Box& rows : runs) AddLoad(input, rows, index);
+      slice_.add_cuts(absl::StrCat("Of the table of ", op.kind()->info.name(),
+                                   ", only the rows that it read are saved."));
+      return;
+    }
+    const Box box = choice_.BoxOf(input);
+    std::vector<Region>& loaded = loaded_[input.value.get()];
+    Region region = RegionOf(input, box);
+    if (absl::c_linear_search(loaded, region)) return;
+    loaded.push_back(std::move(region));
+    AddLoad(input, box, index);
+  }
+
+  void AddLoad(const Operand& input, const Box& box, int index) {
+    bool partly_computed = false;
+    ForEachWrite(*input.value, [&](const Value& write) {
+      partly_computed |= choice_.Computes(write);
     });
-    if (all) return;
     // The ops that compute its other parts must write over the load.
     const int first_writer = storages_[input.storage].first_writer;
-    const bool early = some && first_writer >= 0;
+    const bool early = partly_computed && first_writer >= 0;
     auto& loads =
         *slice_.mutable_ops(early ? first_writer : index)->mutable_loads();
-    loads.Add(EncodeTensor(input, /*save=*/true));
+    loads.Add(EncodeTensor(input, box, /*save=*/true));
     if (loads.rbegin()->blob() == 0) slice_.set_inputs_lost(true);
     if (early) {
       std::rotate(loads.pointer_begin(), loads.pointer_end() - 1,
@@ -193,38 +208,45 @@ class Encoder {
     }
   }
 
-  pb::Tensor EncodeTensor(const Operand& operand, bool save) {
+  pb::Tensor EncodeTensor(const Operand& whole, const Box& box, bool save) {
+    const Operand part = Narrow(whole, box);
     pb::Tensor out;
-    out.set_dtype(DtypeName(operand.dtype));
-    out.mutable_sizes()->Add(operand.sizes().begin(), operand.sizes().end());
-    out.mutable_strides()->Add(operand.strides().begin(),
-                               operand.strides().end());
-    out.set_conjugate(operand.conjugate);
-    out.set_negative(operand.negative);
-    if (operand.storage == 0) {  // It has no elements.
+    out.set_dtype(DtypeName(part.dtype));
+    out.mutable_sizes()->Add(part.sizes().begin(), part.sizes().end());
+    out.mutable_strides()->Add(part.strides().begin(), part.strides().end());
+    out.set_conjugate(part.conjugate);
+    out.set_negative(part.negative);
+    if (part.sizes() != whole.sizes()) {
+      out.mutable_whole_sizes()->Add(whole.sizes().begin(), whole.sizes().end());
+      for (const IndexRange& range : box) out.add_start(range.begin);
+    }
+    if (part.storage == 0) {  // It has no elements.
       out.set_storage(slice_.storages_size());
-      slice_.add_storages()->set_device(operand.device.str());
+      slice_.add_storages()->set_device(part.device.str());
       return out;
     }
-    const Storage& storage = storages_[operand.storage];
+    const Storage& storage = storages_[part.storage];
     out.set_storage(storage.index);
-    out.set_offset(operand.offset -
-                   storage.extent.begin / c10::elementSize(operand.dtype));
-    if (!operand.value) return out;
-    if (operand.value->measured) {
-      *out.mutable_census() = ToProto(operand.value->census);
+    out.set_offset(part.offset -
+                   storage.extent.begin / c10::elementSize(part.dtype));
+    if (!whole.value) return out;
+    if (whole.value->measured) {
+      *out.mutable_census() = ToProto(whole.value->census);
     }
-    if (save && options_.save_tensors) out.set_blob(Save(operand));
+    if (save && options_.save_tensors) out.set_blob(Save(whole, part));
     return out;
   }
 
-  uint64_t Save(const Operand& operand) {
-    const auto [entry, added] = blob_ids_.try_emplace(
-        {operand.value.get(), {operand.shape.begin(), operand.shape.end()}}, 0);
+  uint64_t Save(const Operand& whole, const Operand& part) {
+    std::vector<int64_t> layout(part.shape.begin(), part.shape.end());
+    layout.push_back(part.offset);
+    const auto [entry, added] =
+        blob_ids_.try_emplace({whole.value.get(), std::move(layout)}, 0);
     if (!added) return entry->second;
-    const auto rescued = options_.rescued.find(&operand);
+    if (saved_bytes_ + part.bytes() > options_.budget) return 0;
+    const auto rescued = options_.rescued.find(&whole);
     const absl::StatusOr<at::Tensor> tensor =
-        rescued != options_.rescued.end() ? rescued->second : Restore(operand);
+        rescued != options_.rescued.end() ? rescued->second : Restore(part);
     if (!tensor.ok()) return 0;
     try {
       const at::Tensor stored = StoredElements(*tensor);
@@ -233,6 +255,7 @@ class Encoder {
     } catch (const std::exception&) {
       return 0;
     }
+    saved_bytes_ += part.bytes();
     return entry->second = blobs_->size();
   }
 
@@ -242,7 +265,8 @@ class Encoder {
   std::vector<at::Tensor>* const blobs_;
   pb::Slice slice_;
   absl::flat_hash_map<uint64_t, Storage> storages_;
-  absl::flat_hash_set<const Value*> loaded_;
+  absl::flat_hash_map<const Value*, std::vector<Region>> loaded_;
+  int64_t saved_bytes_ = 0;
   absl::flat_hash_map<std::pair<const Value*, std::vector<int64_t>>, uint64_t>
       blob_ids_;
 };

@@ -1,18 +1,22 @@
+// Turns the ops chosen for a slice into its message, and copies to the host the
+// tensors that replay cannot compute.
 #ifndef NANHOUND_TRACER_FINDING_SLICE_ENCODER_H_
 #define NANHOUND_TRACER_FINDING_SLICE_ENCODER_H_
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "proto/trace.pb.h"
-#include "tracer/finding/slice_selector.h"
+#include "tracer/finding/slice_choice.h"
 
 namespace nanhound {
 
 struct EncodeOptions {
   bool save_tensors = true;
+  int64_t budget = 0;  // A tensor that would exceed it counts as lost.
   // Inputs whose elements are known although their device is lost.
   absl::flat_hash_map<const Operand*, at::Tensor> rescued;
 };

@@ -1,307 +1,183 @@
 #include "tracer/finding/slice_selector.h"
 
-#include <algorithm>
+#include <exception>
+#include <optional>
+#include <string>
+#include <tuple>
 #include <utility>
+#include <vector>
 
-#include "absl/container/flat_hash_map.h"
-#include "absl/container/flat_hash_set.h"
+#include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
-#include "proto/base/text.h"
-#include "tracer/finding/failure_facts.h"
-#include "tracer/site/site_table.h"
+#include "absl/strings/str_join.h"
+#include "tracer/finding/slice_filler.h"
+#include "tracer/provenance/bad_elements.h"
+#include "tracer/tape/storage_version.h"
 
 namespace nanhound {
 namespace {
 
-constexpr size_t kMaxSliceOps = 2500;
-// Replay has to hold what the ops write, too.
-constexpr int64_t kWrittenPerSavedByte = 4;
-// The rest of the budget is kept for the origin's ancestors.
-constexpr double kChainShare = 0.6;
+// A fix that cures more samples is likelier to cure the program, so fewer
+// samples must buy at least this many times the ops.
+constexpr double kGainWorthFewerSamples = 1.25;
+// In the search for samples whose fault reaches the damage.
+constexpr int kMaxPartsLookedAt = 4096;
+constexpr int kMaxPartsFilled = 32;
 
-// An op, or one position of its parallel lists.
-struct Part {
-  Shared<Op> op;
-  int position = -1;
-};
-using Parts = std::map<std::pair<uint64_t, int>, Part>;
-
-void Insert(Part part, Parts* parts) {
-  parts->try_emplace({part.op->sequence, part.position}, part);
+bool IsWhole(const SliceChoice& choice) {
+  return choice.origin_fits && !choice.chain_cut && !choice.ancestors_cut;
 }
 
-Part PartOf(const OutputRef& ref) {
-  return {ref.op, ref.op->PositionOf(ref.operand())};
+// `smaller` has fewer samples than `best`.
+bool IsBetter(const SliceChoice& smaller, const SliceChoice& best) {
+  const auto reach = [](const SliceChoice& choice) {
+    return std::tuple(choice.origin_fits, !choice.chain_cut, IsWhole(choice));
+  };
+  if (reach(smaller) != reach(best)) return reach(smaller) > reach(best);
+  return static_cast<double>(smaller.members.size()) >=
+         static_cast<double>(best.members.size()) * kGainWorthFewerSamples;
 }
 
-std::string Describe(const Op& op) {
-  const pb::Site site = SiteTable::Get().SiteOf(op.context);
-  return absl::StrCat(site.op(), " at ", Place(site.frame()));
+// Nothing if it is no longer held.
+std::optional<bool> IsFiniteIn(const Operand& operand, const Box& box) {
+  const absl::StatusOr<at::Tensor> part = Restore(Narrow(operand, box));
+  return part.ok() ? std::optional(IsFinite(*part)) : std::nullopt;
 }
 
-bool FailedOnIntegers(const Op& op) {
-  return !op.error.empty() &&
-         (BadGuardOf(op) != nullptr ||
-          std::none_of(op.inputs.begin(), op.inputs.end(), [](const auto& in) {
-            return c10::isFloatingType(in.dtype);
-          }));
+// Whether the op's output is finite on the part of the batch that `choice`
+// keeps. Nothing if that cannot be told.
+std::optional<bool> IsFiniteOnPart(const Op& op, const OpDims& dims,
+                                   size_t index, const SliceChoice& choice) {
+  const Operand& output = *dims.outputs()[index];
+  if (!choice.partial.contains(&output)) {
+    // One that is not cut comes after a sum over the batch, and shows all of it.
+    if (!choice.boxes.contains(&output)) return std::nullopt;
+    return IsFiniteIn(output, choice.BoxOf(output));
+  }
+  if (!op.kind()->discards) return std::nullopt;
+  LabelRanges ranges;
+  for (const Operand* input : dims.inputs()) {
+    const Box box = choice.BoxOf(*input);
+    for (size_t dim = 0; dim < box.size(); ++dim) {
+      if (box[dim].size() == input->sizes()[dim]) continue;
+      ranges[dims.LabelOf(*input, dim)] = box[dim];
+    }
+  }
+  const auto again = Rerun(*dims.Narrowed(ranges), index, std::nullopt);
+  return again.ok() ? std::optional(IsFinite(*again)) : std::nullopt;
 }
 
-class Chooser {
- public:
-  explicit Chooser(const SliceRequest& request)
-      : request_(request),
-        failed_on_integers_(FailedOnIntegers(*request.origin)) {}
-
-  SliceChoice Choose() && {
-    const Part origin{request_.origin, request_.position};
-    Add(origin, /*on_chain=*/true);
-    Parts chain;
-    if (request_.birth != nullptr) chain = AddChain();
-    Parts seeds;
-    Insert(origin, &seeds);
-    AddAncestors(seeds, /*of_origin=*/true);
-    AddAncestors(chain, /*of_origin=*/false);
-    return std::move(choice_);
-  }
-
- private:
-  bool Carries(const Value& value) const {
-    return value.taint && value.taint->Carries(request_.birth);
-  }
-
-  // The ops from the origin to the damage. False if some are gone.
-  bool TraceChainBack(Parts* chain) {
-    std::vector<const Value*> pending;
-    absl::flat_hash_set<const Value*> seen;
-    const auto follow = [&](const Value& value) {
-      ForEachWrite(value, [&](const Value& write) {
-        if (Carries(write) && seen.insert(&write).second) {
-          pending.push_back(&write);
-        }
-      });
-    };
-    const auto follow_inputs = [&](const Part& part) {
-      for (const Operand& input : part.op->inputs) {
-        if (input.value && Carries(*input.value) &&
-            part.op->Joins(input, part.position)) {
-          follow(*input.value);
-        }
-      }
-    };
-    bool reached_origin = request_.last == request_.origin;
-    if (request_.last) {
-      const Part last = request_.last_output
-                            ? PartOf({request_.last, *request_.last_output})
-                            : Part{request_.last};
-      Insert(last, chain);
-      follow_inputs(last);
-      if (request_.last_output) {
-        choice_.sink = OutputRef{request_.last, *request_.last_output};
-      }
-    } else if (request_.damaged) {
-      follow(*request_.damaged);
-    }
-    while (!pending.empty()) {
-      const Value& value = *pending.back();
-      pending.pop_back();
-      const OutputRef ref{value.producer.lock(), value.output};
-      if (!ref.op) return false;
-      if (!request_.last && !choice_.sink) choice_.sink = ref;
-      reached_origin |= ref.op == request_.origin;
-      Insert(PartOf(ref), chain);
-      follow_inputs(PartOf(ref));
-    }
-    return reached_origin;
-  }
-
-  Parts AddChain() {
-    Parts wanted;
-    bool whole = TraceChainBack(&wanted);
-    if (!whole) {
-      wanted.clear();
-      if (const auto evidence = request_.birth->evidence.lock()) {
-        for (const OutputRef& ref : evidence->descendants) {
-          Insert(PartOf(ref), &wanted);
-        }
-      }
-    }
-    Parts added;
-    Part end{request_.origin, request_.position};
-    for (const auto& [key, part] : wanted) {
-      if (!Has(part) && !Fits(part, kChainShare)) {
-        whole = false;
-        break;
-      }
-      Add(part, /*on_chain=*/true);
-      Insert(part, &added);
-      end = part;
-    }
-    if (whole) return added;
-
-    choice_.chain_cut = true;
-    choice_.cuts.push_back(absl::StrCat("The slice ends after ",
-                                        Describe(*end.op),
-                                        ", before the damage, so what later "
-                                        "ops do with the value is unknown."));
-    choice_.sink.reset();
-    for (size_t i = 0; i < end.op->outputs.size() && !choice_.sink; ++i) {
-      const Operand& output = end.op->outputs[i];
-      if (Carries(*output.value) && end.op->Joins(output, end.position)) {
-        choice_.sink = OutputRef{end.op, i};
-      }
-    }
-    return added;
-  }
-
-  void AddAncestors(const Parts& seeds, bool of_origin) {
-    Parts frontier;
-    const auto add_producers = [&](const Part& part) {
-      for (const Operand& input : part.op->inputs) {
-        if (!input.value || !IsWorthFollowing(*input.value) ||
-            !part.op->Joins(input, part.position)) {
-          continue;
-        }
-        ForEachWrite(*input.value, [&](const Value& write) {
-          if (write.step < request_.origin->context.step ||
-              choice_.Computes(write)) {
-            return;
-          }
-          const OutputRef ref{write.producer.lock(), write.output};
-          if (ref.op && IsWorthComputing(*ref.op)) {
-            Insert(PartOf(ref), &frontier);
-          } else if (!ref.op && input.role.type == pb::Damage::NONE &&
-                     (of_origin || IsRealFault(write))) {
-            NoteCut(*part.op, "the window no longer held what fed it");
-          }
-        });
-      }
-    };
-    for (const auto& [key, part] : seeds) add_producers(part);
-    while (!frontier.empty()) {
-      const Part part = frontier.extract(std::prev(frontier.end())).mapped();
-      if (Fits(part, 1)) {
-        Add(part, /*on_chain=*/false);
-        add_producers(part);
-      } else if (of_origin || WritesRealFault(*part.op)) {
-        NoteCut(*part.op, request_.budget < 0
-                              ? "its tensors could not be kept"
-                              : "it did not fit the --slice budget");
+// The fault of one sample may be masked out, as padding is, while that of
+// another does the damage. The latest value of the chain that can be had tells.
+bool FaultGoesOn(const SliceChoice& choice, const Birth* birth,
+                 SliceFiller& filler) {
+  for (auto it = choice.members.rbegin(); it != choice.members.rend(); ++it) {
+    const SliceChoice::Member& member = it->second;
+    if (!member.on_chain) continue;
+    const OpDims& dims = filler.DimsOf(
+        {member.op, member.positions.empty() ? -1 : *member.positions.begin()});
+    for (size_t i = 0; i < dims.outputs().size(); ++i) {
+      const Operand& output = *dims.outputs()[i];
+      if (!Carries(output, birth) || !output.value->is_float) continue;
+      if (const auto finite = IsFiniteOnPart(*member.op, dims, i, choice)) {
+        return !*finite;
       }
     }
   }
+  return true;
+}
 
-  // Integers are replayed as recorded, lest shapes change with the precision;
-  // unless the origin failed on them, and rounding may have made them so.
-  bool IsWorthFollowing(const Value& value) const {
-    return value.is_float || (value.from_float && failed_on_integers_);
+// Moves to the next part of the same size. False after the last.
+bool Advance(const OpDims& dims, const Operand& operand, LabelRanges* ranges) {
+  const auto order = DimsByStride(operand);
+  for (auto dim = order.rbegin(); dim != order.rend(); ++dim) {
+    const auto found = ranges->find(dims.LabelOf(operand, *dim));
+    if (found == ranges->end()) continue;
+    IndexRange& range = found->second;
+    const int64_t size = operand.sizes()[*dim];
+    const int64_t length = range.size();
+    const bool wraps = range.end == size;
+    range.end = wraps ? length : std::min(range.end + length, size);
+    range.begin = range.end - length;
+    if (!wraps) return true;
   }
+  return false;
+}
 
-  // Drawn numbers are data, and an op on other ranks or on opaque tensors could
-  // not be replayed.
-  static bool IsWorthComputing(const Op& op) {
-    return !op.partly_traced &&
-           (!op.random || op.kind()->info.stem() == "native_dropout");
-  }
-
-  static bool IsRealFault(const Value& value) {
-    return value.taint && IsReal(value.taint->Worst());
-  }
-
-  static bool WritesRealFault(const Op& op) {
-    return std::any_of(
-        op.outputs.begin(), op.outputs.end(),
-        [](const Operand& output) { return IsRealFault(*output.value); });
-  }
-
-  void NoteCut(const Op& op, const char* why) {
-    if (std::exchange(choice_.ancestors_cut, true)) return;
-    choice_.cuts.push_back(
-        absl::StrCat("The slice is cut at ", Describe(op), ": ", why,
-                     ". Precision that was lost before there is unknown."));
-  }
-
-  bool Has(const Part& part) const {
-    const auto member = choice_.members.find(part.op->sequence);
-    if (member == choice_.members.end()) return false;
-    const std::vector<int>& positions = member->second.positions;
-    return positions.empty() ||
-           std::binary_search(positions.begin(), positions.end(),
-                              part.position);
-  }
-
-  bool NeedsLoad(const Part& part, const Operand& input) const {
-    return input.value && part.op->Joins(input, part.position) &&
-           !loads_.contains(input.value.get()) &&
-           !(input.value->entry == ValueSource::kComputed &&
-             choice_.Computes(*input.value));
-  }
-
-  bool Fits(const Part& part, double share) const {
-    int64_t saved = saved_;
-    int64_t written = written_;
-    for (const Operand& input : part.op->inputs) {
-      if (NeedsLoad(part, input)) saved += input.bytes();
+// `first`, unless a later part of its size does the damage and it does not.
+SliceChoice WithDamagingSamples(const SliceRequest& request, SliceChoice first,
+                                LabelRanges ranges, SliceFiller& filler) {
+  const OpDims& dims = filler.DimsOf({request.origin, request.position});
+  const Operand& faulty = *request.faulty;
+  try {
+    if (FaultGoesOn(first, request.birth, filler)) return first;
+    for (int looked = 0, filled = 0;
+         looked < kMaxPartsLookedAt && filled < kMaxPartsFilled &&
+         Advance(dims, faulty, &ranges);
+         ++looked) {
+      if (IsFiniteIn(faulty, dims.BoxOf(faulty, ranges)) != false) continue;
+      ++filled;
+      SliceChoice other = filler.Fill(ranges);
+      if (other.origin_fits && FaultGoesOn(other, request.birth, filler)) {
+        return other;
+      }
     }
-    for (const Operand& output : part.op->outputs) {
-      if (!part.op->Joins(output, part.position)) continue;
-      written += output.bytes();
-      if (part.op->random || !loads_.contains(output.value.get())) continue;
-      saved -= output.bytes();
-    }
-    return choice_.members.size() < kMaxSliceOps * share &&
-           saved <= request_.budget * share &&
-           written <= request_.budget * share * kWrittenPerSavedByte;
+    first.cuts.emplace_back(
+        "The fault in the samples that were kept does not last to the slice's "
+        "end, and none were found in which it does.");
+  } catch (const std::exception&) {
+    // Most likely there was no memory to look. The first part will have to do.
   }
+  return first;
+}
 
-  void Add(const Part& part, bool on_chain) {
-    if (Has(part)) return;
-    for (const Operand& input : part.op->inputs) {
-      if (!NeedsLoad(part, input)) continue;
-      loads_.insert(input.value.get());
-      saved_ += input.bytes();
-    }
-    for (const Operand& output : part.op->outputs) {
-      if (!part.op->Joins(output, part.position)) continue;
-      written_ += output.bytes();
-      if (part.op->random) saved_ += output.bytes();
-      if (loads_.erase(output.value.get()) > 0) saved_ -= output.bytes();
-    }
-    SliceChoice::Member& member = choice_.members[part.op->sequence];
-    member.op = part.op;
-    member.on_chain |= on_chain;
-    std::vector<int>& positions = member.positions;
-    if (part.position < 0) {
-      positions.clear();
-    } else {
-      positions.insert(
-          std::upper_bound(positions.begin(), positions.end(), part.position),
-          part.position);
-    }
+std::string DescribeCut(const SliceRequest& request,
+                        const SliceChoice& choice) {
+  const Operand& faulty = *request.faulty;
+  const Box box = choice.BoxOf(faulty);
+  std::vector<std::string> ranges;
+  for (size_t dim = 0; dim < box.size(); ++dim) {
+    ranges.push_back(box[dim].size() == faulty.sizes()[dim]
+                         ? ":"
+                         : absl::StrCat(box[dim].begin, ":", box[dim].end));
   }
-
-  const SliceRequest& request_;
-  const bool failed_on_integers_;
-  SliceChoice choice_;
-  absl::flat_hash_set<const Value*> loads_;
-  int64_t saved_ = 0;
-  int64_t written_ = 0;
-};
+  const bool is_output =
+      absl::c_any_of(request.origin->outputs,
+                     [&](const Operand& output) { return &output == &faulty; });
+  return absl::StrCat(
+      "To fit --slice, the batch was cut to [", absl::StrJoin(ranges, ", "),
+      "] of the origin's ", is_output ? "result" : "input", " of shape [",
+      absl::StrJoin(faulty.sizes(), ", "), "].",
+      choice.partial.empty() ? ""
+                             : " Sums over the batch cover only that part.");
+}
 
 }  // namespace
 
-bool SliceChoice::Computes(const Value& write) const {
-  const Shared<Op> op = write.producer.lock();
-  const auto member = op ? members.find(op->sequence) : members.end();
-  if (member == members.end()) return false;
-  const std::vector<int>& positions = member->second.positions;
-  const int position = op->PositionOf(op->outputs[write.output]);
-  return positions.empty() || position < 0 ||
-         std::binary_search(positions.begin(), positions.end(), position);
-}
-
 SliceChoice ChooseSlice(const SliceRequest& request) {
-  return Chooser(request).Choose();
+  SliceFiller filler(request);
+  SliceChoice best = filler.Fill({});
+  if (!best.over_budget || request.faulty == nullptr || request.origin_only) {
+    return best;
+  }
+  LabelRanges kept;
+  for (const LabelRanges& ranges :
+       ShrinkingRanges(filler.DimsOf({request.origin, request.position}),
+                       *request.faulty, request.faulty_index)) {
+    SliceChoice smaller = filler.Fill(ranges);
+    const bool has_room = !smaller.over_budget;
+    if (IsBetter(smaller, best)) {
+      best = std::move(smaller);
+      kept = ranges;
+    }
+    if (has_room && IsWhole(best)) break;
+  }
+  if (kept.empty()) return best;
+  if (request.birth != nullptr) {
+    best = WithDamagingSamples(request, std::move(best), kept, filler);
+  }
+  best.cuts.insert(best.cuts.begin(), DescribeCut(request, best));
+  return best;
 }
 
 }  // namespace nanhound

@@ -1,66 +1,60 @@
 #include "tracer/provenance/birth_kind.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/ops/isfinite.h>
 
 #include <algorithm>
 #include <cmath>
 #include <exception>
 #include <limits>
 
-#include "tracer/ops/promoter.h"
+#include "absl/algorithm/container.h"
+#include "tracer/provenance/bad_elements.h"
+#include "tracer/tape/op_part.h"
 #include "tracer/tape/storage_version.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {
 namespace {
 
-// In a dtype that every op below supports.
-at::Tensor Workable(const at::Tensor& tensor) {
-  if (tensor.scalar_type() == at::kComplexHalf) {
-    return tensor.to(at::kComplexFloat);
+// An op that reads and writes more than this is run again only on a part of its
+// batch, since in fp64 it would take several times the memory.
+constexpr int64_t kLargestRerunBytes = 32 << 20;
+
+// The op, or as little of it as gives one element of one output.
+struct OpAroundElement {
+  Shared<Op> op;
+  size_t output = 0;
+  pb::Element element;  // With its index in that part.
+  bool whole = true;
+};
+
+int64_t BytesOf(const Op& op) {
+  int64_t bytes = 0;
+  for (const Operand& input : op.inputs) bytes += input.bytes();
+  for (const Operand& output : op.outputs) bytes += output.bytes();
+  return bytes;
+}
+
+OpAroundElement Around(const Op& op, const Operand& output,
+                       const std::optional<pb::Element>& element) {
+  const OpDims dims(op, op.PositionOf(output));
+  OpAroundElement around{
+      .op = dims.Narrowed({}),
+      .output = static_cast<size_t>(absl::c_find(dims.outputs(), &output) -
+                                    dims.outputs().begin())};
+  if (!element) return around;
+  around.element = *element;
+  for (const LabelRanges& ranges :
+       ShrinkingRanges(dims, output, element->index())) {
+    if (BytesOf(*around.op) <= kLargestRerunBytes) break;
+    around.op = dims.Narrowed(ranges);
+    around.whole = false;
+    const Box box = dims.BoxOf(output, ranges);
+    for (int dim = 0; dim < element->index_size(); ++dim) {
+      around.element.set_index(dim, element->index(dim) - box[dim].begin);
+    }
   }
-  return c10::isFloat8Type(tensor.scalar_type()) ? tensor.to(at::kFloat)
-                                                 : tensor;
-}
-
-at::Tensor NonFinite(const at::Tensor& tensor) {
-  return at::isfinite(Workable(tensor)).logical_not();
-}
-
-bool IsFinite(const at::Tensor& tensor) {
-  return !NonFinite(tensor).any().item<bool>();
-}
-
-// Of a complex element, the part that is worse.
-double ValueAt(at::Tensor tensor, const pb::Element& element) {
-  for (const int64_t index : element.index()) tensor = tensor.select(0, index);
-  const auto value = Workable(tensor).item().toComplexDouble();
-  return std::isfinite(value.real()) && value.imag() != 0 ? value.imag()
-                                                          : value.real();
-}
-
-std::optional<pb::Element> FirstBadElement(const at::Tensor& tensor,
-                                           NonFiniteClass born) {
-  const at::Tensor values = Workable(tensor);
-  at::Tensor bad = born == kNan ? values.isnan() : values.isinf();
-  // An infinity of the other sign may only have been passed on.
-  if (born != kNan && !values.is_complex()) {
-    bad.logical_and_(born == kPosInf ? values.gt(0) : values.lt(0));
-  }
-  bad = bad.reshape({-1});
-  int64_t position = bad.view(at::kByte).argmax().item<int64_t>();
-  if (!bad[position].item<bool>()) return std::nullopt;
-  pb::Element element;
-  element.mutable_index()->Resize(tensor.dim(), 0);
-  for (int64_t dim = tensor.dim() - 1; dim >= 0; --dim) {
-    element.set_index(dim, position % tensor.size(dim));
-    position /= tensor.size(dim);
-  }
-  for (const int64_t size : tensor.sizes()) element.add_sizes(size);
-  element.set_bad(NonFinite(values).count_nonzero().item<int64_t>());
-  element.set_value(ValueAt(values, element));
-  return element;
+  return around;
 }
 
 void AddOperands(const Op& op, const Operand& output, pb::Element* element) {
@@ -121,10 +115,11 @@ void DiagnoseInput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   }
 }
 
-// Scans come late, and see what a kernel outside the dispatcher wrote
-// meanwhile. So a birth is believed only if the op's inputs and its result bear
-// it out.
-bool WasWrittenOutside(const Birth& birth, const Op& op, BirthKind* diagnosis) {
+// A scan runs some time after its op, so it also sees what a kernel outside the
+// dispatcher has written meanwhile. The op is therefore blamed only if its
+// inputs are still finite and running it again gives a non-finite result.
+bool WasWrittenOutside(const Birth& birth, const Op& op,
+                       const OpAroundElement& around, BirthKind* diagnosis) {
   const Operand& output = op.outputs[birth.operand];
   bool reads_floats = false;
   for (const Operand& input : op.inputs) {
@@ -143,7 +138,12 @@ bool WasWrittenOutside(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   auto launch =
       Writer(output, op.sequence, std::numeric_limits<uint64_t>::max());
   if (reads_floats && !op.kind()->repeatable && !launch) return false;
-  const auto again = Rerun(op, birth.operand, std::nullopt);
+  auto again = Rerun(*around.op, around.output, std::nullopt);
+  // A kernel for another shape may round differently, so only the whole op can
+  // show that it is not to blame.
+  if (!around.whole && again.ok() && IsFinite(*again)) {
+    again = Rerun(op, birth.operand, std::nullopt);
+  }
   if (!again.ok() || !IsFinite(*again)) return false;
   BlameOutside(birth, std::move(launch), diagnosis);
   return true;
@@ -159,7 +159,8 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   const auto tensor = Restore(output);
   if (!tensor.ok()) return;
   diagnosis->element = FirstBadElement(*tensor, birth.born);
-  if (WasWrittenOutside(birth, op, diagnosis) || !diagnosis->element) return;
+  const OpAroundElement around = Around(op, output, diagnosis->element);
+  if (WasWrittenOutside(birth, op, around, diagnosis) || !diagnosis->element) return;
   pb::Element& element = *diagnosis->element;
   element.set_inputs_finite(std::none_of(
       op.inputs.begin(), op.inputs.end(), [&](const Operand& input) {
@@ -170,14 +171,15 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
     AddOperands(op, output, &element);
   }
 
-  auto wide = Rerun(op, birth.operand, at::kDouble);
-  if (!wide.ok()) wide = Rerun(op, birth.operand, at::kFloat);
-  if (!wide.ok() || wide->sizes() != tensor->sizes()) return;
-  const double truth = ValueAt(*wide, element);
+  auto wide = Rerun(*around.op, around.output, at::kDouble);
+  if (!wide.ok()) wide = Rerun(*around.op, around.output, at::kFloat);
+  if (!wide.ok() || wide->sizes() != around.op->outputs[around.output].sizes()) {
+    return;
+  }
+  const double truth = ValueAt(*wide, around.element);
   element.set_true_value(truth);
   if (std::isfinite(truth)) {
-    // NaN can come of an overflow too: inside the op, or in a dtype with no
-    // Inf.
+    // An overflow gives NaN if it is inside the op, or the dtype has no Inf.
     const bool too_large =
         !IsFinite(Workable(*wide).to(output.dtype)) ||
         (!birth.constant && !op.kind()->has_poles && element.inputs_finite());

@@ -1,3 +1,6 @@
+// A scan says only that an op's result is non-finite. Whether that is an
+// overflow, a pole, an invalid operation or the work of other code is found
+// here, by running the op again in its own precision and in fp64.
 #ifndef NANHOUND_TRACER_PROVENANCE_BIRTH_KIND_H_
 #define NANHOUND_TRACER_PROVENANCE_BIRTH_KIND_H_
 
@@ -19,9 +22,8 @@ struct BirthKind {
   std::optional<pb::Element> element;
 };
 
-// Finds out what kind of birth this is by running its op again, which is slow
-// and waits for the device. Without the op's tensors, it goes by the op's name.
-// It needs the Tracer's lock.
+// It needs the Tracer's lock, is slow, and waits for the device. Of a large op
+// it runs only a few samples. Without the op's tensors, it goes by its name.
 BirthKind Diagnose(const Birth& birth);
 
 }  // namespace nanhound

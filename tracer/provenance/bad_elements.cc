@@ -1,0 +1,103 @@
+#include "tracer/provenance/bad_elements.h"
+
+#include <ATen/ops/isfinite.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "absl/functional/function_ref.h"
+
+namespace nanhound {
+namespace {
+
+constexpr int64_t kPieceElements = 1 << 22;
+
+// Calls `visit` with consecutive pieces, in row-major order, until it is true.
+bool AnyPiece(const at::Tensor& tensor,
+              absl::FunctionRef<bool(const at::Tensor&)> visit) {
+  if (tensor.numel() <= kPieceElements) return visit(Workable(tensor));
+  const int64_t rows = tensor.size(0);
+  const int64_t step = kPieceElements / (tensor.numel() / rows);
+  for (int64_t row = 0; row < rows; row += std::max<int64_t>(step, 1)) {
+    if (AnyPiece(step == 0 ? tensor.select(0, row)
+                           : tensor.narrow(0, row, std::min(step, rows - row)),
+                 visit)) {
+      return true;
+    }
+  }
+  return false;
+}
+
+std::optional<pb::Element> FirstWhere(
+    const at::Tensor& tensor,
+    absl::FunctionRef<at::Tensor(const at::Tensor&)> test) {
+  int64_t position = 0;
+  const bool found = AnyPiece(tensor, [&](const at::Tensor& piece) {
+    const at::Tensor passes = test(piece).reshape({-1});
+    const bool any = passes.any().item<bool>();
+    position +=
+        any ? passes.view(at::kByte).argmax().item<int64_t>() : piece.numel();
+    return any;
+  });
+  if (!found) return std::nullopt;
+  pb::Element element;
+  element.mutable_index()->Resize(static_cast<int>(tensor.dim()), 0);
+  for (int dim = element.index_size() - 1; dim >= 0; --dim) {
+    element.set_index(dim, position % tensor.size(dim));
+    position /= tensor.size(dim);
+  }
+  return element;
+}
+
+}  // namespace
+
+at::Tensor Workable(const at::Tensor& tensor) {
+  if (tensor.scalar_type() == at::kComplexHalf) {
+    return tensor.to(at::kComplexFloat);
+  }
+  return c10::isFloat8Type(tensor.scalar_type()) ? tensor.to(at::kFloat)
+                                                 : tensor;
+}
+
+bool IsFinite(const at::Tensor& tensor) {
+  return !AnyPiece(tensor, [](const at::Tensor& piece) {
+    return !at::isfinite(piece).all().item<bool>();
+  });
+}
+
+std::optional<pb::Element> FirstBadElement(const at::Tensor& tensor,
+                                           NonFiniteClass of) {
+  std::optional<pb::Element> element =
+      FirstWhere(tensor, [&](const at::Tensor& piece) {
+        if (of == kNan) return piece.isnan();
+        if (piece.is_complex()) return piece.isinf();
+        // An infinity of the other sign may only have been passed on.
+        return of == kPosInf ? piece.isposinf() : piece.isneginf();
+      });
+  if (!element) return std::nullopt;
+  for (const int64_t size : tensor.sizes()) element->add_sizes(size);
+  int64_t finite = 0;
+  AnyPiece(tensor, [&](const at::Tensor& piece) {
+    finite += at::isfinite(piece).count_nonzero().item<int64_t>();
+    return false;
+  });
+  element->set_bad(tensor.numel() - finite);
+  element->set_value(ValueAt(tensor, *element));
+  return element;
+}
+
+std::optional<pb::Element> FirstElementBeyond(const at::Tensor& tensor,
+                                              double limit) {
+  return FirstWhere(tensor, [&](const at::Tensor& piece) {
+    return piece.abs().gt(limit).logical_and_(at::isfinite(piece));
+  });
+}
+
+double ValueAt(at::Tensor tensor, const pb::Element& element) {
+  for (const int64_t index : element.index()) tensor = tensor.select(0, index);
+  const auto value = Workable(tensor).item().toComplexDouble();
+  return std::isfinite(value.real()) && value.imag() != 0 ? value.imag()
+                                                          : value.real();
+}
+
+}  // namespace nanhound
