@@ -7,65 +7,43 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 #include "proto/dtype.h"
+#include "tracer/damage/damage_record.h"
 #include "tracer/site/site_table.h"
-#include "tracer/tape/scan_item.h"
-#include "tracer/tape/storage_version.h"
 
 namespace nanhound {
 namespace {
 
 constexpr uint64_t kMaxOpsBetweenReviews = 4096;
-constexpr int kSkipsThatAreDamage = 3;
-// If an overflow outlasts a scale this low, the scale is not its cause.
-constexpr double kHopelessScale = 1e-3;
 constexpr size_t kHarmlessSitesNamed = 3;
-
-pb::Damage DamageAt(const OpContext& context, Role role, const Value& value) {
-  pb::Damage damage;
-  damage.set_type(role.type);
-  damage.set_step(context.step);
-  damage.set_name(SiteTable::Get().Name(role.name));
-  *damage.mutable_site() = SiteTable::Get().SiteOf(context);
-  *damage.mutable_census() = ToProto(value.census);
-  return damage;
-}
-
-Chain WorstOf(const Value& value) {
-  return value.chains() ? value.chains()->Worst() : nullptr;
-}
 
 // Whether a non-finite operand leaves a tensor with this role worse than it
 // was.
 bool IsNewlySpoilt(Role role, const Operand& operand) {
   const Value& value = *operand.value;
-  // Such as log() of zeros and ones. One that is -inf throughout hides nothing.
+  // A buffer of zeros and -inf is a mask, as log() of zeros and ones gives. One
+  // that is -inf throughout would mask everything, so it is a fault.
   const bool is_mask =
       role.type == pb::Damage::BUFFER && value.is_mask() &&
       value.census.neg_inf < static_cast<uint64_t>(value.region.elements());
   return !is_mask && !(operand.replaced && operand.replaced->dirty());
 }
 
-bool IsHopeless(const Op& update) {
-  const absl::StatusOr<at::Tensor> scale = Restore(update.inputs.front());
-  return scale.ok() && scale->item<double>() < kHopelessScale;
-}
-
 }  // namespace
 
 DamageDetector::DamageDetector(const pb::Options& options,
                                StorageTable* storages,
-                               const ScanQueue* verdicts,
-                               FindingBuilder* reporter,
+                               const ScanQueue* scans,
+                               FindingBuilder* findings,
                                MagnitudeHistory* history)
     : stop_at_first_(options.stop_at_first()),
       fp16_range_(options.fp16_range()),
       save_every_op_(options.save_every_op()),
       storages_(storages),
-      scans_(verdicts),
-      findings_(reporter),
+      scans_(scans),
+      findings_(findings),
       history_(history),
-      birth_ops_(reporter->slice_bytes(),
-                 [this](const BirthOps& evidence) { OnHarmless(evidence); }),
+      birth_ops_(findings->slice_bytes(),
+                 [this](const BirthOps& ops) { OnHarmless(ops); }),
       tracker_(&birth_ops_) {
   findings_->add_ignored = [this](pb::Finding* finding) {
     AddIgnored(finding);
@@ -77,20 +55,22 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
   tracker_.Follow(op);
   const OpTraits* kind = op->kind();
   if (kind == nullptr) {
-    JudgeCheck(*op);
+    OnCheck(*op);
   } else {
     for (size_t i = 0; i < op->outputs.size(); ++i) {
-      if (op->outputs[i].value->chains()) JudgeOutput(op, i);
-      if (fp16_range_) JudgeRange(op, i);
+      if (op->outputs[i].value->chains()) OnNonFiniteOutput(op, i);
+      if (fp16_range_) WarnOfRange(op, i);
     }
     if (save_every_op_ && !op->outputs.empty()) {
       findings_->Save(findings_->Prepare({.severity = pb::WARNING,
                                           .kind = pb::KIND_UNSPECIFIED,
                                           .end = {.last = op}}));
     }
-    if (op->sends) JudgeSending(*op);
-    if (kind->unscales) NoteGradients(*op);
-    if (kind->updates_scale) JudgeSkippedStep(*op);
+    if (op->sends) OnSend(*op);
+    if (kind->unscales) skipped_.OnUnscale(*op);
+    if (kind->updates_scale) {
+      if (auto found = skipped_.OnUpdate(*op)) Save(*std::move(found));
+    }
     if (op->sampled) history_->Add(*op);
   }
   if (op->context.step > step_ ||
@@ -100,7 +80,7 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
   }
 }
 
-void DamageDetector::JudgeCheck(const Op& check) {
+void DamageDetector::OnCheck(const Op& check) {
   if (check.check.type == pb::Damage::LOSS) {
     saw_backward_ = true;
     nan_output_.reset();
@@ -108,7 +88,7 @@ void DamageDetector::JudgeCheck(const Op& check) {
   for (const Operand& input : check.inputs) {
     if (!input.value || !input.value->chains()) continue;
     FindingRequest found{
-        .chain = WorstOf(*input.value),
+        .chain = WorstOf(input),
         .damage = DamageAt(check.context, check.check, *input.value),
         .end = {.damaged = input.value}};
     const Birth& birth = *found.chain->birth;
@@ -136,11 +116,11 @@ void DamageDetector::JudgeCheck(const Op& check) {
   }
 }
 
-void DamageDetector::JudgeOutput(const Shared<Op>& op, size_t index) {
+void DamageDetector::OnNonFiniteOutput(const Shared<Op>& op, size_t index) {
   const Operand& output = op->outputs[index];
-  const Chain chain = WorstOf(*output.value);
+  const Chain chain = WorstOf(output);
   const Birth& birth = *chain->birth;
-  // Copying a checkpoint into place is not computing.
+  // Loading a checkpoint that holds a NaN does no harm until the NaN is used.
   const bool loaded = birth.entry != ValueSource::kComputed &&
                       op->kind()->copies && op->context.phase != pb::OPTIMIZER;
   // A mask may be kept in a buffer, but no constant belongs in an update.
@@ -156,12 +136,12 @@ void DamageDetector::JudgeOutput(const Shared<Op>& op, size_t index) {
         .end = {.damaged = output.value}});
 }
 
-void DamageDetector::JudgeRange(const Shared<Op>& op, size_t index) {
+void DamageDetector::WarnOfRange(const Shared<Op>& op, size_t index) {
   const auto beyond = [](const Operand& operand) {
     return operand.value && operand.value->census.max_abs > kFloat16Largest;
   };
   const Operand& output = op->outputs[index];
-  // Only the op that crosses the line is named, and not GradScaler's own.
+  // Only the first op to exceed the range is named, and none of GradScaler's.
   if (!beyond(output) || output.dtype == at::kDouble || op->scales_loss ||
       op->kind()->updates_scale ||
       std::any_of(op->inputs.begin(), op->inputs.end(), beyond) ||
@@ -176,9 +156,9 @@ void DamageDetector::JudgeRange(const Shared<Op>& op, size_t index) {
                           .end = {.last = op}}));
 }
 
-void DamageDetector::JudgeSending(const Op& op) {
+void DamageDetector::OnSend(const Op& op) {
   for (const Operand& input : op.inputs) {
-    const Chain chain = input.value ? WorstOf(*input.value) : nullptr;
+    const Chain chain = WorstOf(input);
     if (!IsReal(chain) || chain->birth->scaled ||
         chain->birth->entry == ValueSource::kReceived) {
       continue;
@@ -189,45 +169,6 @@ void DamageDetector::JudgeSending(const Op& op) {
               DamageAt(op.context, {pb::Damage::LEFT_PROCESS}, *input.value),
           .end = {.damaged = input.value}});
   }
-}
-
-void DamageDetector::NoteGradients(const Op& op) {
-  // The inputs, since an op that only checks them is no part of the fault.
-  for (const Operand& input : op.inputs) {
-    const Chain chain = input.value ? WorstOf(*input.value) : nullptr;
-    if (Worse(skipped_.chain, chain) == skipped_.chain) continue;
-    skipped_.chain = chain;
-    skipped_.gradient = input.value;
-  }
-}
-
-void DamageDetector::JudgeSkippedStep(const Op& op) {
-  const Chain chain = std::exchange(skipped_.chain, nullptr);
-  const Shared<Value> gradient = std::move(skipped_.gradient);
-  if (!chain) {
-    skipped_.in_a_row = 0;
-    return;
-  }
-  Birth& birth = *chain->birth;
-  std::optional<BirthKind> diagnosis;
-  if (birth.scaled && skipped_.in_a_row < kSkipsThatAreDamage) {
-    diagnosis = KindOf(birth);
-    if (!diagnosis->fails_when_wide && !IsHopeless(op)) {
-      if (skipped_.probes++ == 0) skipped_.first_probe = birth.context.step;
-      skipped_.last_probe = birth.context.step;
-      skipped_.in_a_row = 0;
-      return;
-    }
-  }
-  birth.damaging = true;
-  if (++skipped_.in_a_row < kSkipsThatAreDamage) return;
-  FindingRequest found{
-      .chain = chain,
-      .diagnosis = std::move(diagnosis),
-      .damage = DamageAt(op.context, {pb::Damage::SKIPPED_STEPS}, *gradient),
-      .end = {.damaged = gradient}};
-  found.damage.set_skipped_steps(skipped_.in_a_row);
-  Save(std::move(found));
 }
 
 void DamageDetector::Save(FindingRequest found) {
@@ -241,6 +182,7 @@ void DamageDetector::Save(FindingRequest found) {
   findings_->Save(findings_->Prepare(std::move(found)));
 }
 
+// Finds the births that no live tensor carries any more.
 void DamageDetector::Review() {
   ops_since_review_ = 0;
   absl::flat_hash_set<const Birth*> live;
@@ -251,7 +193,7 @@ void DamageDetector::Review() {
     }
   };
   if (!birth_ops_.empty()) {
-    if (skipped_.chain) live.insert(skipped_.chain->birth.get());
+    if (skipped_.chain()) live.insert(skipped_.chain()->birth.get());
     storages_->ForEachLiveValue(note);
     for (const auto& op : scans_->ops()) {
       for (const Operand& input : op->inputs) {
@@ -264,32 +206,33 @@ void DamageDetector::Review() {
   birth_ops_.Review(live);
 }
 
-void DamageDetector::OnHarmless(const BirthOps& evidence) {
-  const Birth& birth = *evidence.birth;
+void DamageDetector::OnHarmless(const BirthOps& ops) {
+  const Birth& birth = *ops.birth;
   if (birth.scaled) return;
   if (harmless_.size() < kHarmlessSitesNamed &&
-      !harmless_.contains(evidence.site)) {
+      !harmless_.contains(ops.site)) {
     const pb::Site site = SiteTable::Get().SiteOf(birth.context);
-    harmless_[evidence.site] =
+    harmless_[ops.site] =
         absl::StrCat("harmless ", birth.infinite() ? "infinities" : "NaNs",
                      " from ", site.op(), " at ", Place(site.frame()));
   }
-  if (!evidence.vanished_chain || birth.entry != ValueSource::kComputed ||
-      findings_->CountRepeat(pb::WARNING, evidence.site, birth.context.step)) {
+  if (!ops.vanished_chain || birth.entry != ValueSource::kComputed ||
+      findings_->CountRepeat(pb::WARNING, ops.site, birth.context.step)) {
     return;
   }
-  // A site that has shown only poles so far is looked at ever more rarely.
+  // Only an overflow deserves a warning, and telling it from a pole such as
+  // log(0) takes a rerun. So a site is rerun the 1st, 2nd, 4th... time only.
   const bool surely_overflow =
       birth.infinite() && !birth.context.own.op->has_poles;
-  if (!std::has_single_bit(++vanishings_[evidence.site]) && !surely_overflow) {
+  if (!std::has_single_bit(++vanishings_[ops.site]) && !surely_overflow) {
     return;
   }
   BirthKind diagnosis = KindOf(birth);
   if (diagnosis.kind != pb::KIND_OVERFLOW) return;
-  const OutputRef& end = evidence.vanished_at;
+  const OutputRef& end = ops.vanished_at;
   findings_->Save(findings_->Prepare(
       {.severity = pb::WARNING,
-       .chain = evidence.vanished_chain,
+       .chain = ops.vanished_chain,
        .diagnosis = std::move(diagnosis),
        .damage = DamageAt(end.op->context, {pb::Damage::VANISHED},
                           *end.operand().value),
@@ -304,14 +247,9 @@ void DamageDetector::Finish() {
 }
 
 void DamageDetector::AddIgnored(pb::Finding* finding) const {
-  if (skipped_.probes == 1) {
-    finding->add_ignored(
-        absl::StrCat("GradScaler's overflow in step ", skipped_.first_probe));
-  } else if (skipped_.probes > 1) {
-    finding->add_ignored(absl::StrCat("GradScaler's overflows in steps ",
-                                      skipped_.first_probe, "-",
-                                      skipped_.last_probe));
-  }
+  if (const std::string probes = skipped_.DescribeProbes(); !probes.empty()) {
+ finding->add_ignored(probes);
+}
   if (const uint64_t count = tracker_.constants()) {
     finding->add_ignored(absl::StrCat(count, " deliberate constant",
                                       count == 1 ? "" : "s",

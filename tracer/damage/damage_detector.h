@@ -1,3 +1,12 @@
+// Healthy programs are full of NaNs and infinities: masks, guarded branches,
+// GradScaler's probing. One is reported only when it does damage, and the rules
+// for what is damage are here.
+//
+// To add a kind of damage: give it a pb::Damage::Type in proto/trace.proto, and
+// have OnSettled() call a rule that passes a FindingRequest to Save(). A rule
+// with state of its own gets a file, as grad_scaler.h has. The wording is in
+// tools/cli/report/. Errors that end the program are not seen
+// here, but in failure_analyzer.h.
 #ifndef NANHOUND_TRACER_DAMAGE_DAMAGE_DETECTOR_H_
 #define NANHOUND_TRACER_DAMAGE_DAMAGE_DETECTOR_H_
 
@@ -9,6 +18,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "proto/options.pb.h"
+#include "tracer/damage/grad_scaler.h"
 #include "tracer/finding/finding_builder.h"
 #include "tracer/finding/magnitude_history.h"
 #include "tracer/provenance/birth_ops.h"
@@ -24,7 +34,7 @@ namespace nanhound {
 class DamageDetector : public Window::Listener {
  public:
   DamageDetector(const pb::Options& options, StorageTable* storages,
-                 const ScanQueue* verdicts, FindingBuilder* reporter,
+                 const ScanQueue* scans, FindingBuilder* findings,
                  MagnitudeHistory* history);
 
   void OnSettled(const Shared<Op>& op) override;
@@ -38,23 +48,15 @@ class DamageDetector : public Window::Listener {
   const TaintTracker& tracker() const { return tracker_; }
 
  private:
-  struct SkippedSteps {
-    Chain chain;  // What has reached the gradients of this step.
-    Shared<Value> gradient;
-    int in_a_row = 0;     // Over births that a lower scale does not remove.
-    uint64_t probes = 0;  // Over those that it does.
-    int64_t first_probe = 0;
-    int64_t last_probe = 0;
-  };
-
-  void JudgeCheck(const Op& check);
-  void JudgeOutput(const Shared<Op>& op, size_t index);
-  void JudgeRange(const Shared<Op>& op, size_t index);
-  void JudgeSending(const Op& op);
-  void NoteGradients(const Op& op);
-  void JudgeSkippedStep(const Op& op);
+  // A loss or a module's output, which the front end asked to have checked.
+  void OnCheck(const Op& check);
+  // A parameter, a buffer or an optimizer's state may have been spoilt.
+  void OnNonFiniteOutput(const Shared<Op>& op, size_t index);
+  void WarnOfRange(const Shared<Op>& op, size_t index);
+  void OnSend(const Op& op);
   void Review();
-  void OnHarmless(const BirthOps& evidence);
+  // Warns if an overflow turned into a finite result.
+  void OnHarmless(const BirthOps& ops);
   void AddIgnored(pb::Finding* finding) const;
   void Save(FindingRequest found);
 

@@ -9,6 +9,7 @@
 #include "absl/strings/str_split.h"
 #include "proto/base/text.h"
 #include "tracer/finding/failure_facts.h"
+#include "tracer/record/assert_guards.h"
 #include "tracer/site/launch_log.h"
 #include "tracer/site/site_table.h"
 
@@ -25,7 +26,8 @@ bool SpeaksOfNan(const std::string& text) {
   return std::regex_search(text, words);
 }
 
-// Python keeps an op's first line, but renames types such as CPUHalfType in it.
+// Whether an exception's `text` holds an op's error `message`. Python keeps only
+// its first line for sure, and renames types such as CPUHalfType in it.
 bool Quotes(absl::string_view text, absl::string_view message) {
   const absl::string_view line = message.substr(0, message.find('\n'));
   size_t at = 0;
@@ -38,19 +40,14 @@ bool Quotes(absl::string_view text, absl::string_view message) {
   return at > 0;
 }
 
-const Operand* GpuInput(const Op& op) {
-  const auto found =
-      std::find_if(op.inputs.begin(), op.inputs.end(),
-                   [](const Operand& input) { return !input.device.is_cpu(); });
-  return found == op.inputs.end() ? nullptr : &*found;
-}
-
 // The chain that made the op fail, if one did.
 Chain CauseOfFailure(const Op& op, const pb::Failure& facts) {
   const Taint taint = TaintOfInputs(op);
   Chain chain = taint.chains[kInteger];
   if (chain && chain->birth->habitual && !facts.has_bad_index())
-    chain = nullptr;
+  {
+ chain = nullptr;
+}
   if (!chain && (op.kind()->asserts == Asserts::kOnValues ||
                  SpeaksOfNan(facts.message()))) {
     chain = taint.Worst();
@@ -58,7 +55,7 @@ Chain CauseOfFailure(const Op& op, const pb::Failure& facts) {
   return IsReal(chain) ? chain : nullptr;
 }
 
-bool KilledTheContext(const Op& op) {
+bool DestroyedContext(const Op& op) {
   if (op.kind() == nullptr || op.kind()->asserts == Asserts::kNever) {
     return false;
   }
@@ -70,33 +67,11 @@ bool KilledTheContext(const Op& op) {
 
 }  // namespace
 
-void FailureAnalyzer::QueueGuards(Op& op, Arguments arguments) {
-  if (op.kind()->asserts != Asserts::kOnIndices || op.partly_traced) return;
-  for (const IndexBounds& bounds : IndexBoundsOf(op.kind()->info, arguments)) {
-    const at::Tensor& indices = bounds.indices;
-    IndexItem item{indices.const_data_ptr(),
-                   indices.scalar_type() == at::kLong,
-                   {},
-                   bounds.low,
-                   bounds.high,
-                   bounds.ignored};
-    for (int64_t dim = 0; dim < indices.dim(); ++dim) {
-      item.dims.push_back({indices.size(dim), indices.stride(dim)});
-    }
-    Scanner* scanner = scans_->ScannerFor(indices.device());
-    if (scanner == nullptr) continue;
-    auto check = scanner->CheckIndices(item, CurrentStream(indices.device()));
-    if (!check.ok()) continue;
-    op.guards.push_back({indices.device(), bounds.argument, item.data,
-                         bounds.low, bounds.high, *std::move(check)});
-  }
-}
-
 void FailureAnalyzer::BeforeOp(const Shared<Op>& op, Arguments arguments) {
   const Asserts asserts = op->kind()->asserts;
   if (asserts == Asserts::kNever || GpuInput(*op) == nullptr) return;
-  QueueGuards(*op, arguments);
-  if (asserts != Asserts::kOnIndices) op->started = QueueMarker(*op);
+  QueueGuards(*op, arguments, scans_);
+  if (asserts != Asserts::kOnIndices) op->started = QueueMarker(*op, scans_);
   const bool from_float =
       !op->guards.empty() &&
       std::any_of(op->inputs.begin(), op->inputs.end(), [](const Operand& in) {
@@ -104,6 +79,8 @@ void FailureAnalyzer::BeforeOp(const Shared<Op>& op, Arguments arguments) {
       });
   if (!from_float && asserts != Asserts::kOnValues) return;
 
+  // A NaN may be about to make the op assert. Its inputs can be saved only
+  // before that, so find out now.
   auto check = MakeShared<Op>();
   check->sequence = op->sequence;
   check->context = op->context;
@@ -123,18 +100,8 @@ void FailureAnalyzer::BeforeOp(const Shared<Op>& op, Arguments arguments) {
   op->error = kAssertMessage;
   prepared_report_ =
       PrepareFailure(op, FactsOf(*op), pb::Damage::DEVICE_ASSERT);
-  will_sequence_ = op->sequence;
+  prepared_sequence_ = op->sequence;
   op->error.clear();
-}
-
-std::unique_ptr<PendingScan> FailureAnalyzer::QueueMarker(const Op& op) {
-  const Operand& input = *GpuInput(op);
-  Scanner* scanner = scans_->ScannerFor(input.device);
-  if (scanner == nullptr) return nullptr;
-  auto marker = scanner->Scan({}, input.stream);
-  if (marker.ok()) return *std::move(marker);
-  scans_->CheckHealth(input.device);
-  return nullptr;
 }
 
 void FailureAnalyzer::AfterOp(Op& op) {
@@ -142,17 +109,17 @@ void FailureAnalyzer::AfterOp(Op& op) {
   const Operand* input = asserts == Asserts::kNever ? nullptr : GpuInput(op);
   if (input == nullptr) return;
   if (asserts != Asserts::kOnIndices) {
-    op.finished = QueueMarker(op);
+    op.finished = QueueMarker(op, scans_);
     if (!op.finished) op.error = std::string{scans_->health().message()};
   }
-  if (prepared_report_ && will_sequence_ == op.sequence) {
+  if (prepared_report_ && prepared_sequence_ == op.sequence) {
     scans_->CheckHealth(input->device);
     if (scans_->health().ok()) prepared_report_.reset();
   }
 }
 
 void FailureAnalyzer::NoteFailure(const Shared<Op>& op, Arguments arguments) {
-  if (GpuInput(*op) == nullptr) QueueGuards(*op, arguments);
+  if (GpuInput(*op) == nullptr) QueueGuards(*op, arguments, scans_);
   for (const IndexGuard& guard : op->guards) {
     guard.check->Wait(absl::Seconds(1)).IgnoreError();
   }
@@ -178,7 +145,7 @@ void FailureAnalyzer::ReportLostDevice() {
   MarkGpuLost();
   const auto& ops = scans_->ops();
   const auto found = std::find_if(ops.begin(), ops.end(), [&](const auto& op) {
-    return KilledTheContext(*op);
+    return DestroyedContext(*op);
   });
   const Shared<Op> culprit = found == ops.end() ? nullptr : *found;
   if (!culprit) ReportUnknownKernel();
@@ -190,7 +157,7 @@ void FailureAnalyzer::ReportLostDevice() {
   if (!culprit) return;
 
   culprit->error = std::string{scans_->health().message()};
-  Report report = prepared_report_ && will_sequence_ == culprit->sequence
+  Report report = prepared_report_ && prepared_sequence_ == culprit->sequence
                       ? *std::move(prepared_report_)
                       : PrepareFailure(culprit, FactsOf(*culprit),
                                        pb::Damage::DEVICE_ASSERT);
@@ -219,7 +186,7 @@ void FailureAnalyzer::ReportUnknownKernel() {
     finding.add_notes(
         "The kernel that failed is not known. CUDA_LAUNCH_BLOCKING=1 makes its "
         "op raise at once.");
-    // With that setting, the op that raised is the one.
+    // If that is set already, the last op raised the error itself.
     if (!ops.empty() && !ops.back()->error.empty()) {
       *finding.mutable_site() = FullSite(ops.back()->context);
     }

@@ -1,3 +1,6 @@
+// An error that ends the program is often only the last effect of a NaN, and on
+// a GPU it is raised by some later op than the one that failed. This finds the
+// op that failed, and the chain that led to it if there is one.
 #ifndef NANHOUND_TRACER_DAMAGE_FAILURE_ANALYZER_H_
 #define NANHOUND_TRACER_DAMAGE_FAILURE_ANALYZER_H_
 
@@ -15,17 +18,17 @@
 
 namespace nanhound {
 
-// Finds the cause when an error ends the program: an op that raised, a kernel
-// that asserted, or an exception outside any op. Guarded by the Tracer's lock.
+// Handles an op that raised, a kernel that asserted, and an exception outside
+// any op. Guarded by the Tracer's lock.
 // The pointees must outlive it.
 class FailureAnalyzer {
  public:
-  FailureAnalyzer(ScanQueue* verdicts, Window* window,
-                  const DamageDetector* judge, FindingBuilder* reporter)
-      : scans_(verdicts),
+  FailureAnalyzer(ScanQueue* scans, Window* window,
+                  const DamageDetector* damage, FindingBuilder* findings)
+      : scans_(scans),
         window_(window),
-        damage_(judge),
-        findings_(reporter) {}
+        damage_(damage),
+        findings_(findings) {}
 
   // Queues a look at the indices of a GPU op that may assert. If a NaN may have
   // reached it, this waits for the open verdicts; and if the op is then bound
@@ -51,9 +54,6 @@ class FailureAnalyzer {
     pb::Failure facts;
   };
 
-  // For an op with a GPU input. Null if it could not be queued.
-  std::unique_ptr<PendingScan> QueueMarker(const Op& op);
-  void QueueGuards(Op& op, Arguments arguments);
   Report PrepareFailure(const Shared<Op>& op, pb::Failure facts,
                         pb::Damage::Type type);
   void ReportUnknownKernel();
@@ -64,8 +64,9 @@ class FailureAnalyzer {
   const DamageDetector* const damage_;
   FindingBuilder* const findings_;
   std::deque<Failure> failures_;  // The latest few.
+  // Made ahead of an op that is bound to assert, and that op's sequence number.
   std::optional<Report> prepared_report_;
-  uint64_t will_sequence_ = 0;
+  uint64_t prepared_sequence_ = 0;
 };
 
 }  // namespace nanhound

@@ -8,8 +8,9 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 #include "tracer/base/device.h"
-#include "tracer/finding/finding_builder.h"
 #include "tracer/ops/argument_codec.h"
+#include "tracer/record/assert_guards.h"
+#include "tracer/site/site_table.h"
 
 namespace nanhound {
 namespace {
@@ -73,15 +74,6 @@ const Operand* GuardedInput(const Op& op, const IndexGuard& guard) {
 }
 
 }  // namespace
-
-const IndexGuard* BadGuardOf(const Op& op) {
-  for (const IndexGuard& guard : op.guards) {
-    if (guard.check->Wait(absl::ZeroDuration()).ok() && guard.check->answer()) {
-      return &guard;
-    }
-  }
-  return nullptr;
-}
 
 pb::Failure FactsOf(const Op& op) {
   pb::Failure failure;

@@ -14,9 +14,6 @@
 
 namespace nanhound {
 
-// The first guard that has found an index out of range, or null.
-const IndexGuard* BadGuardOf(const Op& op);
-
 // All but the site, the exception's type and the kernels.
 pb::Failure FactsOf(const Op& op);
 

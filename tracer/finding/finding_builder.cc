@@ -29,11 +29,6 @@ constexpr size_t kMaxFindings = 256;
 constexpr int64_t kRoomForWarnings = 4;
 constexpr int64_t kRoomForIncidents = 12;
 
-void AddText(pb::Site* site) {
-  if (site->has_frame()) SiteTable::Get().AddText(site->mutable_frame());
-  if (site->has_source()) SiteTable::Get().AddText(site->mutable_source());
-}
-
 void AddStack(uint32_t stack,
               google::protobuf::RepeatedPtrField<pb::Frame>* frames) {
   for (pb::Frame& frame : SiteTable::Get().Frames(stack)) {
@@ -142,12 +137,6 @@ std::string Headline(const pb::Finding& finding) {
 }
 
 }  // namespace
-
-pb::Site FullSite(const OpContext& context) {
-  pb::Site site = SiteTable::Get().SiteOf(context);
-  AddText(&site);
-  return site;
-}
 
 FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
                                Coverage* coverage)
@@ -293,7 +282,9 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
   found.encoding.budget = request.budget;
   pb::Slice& slice = *draft->finding.mutable_slice() =
       EncodeSlice(choice, origin, found.encoding, &draft->blobs);
-  for (pb::Op& op : *slice.mutable_ops()) AddText(op.mutable_site());
+  for (pb::Op& op : *slice.mutable_ops()) {
+SiteTable::Get().AddText(op.mutable_site());
+}
   if (why_no_tensors != nullptr) slice.add_cuts(why_no_tensors);
   if (!save_tensors_) {
     draft->finding.mutable_element()->clear_operands();

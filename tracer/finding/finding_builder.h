@@ -28,7 +28,7 @@ struct FindingRequest {
   pb::Kind kind = pb::KIND_OP_ERROR;
   std::optional<BirthKind> diagnosis;  // If it has been made already.
   pb::Damage damage;
-  SliceRequest end;  // Only `damaged`, `last` and `last_output`.
+  SliceRequest end;  // Set only `damaged`, `last` and `last_output`.
   EncodeOptions encoding;
 };
 
@@ -47,13 +47,14 @@ class FindingBuilder {
 
   int64_t slice_bytes() const { return slice_bytes_; }
 
-  // If the site has such a finding already, counts one more and says so.
+  // True if no new finding is wanted, as when the site has one of this severity
+  // already. That one's count then goes up.
   bool CountRepeat(pb::Severity severity, uint64_t site, int64_t step);
   // Slow, and waits for the device.
   Report Prepare(FindingRequest found);
   void Save(Report report);
 
-  // For phrases on harmless values; called for each finding.
+  // Called for each finding, to list the harmless values that were seen.
   std::function<void(pb::Finding*)> add_ignored;
 
   // The message of an incident that has not been raised yet.
@@ -78,9 +79,6 @@ class FindingBuilder {
   bool saved_incident_ = false;
   std::optional<std::string> to_raise_;
 };
-
-// With its source text.
-pb::Site FullSite(const OpContext& context);
 
 }  // namespace nanhound
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "tracer/finding/finding_builder.h"
 #include "tracer/ops/argument_codec.h"
 #include "tracer/site/site_table.h"
 

@@ -1,3 +1,5 @@
+// An overflow is easier to understand if one can see the values grow towards
+// it, and see which other sites are close to their limit.
 #ifndef NANHOUND_TRACER_FINDING_MAGNITUDE_HISTORY_H_
 #define NANHOUND_TRACER_FINDING_MAGNITUDE_HISTORY_H_
 

@@ -9,9 +9,9 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 #include "tracer/finding/batch_cut.h"
-#include "tracer/finding/failure_facts.h"
 #include "tracer/finding/slice_cost.h"
 #include "tracer/finding/table_rows.h"
+#include "tracer/record/assert_guards.h"
 #include "tracer/site/site_table.h"
 #include "tracer/tape/storage_version.h"
 

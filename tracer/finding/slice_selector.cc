@@ -29,11 +29,18 @@ bool IsWhole(const SliceChoice& choice) {
 }
 
 // `smaller` has fewer samples than `best`.
-bool IsBetter(const SliceChoice& smaller, const SliceChoice& best) {
+bool IsBetter(const SliceChoice& smaller, const SliceChoice& best,
+ const Operand& faulty) {
   const auto reach = [](const SliceChoice& choice) {
     return std::tuple(choice.origin_fits, !choice.chain_cut, IsWhole(choice));
   };
   if (reach(smaller) != reach(best)) return reach(smaller) > reach(best);
+  // The innermost dimension holds features, not samples. With only some of them
+  // the next layer's results are all partial, which more ops do not make up for.
+  const auto order = DimsByStride(faulty);
+  if (order.size() > 1 && smaller.BoxOf(faulty)[order.back()].size() < faulty.sizes()[order.back()]) {
+    return false;
+  }
   return static_cast<double>(smaller.members.size()) >=
          static_cast<double>(best.members.size()) * kGainWorthFewerSamples;
 }
@@ -149,7 +156,7 @@ std::string DescribeCut(const SliceRequest& request,
       "] of the origin's ", is_output ? "result" : "input", " of shape [",
       absl::StrJoin(faulty.sizes(), ", "), "].",
       choice.partial.empty() ? ""
-                             : " Sums over the batch cover only that part.");
+                             : " Sums over what was cut cover only that part.");
 }
 
 }  // namespace
@@ -161,16 +168,17 @@ SliceChoice ChooseSlice(const SliceRequest& request) {
     return best;
   }
   LabelRanges kept;
-  for (const LabelRanges& ranges :
-       ShrinkingRanges(filler.DimsOf({request.origin, request.position}),
-                       *request.faulty, request.faulty_index)) {
-    SliceChoice smaller = filler.Fill(ranges);
-    const bool has_room = !smaller.over_budget;
-    if (IsBetter(smaller, best)) {
+  const OpDims& dims = filler.DimsOf({request.origin, request.position});
+  // The batch is the outermost dimension, or the next after that of time.
+  for (const size_t skipped : {0, 1}) {
+    for (const LabelRanges& ranges : ShrinkingRanges(
+             dims, *request.faulty, request.faulty_index, skipped)) {
+      if (IsWhole(best)) break;
+      SliceChoice smaller = filler.Fill(ranges);
+      if (!IsBetter(smaller, best, *request.faulty)) continue;
       best = std::move(smaller);
       kept = ranges;
     }
-    if (has_room && IsWhole(best)) break;
   }
   if (kept.empty()) return best;
   if (request.birth != nullptr) {

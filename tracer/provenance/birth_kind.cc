@@ -99,7 +99,8 @@ std::optional<ForeignLaunch> Writer(const Operand& operand, uint64_t after,
 void BlameOutside(const Birth& birth, std::optional<ForeignLaunch> launch,
                   BirthKind* diagnosis) {
   diagnosis->outside_dispatcher = true;
-  diagnosis->launch = std::move(launch);
+  // With no name, it is not known which of several launches wrote the value.
+  if (launch && !launch->kernel->empty()) diagnosis->launch = std::move(launch);
   diagnosis->kind = birth.infinite() ? pb::KIND_INF : pb::KIND_NAN;
 }
 

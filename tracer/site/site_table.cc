@@ -229,4 +229,10 @@ void SiteTable::Locate(absl::Span<pb::Frame* const> frames, pb::Site* site) {
   if (!site->has_source()) *site->mutable_source() = site->frame();
 }
 
+pb::Site FullSite(const OpContext& context) {
+  pb::Site site = SiteTable::Get().SiteOf(context);
+  SiteTable::Get().AddText(&site);
+  return site;
+}
+
 }  // namespace nanhound

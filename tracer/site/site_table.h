@@ -116,6 +116,9 @@ class SiteTable {
   uint64_t lost_stacks_ ABSL_GUARDED_BY(TableMutex()) = 0;
 };
 
+// A site of the process's table, with its source text. It may take the GIL.
+pb::Site FullSite(const OpContext& context);
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_TRACER_SITE_SITE_TABLE_H_

@@ -120,11 +120,12 @@ Shared<Op> OpDims::Narrowed(const LabelRanges& ranges) const {
 
 std::vector<LabelRanges> ShrinkingRanges(const OpDims& dims,
                                          const Operand& operand,
-                                         absl::Span<const int64_t> index) {
+                                         absl::Span<const int64_t> index, size_t skipped) {
   std::vector<LabelRanges> parts;
   if (dims.samples_interact()) return parts;
   LabelRanges ranges;
-  for (const size_t dim : DimsByStride(operand)) {
+  const auto order = DimsByStride(operand);
+  for (const size_t dim : absl::MakeSpan(order).subspan(std::min(skipped, order.size()))) {
     const int label = dims.LabelOf(operand, dim);
     if (label == kNoLabel) continue;
     const int64_t size = operand.sizes()[dim];

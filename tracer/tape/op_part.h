@@ -53,11 +53,12 @@ class OpDims {
   std::optional<Lookup> lookup_;
 };
 
-// Ever smaller parts of the op that hold element `index` of `operand`. The
-// outermost dimension, which is nearly always the batch, is cut first.
+// Ever smaller parts of the op that hold element `index` of `operand`. Its
+// dimensions are cut down to one index in turn, the outermost in memory first,
+// after leaving the `skipped` outermost ones whole.
 std::vector<LabelRanges> ShrinkingRanges(const OpDims& dims,
                                          const Operand& operand,
-                                         absl::Span<const int64_t> index);
+                                         absl::Span<const int64_t> index, size_t skipped = 0);
 
 }  // namespace nanhound
 
