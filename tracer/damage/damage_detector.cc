@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "proto/base/text.h"
 #include "proto/dtype.h"
+#include "proto/names.h"
 #include "tracer/damage/damage_record.h"
 #include "tracer/site/site_table.h"
 
@@ -31,8 +31,7 @@ bool IsNewlySpoilt(Role role, const Operand& operand) {
 }  // namespace
 
 DamageDetector::DamageDetector(const pb::Options& options,
-                               StorageTable* storages,
-                               const ScanQueue* scans,
+                               StorageTable* storages, const ScanQueue* scans,
                                FindingBuilder* findings,
                                MagnitudeHistory* history)
     : stop_at_first_(options.stop_at_first()),
@@ -209,8 +208,7 @@ void DamageDetector::Review() {
 void DamageDetector::OnHarmless(const BirthOps& ops) {
   const Birth& birth = *ops.birth;
   if (birth.scaled) return;
-  if (harmless_.size() < kHarmlessSitesNamed &&
-      !harmless_.contains(ops.site)) {
+  if (harmless_.size() < kHarmlessSitesNamed && !harmless_.contains(ops.site)) {
     const pb::Site site = SiteTable::Get().SiteOf(birth.context);
     harmless_[ops.site] =
         absl::StrCat("harmless ", birth.infinite() ? "infinities" : "NaNs",
@@ -248,8 +246,8 @@ void DamageDetector::Finish() {
 
 void DamageDetector::AddIgnored(pb::Finding* finding) const {
   if (const std::string probes = skipped_.DescribeProbes(); !probes.empty()) {
- finding->add_ignored(probes);
-}
+    finding->add_ignored(probes);
+  }
   if (const uint64_t count = tracker_.constants()) {
     finding->add_ignored(absl::StrCat(count, " deliberate constant",
                                       count == 1 ? "" : "s",

@@ -7,7 +7,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
-#include "proto/base/text.h"
+#include "proto/names.h"
 #include "tracer/finding/failure_facts.h"
 #include "tracer/record/assert_guards.h"
 #include "tracer/site/launch_log.h"
@@ -26,8 +26,8 @@ bool SpeaksOfNan(const std::string& text) {
   return std::regex_search(text, words);
 }
 
-// Whether an exception's `text` holds an op's error `message`. Python keeps only
-// its first line for sure, and renames types such as CPUHalfType in it.
+// Whether an exception's `text` holds an op's error `message`. Python keeps
+// only its first line for sure, and renames types such as CPUHalfType in it.
 bool Quotes(absl::string_view text, absl::string_view message) {
   const absl::string_view line = message.substr(0, message.find('\n'));
   size_t at = 0;
@@ -44,10 +44,9 @@ bool Quotes(absl::string_view text, absl::string_view message) {
 Chain CauseOfFailure(const Op& op, const pb::Failure& facts) {
   const Taint taint = TaintOfInputs(op);
   Chain chain = taint.chains[kInteger];
-  if (chain && chain->birth->habitual && !facts.has_bad_index())
-  {
- chain = nullptr;
-}
+  if (chain && chain->birth->habitual && !facts.has_bad_index()) {
+    chain = nullptr;
+  }
   if (!chain && (op.kind()->asserts == Asserts::kOnValues ||
                  SpeaksOfNan(facts.message()))) {
     chain = taint.Worst();

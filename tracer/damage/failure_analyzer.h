@@ -25,10 +25,7 @@ class FailureAnalyzer {
  public:
   FailureAnalyzer(ScanQueue* scans, Window* window,
                   const DamageDetector* damage, FindingBuilder* findings)
-      : scans_(scans),
-        window_(window),
-        damage_(damage),
-        findings_(findings) {}
+      : scans_(scans), window_(window), damage_(damage), findings_(findings) {}
 
   // Queues a look at the indices of a GPU op that may assert. If a NaN may have
   // reached it, this waits for the open verdicts; and if the op is then bound

@@ -110,8 +110,9 @@ void BatchCut::Add(const OpDims& op, const LabelRanges& ranges,
   for (const Operand* input : op.inputs()) {
     note_box(input);
     if (!input->value) continue;
-    ForEachWrite(*input->value,
-                 [&](const Value& write) { readers_[&write].push_back(input); });
+    ForEachWrite(*input->value, [&](const Value& write) {
+      readers_[&write].push_back(input);
+    });
   }
   for (const Operand* output : op.outputs()) {
     if (note_box(output)) cut_writers_[output->value.get()] = output;

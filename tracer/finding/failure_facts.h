@@ -18,7 +18,8 @@ namespace nanhound {
 pb::Failure FactsOf(const Op& op);
 
 // An input of the failed op and an index in it, such that the op fails on any
-// part of the batch that holds this element. The input is null if none is known.
+// part of the batch that holds this element. The input is null if none is
+// known.
 std::pair<const Operand*, std::vector<int64_t>> FaultyElementOf(const Op& op);
 
 // The bad index argument, as its guard saved it, if its device is lost.

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 #include "proto/dtype.h"
+#include "proto/names.h"
 #include "tracer/base/device.h"
 #include "tracer/finding/failure_facts.h"
 #include "tracer/finding/slice_selector.h"
@@ -112,7 +113,8 @@ void FindElementBeyondFloat16(SliceRequest* request) {
     try {
       if (const auto element = FirstElementBeyond(*tensor, kFloat16Largest)) {
         request->faulty = &output;
-        request->faulty_index = {element->index().begin(), element->index().end()};
+        request->faulty_index = {element->index().begin(),
+                                 element->index().end()};
         request->position = request->origin->PositionOf(output);
       }
     } catch (const std::exception&) {
@@ -142,7 +144,8 @@ FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
                                Coverage* coverage)
     : keep_going_(options.keep_going()),
       save_tensors_(!options.no_tensors()),
-      slice_bytes_(options.has_slice_bytes() ? options.slice_bytes() : kDefaultSliceBytes),
+      slice_bytes_(options.has_slice_bytes() ? options.slice_bytes()
+                                             : kDefaultSliceBytes),
       output_(output),
       coverage_(coverage) {}
 
@@ -283,8 +286,8 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
   pb::Slice& slice = *draft->finding.mutable_slice() =
       EncodeSlice(choice, origin, found.encoding, &draft->blobs);
   for (pb::Op& op : *slice.mutable_ops()) {
-SiteTable::Get().AddText(op.mutable_site());
-}
+    SiteTable::Get().AddText(op.mutable_site());
+  }
   if (why_no_tensors != nullptr) slice.add_cuts(why_no_tensors);
   if (!save_tensors_) {
     draft->finding.mutable_element()->clear_operands();

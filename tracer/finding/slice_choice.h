@@ -59,7 +59,7 @@ struct SliceChoice {
   // Tables of which only the rows that were read are to be saved.
   absl::flat_hash_set<const Operand*> tables;
   std::optional<OutputRef> sink;
-  bool origin_fits = true;  // Its own tensors are within the budget.
+  bool origin_fits = true;   // Its own tensors are within the budget.
   bool over_budget = false;  // The budget kept some op out.
   bool ancestors_cut = false;
   bool chain_cut = false;

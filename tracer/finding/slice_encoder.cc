@@ -115,7 +115,8 @@ class Encoder {
       pb::Output* encoded = out.add_outputs();
       const bool save = is_origin ? !choice_.partial.contains(&output)
                                   : SavesDraw(op, output, member.on_chain);
-      *encoded->mutable_tensor() = EncodeTensor(output, choice_.BoxOf(output), save);
+      *encoded->mutable_tensor() =
+          EncodeTensor(output, choice_.BoxOf(output), save);
       encoded->set_in_place(output.in_place);
       if (output.in_place) {
         encoded->set_index(std::find_if(inputs.begin(), inputs.end(),
@@ -140,12 +141,12 @@ class Encoder {
     std::vector<const Operand*> inputs;
     at::Tensor placeholder = at::empty({0});
     const Op& op = *member.op;
-    Stack stack = RebuildArguments(
-        op, {member.positions.begin(), member.positions.end()},
-        [&](const Operand& input) {
-          inputs.push_back(&input);
-          return placeholder;
-        });
+    Stack stack =
+        RebuildArguments(op, {member.positions.begin(), member.positions.end()},
+                         [&](const Operand& input) {
+                           inputs.push_back(&input);
+                           return placeholder;
+                         });
     if (!op.outputs.empty() && choice_.boxes.contains(op.outputs.data())) {
       const Operand& first = op.outputs.front();
       ResizeArguments(op.kind()->info,
@@ -155,7 +156,9 @@ class Encoder {
     const auto fill = [&](pb::Argument* argument) {
       if (!argument->has_tensor()) return;
       const Operand& input = **next++;
-      *argument->mutable_tensor() = EncodeTensor(input, choice_.BoxOf(input), save && !choice_.tables.contains(&input));
+      *argument->mutable_tensor() =
+          EncodeTensor(input, choice_.BoxOf(input),
+                       save && !choice_.tables.contains(&input));
       if (input.opaque) {
         argument->set_unsupported("sparse, nested, meta or subclass tensor");
       }
@@ -217,7 +220,8 @@ class Encoder {
     out.set_conjugate(part.conjugate);
     out.set_negative(part.negative);
     if (part.sizes() != whole.sizes()) {
-      out.mutable_whole_sizes()->Add(whole.sizes().begin(), whole.sizes().end());
+      out.mutable_whole_sizes()->Add(whole.sizes().begin(),
+                                     whole.sizes().end());
       for (const IndexRange& range : box) out.add_start(range.begin);
     }
     if (part.storage == 0) {  // It has no elements.

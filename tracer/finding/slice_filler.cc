@@ -7,7 +7,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/strings/str_cat.h"
-#include "proto/base/text.h"
+#include "proto/names.h"
 #include "tracer/finding/batch_cut.h"
 #include "tracer/finding/slice_cost.h"
 #include "tracer/finding/table_rows.h"
@@ -48,7 +48,8 @@ const char* Explain(Refusal refusal, const SliceRequest& request) {
 
 std::string Describe(const Op& op) {
   const pb::Site site = SiteTable::Get().SiteOf(op.context);
-  return absl::StrCat(site.op(), " at ", Place(site.frame()));
+  return absl::StrCat(site.op(), site.module().empty() ? "" : " in ",
+                      site.module(), " at ", Place(site.source()));
 }
 
 bool FailedOnIntegers(const Op& op) {
@@ -115,7 +116,8 @@ class SliceFiller::Attempt {
     const OpDims& dims = filler_->DimsOf(at);
     std::optional<int64_t> table_bytes =
         BytesOfRowsRead(dims, ranges, request().budget);
-    if (table_bytes && (request().origin_only || choice_.ComputesAll(*dims.inputs()[0]->value))) {
+    if (table_bytes && (request().origin_only ||
+                        choice_.ComputesAll(*dims.inputs()[0]->value))) {
       table_bytes.reset();
     }
     return {*at.op,
@@ -131,14 +133,16 @@ class SliceFiller::Attempt {
     member.op = at.op;
     member.on_chain |= candidate.on_chain;
     if (at.position >= 0) member.positions.insert(at.position);
-    if (candidate.table_bytes) choice_.tables.insert(candidate.dims.inputs()[0]);
+    if (candidate.table_bytes)
+      choice_.tables.insert(candidate.dims.inputs()[0]);
     cut_.Add(candidate.dims, candidate.ranges, &choice_);
     cost_.Add(candidate, choice_);
   }
 
   Refusal CheckRoom(const SliceCost::Bytes& bytes, double share) const {
     const double budget = static_cast<double>(request().budget);
-    if (request().origin_only || bytes.saved - own_.saved > (budget - own_.saved) * share ||
+    if (request().origin_only ||
+        bytes.saved - own_.saved > (budget - own_.saved) * share ||
         bytes.written - own_.written > budget * share * kWrittenPerSavedByte) {
       return Refusal::kBudget;
     }
@@ -190,9 +194,10 @@ class SliceFiller::Attempt {
     ForEachWrite(value, [&](const Value& write) {
       if (refusal != Refusal::kNone || choice_.Computes(write)) return;
       const OutputRef ref{write.producer.lock(), write.output};
-      refusal = ref.op && CanReplay(*ref.op)
-                    ? Join(OpPosition::Of(ref), /*on_chain=*/false, share, depth)
-                    : Refusal::kNotHeld;
+      refusal =
+          ref.op && CanReplay(*ref.op)
+              ? Join(OpPosition::Of(ref), /*on_chain=*/false, share, depth)
+              : Refusal::kNotHeld;
       if (refusal == Refusal::kNone) recomputed_.push_back(OpPosition::Of(ref));
     });
     return refusal;
@@ -208,8 +213,8 @@ class SliceFiller::Attempt {
                          ", and ", Explain(chain_refusal_, request()));
     }
     choice_.cuts.push_back(absl::StrCat(
-        "The slice ends after ", Describe(*end.op), ", before the damage: ", why,
-        ". What later ops do with the value is unknown."));
+        "The slice ends after ", Describe(*end.op), ", before the damage: ",
+        why, ". What later ops do with the value is unknown."));
     for (const Operand* output : filler_->DimsOf(end).outputs()) {
       if (!Carries(*output, request().birth)) continue;
       choice_.sink = OutputRef{end.op, output->value->output};

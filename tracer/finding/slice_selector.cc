@@ -30,15 +30,17 @@ bool IsWhole(const SliceChoice& choice) {
 
 // `smaller` has fewer samples than `best`.
 bool IsBetter(const SliceChoice& smaller, const SliceChoice& best,
- const Operand& faulty) {
+              const Operand& faulty) {
   const auto reach = [](const SliceChoice& choice) {
     return std::tuple(choice.origin_fits, !choice.chain_cut, IsWhole(choice));
   };
   if (reach(smaller) != reach(best)) return reach(smaller) > reach(best);
   // The innermost dimension holds features, not samples. With only some of them
-  // the next layer's results are all partial, which more ops do not make up for.
+  // the next layer's results are all partial, which more ops do not make up
+  // for.
   const auto order = DimsByStride(faulty);
-  if (order.size() > 1 && smaller.BoxOf(faulty)[order.back()].size() < faulty.sizes()[order.back()]) {
+  if (order.size() > 1 && smaller.BoxOf(faulty)[order.back()].size() <
+                              faulty.sizes()[order.back()]) {
     return false;
   }
   return static_cast<double>(smaller.members.size()) >=
@@ -57,7 +59,8 @@ std::optional<bool> IsFiniteOnPart(const Op& op, const OpDims& dims,
                                    size_t index, const SliceChoice& choice) {
   const Operand& output = *dims.outputs()[index];
   if (!choice.partial.contains(&output)) {
-    // One that is not cut comes after a sum over the batch, and shows all of it.
+    // One that is not cut comes after a sum over the batch, and shows all of
+    // it.
     if (!choice.boxes.contains(&output)) return std::nullopt;
     return IsFiniteIn(output, choice.BoxOf(output));
   }

@@ -1,6 +1,6 @@
 // A slice should reach from where precision was lost to the damage, and yet
-// keep to its budget. If the whole batch does not allow both, this looks for the
-// part of it that does, and leaves ops out only where that is not enough.
+// keep to its budget. If the whole batch does not allow both, this looks for
+// the part of it that does, and leaves ops out only where that is not enough.
 // docs/slices.md gives the rules.
 #ifndef NANHOUND_TRACER_FINDING_SLICE_SELECTOR_H_
 #define NANHOUND_TRACER_FINDING_SLICE_SELECTOR_H_

@@ -40,7 +40,8 @@ std::optional<int64_t> BytesOfRowsRead(const OpDims& dims,
   const Operand& table = *dims.inputs()[0];
   const Operand& indices = *dims.inputs()[dims.lookup()->indices];
   if (!indices.value) return std::nullopt;
-  const int64_t rows = RegionOf(indices, dims.BoxOf(indices, ranges)).elements();
+  const int64_t rows =
+      RegionOf(indices, dims.BoxOf(indices, ranges)).elements();
   Box row = dims.BoxOf(table, ranges);
   row[dims.lookup()->dim] = {0, 1};
   const int64_t bytes = rows * (RegionOf(table, row).bytes() + kBytesPerRun);
@@ -59,8 +60,8 @@ std::vector<Box> RowsRead(const OpDims& dims, const SliceChoice& choice) {
   try {
     const at::Tensor indices = restored->to(at::kCPU, at::kLong).contiguous();
     const int64_t size = whole[dim].size();
-    for (const int64_t index : c10::IntArrayRef(
-             indices.const_data_ptr<int64_t>(), indices.numel())) {
+    for (const int64_t index :
+         c10::IntArrayRef(indices.const_data_ptr<int64_t>(), indices.numel())) {
       if (index >= -size && index < size) rows.insert((index + size) % size);
     }
   } catch (const std::exception&) {

@@ -78,8 +78,8 @@ class Labeller {
   }
 
   bool IsParameter(const TensorShape& tensor) const {
-    return !tensor.is_result &&
-           (op_.Find("weight") == tensor.slot || op_.Find("bias") == tensor.slot);
+    return !tensor.is_result && (op_.Find("weight") == tensor.slot ||
+                                 op_.Find("bias") == tensor.slot);
   }
 
   void Assign(absl::FunctionRef<int(const TensorShape&, int dim)> label) {

@@ -161,7 +161,8 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   if (!tensor.ok()) return;
   diagnosis->element = FirstBadElement(*tensor, birth.born);
   const OpAroundElement around = Around(op, output, diagnosis->element);
-  if (WasWrittenOutside(birth, op, around, diagnosis) || !diagnosis->element) return;
+  if (WasWrittenOutside(birth, op, around, diagnosis) || !diagnosis->element)
+    return;
   pb::Element& element = *diagnosis->element;
   element.set_inputs_finite(std::none_of(
       op.inputs.begin(), op.inputs.end(), [&](const Operand& input) {
@@ -174,7 +175,8 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
 
   auto wide = Rerun(*around.op, around.output, at::kDouble);
   if (!wide.ok()) wide = Rerun(*around.op, around.output, at::kFloat);
-  if (!wide.ok() || wide->sizes() != around.op->outputs[around.output].sizes()) {
+  if (!wide.ok() ||
+      wide->sizes() != around.op->outputs[around.output].sizes()) {
     return;
   }
   const double truth = ValueAt(*wide, around.element);

@@ -52,7 +52,8 @@ bool IsHeldByProgram(const Operand& operand) {
   return view.ok() && HolderCount(*view->storage().unsafeGetStorageImpl()) > 2;
 }
 
-// Lets go of the data of the operands that `test` picks. True if there were any.
+// Lets go of the data of the operands that `test` picks. True if there were
+// any.
 template <typename Test>
 bool DropData(Op& op, Test&& test) {
   bool dropped = false;
@@ -70,8 +71,9 @@ bool DropData(Op& op, Test&& test) {
 
 bool IsLargeAndSpare(const Operand& operand, int64_t slice_bytes) {
   return operand.bytes() > slice_bytes &&
-         IsComputed(operand,
-                    [](const Value& write) { return !write.producer.expired(); }) &&
+         IsComputed(
+             operand,
+             [](const Value& write) { return !write.producer.expired(); }) &&
          !IsHeldByProgram(operand);
 }
 
@@ -236,9 +238,11 @@ size_t BirthOpsStore::LeastSuspect() const {
     return std::tuple(!birth.damaging, !birth.habitual, ops->review == reviews_,
                       ~birth.serial);
   };
-  return absl::c_min_element(held_, [&](const auto& a, const auto& b) {
-           return worth(a) < worth(b);
-         }) - held_.begin();
+  return absl::c_min_element(held_,
+                             [&](const auto& a, const auto& b) {
+                               return worth(a) < worth(b);
+                             }) -
+         held_.begin();
 }
 
 bool BirthOpsStore::ReleaseSome() {
@@ -265,7 +269,8 @@ bool BirthOpsStore::DropRecomputable() {
   };
   for (const auto& ops : held_) {
     const Op* last = nullptr;
-    for (size_t& i = ops->descendants_dropped; i < ops->descendants.size(); ++i) {
+    for (size_t& i = ops->descendants_dropped; i < ops->descendants.size();
+         ++i) {
       Op& op = *ops->descendants[i].op;
       if (std::exchange(last, &op) == &op) continue;
       drop(op, [&](const Operand& operand) {
@@ -301,8 +306,10 @@ bool BirthOpsStore::ShortenLongest() {
     return std::max(ops->ancestors.size(), ops->descendants.size());
   };
   BirthOps& ops = **absl::c_max_element(
-      held_, [&](const auto& a, const auto& b) { return length(a) < length(b); });
-  // The chain's values are gone by now, so its ops hold less than the ancestors.
+      held_,
+      [&](const auto& a, const auto& b) { return length(a) < length(b); });
+  // The chain's values are gone by now, so its ops hold less than the
+  // ancestors.
   if (!ops.ancestors.empty()) {
     ops.ancestors.resize(ops.ancestors.size() / 2);
     return true;

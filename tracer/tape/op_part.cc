@@ -59,7 +59,8 @@ OpDims::OpDims(const Op& op, int position)
     }
   }
   const OpInfo& info = op.kind()->info;
-  // The tensors at different positions of parallel lists have nothing in common.
+  // The tensors at different positions of parallel lists have nothing in
+  // common.
   const bool has_lists = absl::c_any_of(
       inputs_, [](const Operand* input) { return input->position > 0; });
   if (op.partly_traced || (position < 0 && has_lists &&
@@ -120,12 +121,14 @@ Shared<Op> OpDims::Narrowed(const LabelRanges& ranges) const {
 
 std::vector<LabelRanges> ShrinkingRanges(const OpDims& dims,
                                          const Operand& operand,
-                                         absl::Span<const int64_t> index, size_t skipped) {
+                                         absl::Span<const int64_t> index,
+                                         size_t skipped) {
   std::vector<LabelRanges> parts;
   if (dims.samples_interact()) return parts;
   LabelRanges ranges;
   const auto order = DimsByStride(operand);
-  for (const size_t dim : absl::MakeSpan(order).subspan(std::min(skipped, order.size()))) {
+  for (const size_t dim :
+       absl::MakeSpan(order).subspan(std::min(skipped, order.size()))) {
     const int label = dims.LabelOf(operand, dim);
     if (label == kNoLabel) continue;
     const int64_t size = operand.sizes()[dim];

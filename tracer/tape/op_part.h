@@ -58,7 +58,8 @@ class OpDims {
 // after leaving the `skipped` outermost ones whole.
 std::vector<LabelRanges> ShrinkingRanges(const OpDims& dims,
                                          const Operand& operand,
-                                         absl::Span<const int64_t> index, size_t skipped = 0);
+                                         absl::Span<const int64_t> index,
+                                         size_t skipped = 0);
 
 }  // namespace nanhound
 

@@ -19,7 +19,9 @@ int64_t OffsetOf(const Operand& operand, const Box& box) {
   return offset;
 }
 
-int64_t FloorDivide(int64_t a, int64_t b) { return a / b - (a % b < 0 ? 1 : 0); }
+int64_t FloorDivide(int64_t a, int64_t b) {
+  return a / b - (a % b < 0 ? 1 : 0);
+}
 
 // How many elements one index of `dim` reaches over. Nothing unless the other
 // dimensions stay within that, or step over all of `dim`.
