@@ -228,10 +228,7 @@ void Tracer::Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
     Shared<Op> own = std::move(op);
     if (!own) {
       own = NewOp(context);
-      // Their inputs may be gigabytes that the program is about to free.
-      if (!absl::StrContains(message, "out of memory")) {
-        recorder_.RecordArguments(*own, arguments);
-      }
+      if (!arguments.empty()) recorder_.RecordArguments(*own, arguments);
     }
     own->error = message;
     own->autocast_enabled = autocast;

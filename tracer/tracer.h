@@ -57,7 +57,7 @@ class Tracer {
   Shared<Op> Begin(const OpContext& context, Arguments arguments, bool promoted,
                    bool may_copy);
   void End(Shared<Op> op, Arguments arguments, Arguments results);
-  // With no `op`, one is made from `context`.
+  // With no `op`, one is made from `context`, and from `arguments` if any.
   void Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
             const std::string& message);
   void Discard(Shared<Op> op);

@@ -17,8 +17,8 @@
 #include "proto/run/run.h"
 #include "tracer/base/cpython.h"
 #include "tracer/finding/environment.h"
-#include "tracer/hook/dispatch_key.h"
-#include "tracer/hook/op_call.h"
+#include "tracer/hook/install.h"
+#include "tracer/hook/redispatch.h"
 #include "tracer/include/nanhound/nanhound.h"
 #include "tracer/site/launch_log.h"
 #include "tracer/site/site_table.h"
@@ -29,7 +29,6 @@
 namespace nanhound {
 namespace {
 
-std::atomic<bool> hook_installed = false;
 // In a program that `nanhound run` traces from start to end, a Scope is idle.
 std::atomic<bool> traced_from_outside = false;
 
@@ -63,10 +62,8 @@ absl::Status Start(pb::Options options) {
     options.set_run_id(NewRunId(folder));
   }
   NANHOUND_RETURN_IF_ERROR(InstallHook());
-  hook_installed = true;
   ForgetModuleCalls();
   NANHOUND_RETURN_IF_ERROR(Tracer::Start(options));
-  HookThisThread();
   ThisThread().trains = true;
   return absl::OkStatus();
 }
@@ -93,8 +90,6 @@ uint32_t SetModule(int64_t id) {
   if (id < 0) return thread.module;
   NoteModuleBoundary();
   if (thread.module == 0) {
-    // The thread may be older than the tracer.
-    HookThisThread();
     thread.trains = true;
     // An optimizer that raised has not said that it was done.
     if (thread.activity == Activity::kOptimizer) {
@@ -160,9 +155,7 @@ NANHOUND_API void nanhound_stop() {
   if (!traced_from_outside) Tracer::Stop();
 }
 
-NANHOUND_API void nanhound_hook_thread() {
-  if (hook_installed) HookThisThread();
-}
+NANHOUND_API void nanhound_hook_thread() {}
 
 NANHOUND_API const char* nanhound_dispatch_key() {
   return c10::toString(kHookKey);
@@ -201,7 +194,6 @@ NANHOUND_API void* nanhound_module_setter(void* caller) {
 // Returns the Activity that was current.
 NANHOUND_API int nanhound_set_activity(int activity) {
   if (static_cast<Activity>(activity) == Activity::kSeedingBackward) {
-    nanhound_hook_thread();
     NoteBackwardCall();
   }
   return static_cast<int>(

@@ -1,12 +1,18 @@
 #include "tracer/base/device.h"
 
+#include <c10/util/Exception.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
+#include <new>
 #include <fstream>
 #include <string>
 
+#include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
 #ifdef NANHOUND_WITH_CUDA
@@ -29,15 +35,37 @@ DeviceMemory HostMemory() {
   if (int64_t limit = 0; std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
     total = std::min(total, limit);
   }
-  int64_t size = 0;
-  int64_t resident = 0;
-  std::ifstream("/proc/self/statm") >> size >> resident;
+  int64_t mapped = 0, resident = 0, unused = 0, data = 0;
+  std::ifstream("/proc/self/statm") >> mapped >> resident >> unused >> unused >>
+      unused >> data;
+  int64_t spare = total - resident * page;
+  for (const auto& [resource, pages] :
+       {std::pair(RLIMIT_AS, mapped), std::pair(RLIMIT_DATA, data)}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
+      continue;
+    }
+    spare = std::min(spare, static_cast<int64_t>(limit.rlim_cur) - pages * page);
+  }
   // The program needs the host's memory for much else, so only a part counts.
-  return {std::min(total, kMaxHostBytes), resident * page,
-          total - resident * page};
+  return {std::min(total, kMaxHostBytes), resident * page, spare};
 }
 
 }  // namespace
+
+bool IsOutOfMemory(const std::exception& error) {
+  if (dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+      dynamic_cast<const std::bad_alloc*>(&error) != nullptr) {
+    return true;
+  }
+  // The CPU allocator, the CUDA runtime and NVIDIA's libraries have no type of
+  // their own for it, and Python's MemoryError arrives as text.
+  const absl::string_view message = error.what();
+  return absl::c_any_of(
+      std::array{"can't allocate memory", "out of memory", "ALLOC_FAILED",
+                 "ALLOCATION_FAILED", "MemoryError"},
+      [&](const char* words) { return absl::StrContains(message, words); });
+}
 
 void MarkGpuLost() { gpu_lost = true; }
 bool IsLost(c10::Device device) { return !device.is_cpu() && gpu_lost; }

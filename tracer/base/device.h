@@ -6,6 +6,7 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <exception>
 
 #include "absl/status/status.h"
 #include "kernels/scanner.h"
@@ -31,6 +32,9 @@ bool IsCapturing(Stream stream);
 // Both fail once a kernel has destroyed the device's context.
 absl::Status Synchronize(c10::Device device, Stream stream);
 absl::Status SynchronizeDevice(c10::Device device);
+
+// Whether an allocation failed, on the host or on a device.
+bool IsOutOfMemory(const std::exception& error);
 
 // After this, no GPU tensor is touched again: the context is gone.
 void MarkGpuLost();

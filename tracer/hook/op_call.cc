@@ -1,6 +1,5 @@
 #include "tracer/hook/op_call.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <exception>
@@ -9,13 +8,9 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
+#include "tracer/base/device.h"
 #include "tracer/base/op_cache.h"
 #include "tracer/hook/cpp_steps.h"
-#include "tracer/hook/dispatch_key.h"
-#include "tracer/hook/redispatch.h"
-#include "tracer/hook/subclasses.h"
-#include "tracer/hook/view_kernels.h"
 #include "tracer/site/thread_state.h"
 #include "tracer/tape/tensor_facts.h"
 #include "tracer/tracer.h"
@@ -23,20 +18,26 @@
 namespace nanhound {
 namespace {
 
+// Torch excludes every key above Python while such a handler runs.
+bool InTorchDispatch() {
+  return c10::impl::tls_is_dispatch_key_excluded(
+      c10::DispatchKey::PythonTLSSnapshot);
+}
+
 // One call of an op, on its way through the hook.
 class Call {
  public:
-  Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack,
-       ThreadState* thread)
-      : op_(op), keys_(keys & kBelowHook), stack_(stack), thread_(thread) {}
+  Call(const c10::OperatorHandle& op, const NextKernel& next,
+       c10::DispatchKeySet keys, Stack* stack, ThreadState* thread)
+      : op_(op), next_(next), keys_(keys), stack_(stack), thread_(thread) {}
 
-  void PassOn() { op_.redispatchBoxed(keys_, stack_); }
+  void PassOn() { next_.CallBoxed(op_, keys_, stack_); }
 
   void Run(uint64_t sequence = kUnloggedOp, FixApplier* fixer = nullptr) {
     const RunningOp running(thread_, sequence);
     if (fixer == nullptr) return PassOn();
     promoted_ = fixer->Run(kind_->info, stack_, [&](Stack* stack) {
-      op_.redispatchBoxed(keys_, stack);
+      next_.CallBoxed(op_, keys_, stack);
     });
   }
 
@@ -48,11 +49,6 @@ class Call {
     // The kernel consumes the stack, even when it throws.
     arguments_.assign(stack_->end() - info.schema().arguments().size(),
                       stack_->end());
-    if (keys_.has(c10::DispatchKey::Python)) {
-      Stack local(arguments_.begin(), arguments_.end());
-      if (!SeeThroughSubclasses(info, tracer, &local, &wrapped_)) return Run();
-      arguments_.assign(local.begin(), local.end());
-    }
     tracer.CountOp();
     if (info.type() == OpInfo::Type::kView) return TraceView(tracer);
     OpContext context = CaptureContext(kind_);
@@ -85,8 +81,8 @@ class Call {
     const size_t base = stack_->size() - arguments_.size();
     try {
       Run();
-    } catch (const c10::OutOfMemoryError&) {
-      if (!tracer.ReleaseForRetry(nullptr, arguments_)) throw;
+    } catch (const std::exception& error) {
+      if (!IsOutOfMemory(error) || !tracer.ReleaseForRetry(nullptr, arguments_)) throw;
       RestoreStack(base);
       Run();
     }
@@ -110,32 +106,33 @@ class Call {
     try {
       Run(op && kind_->asserts != Asserts::kNever ? op->sequence : kUnloggedOp,
           fixer);
-    } catch (const c10::OutOfMemoryError& error) {
+    } catch (const std::exception& error) {
+      if (!IsOutOfMemory(error)) {
+        tracer.Fail(std::move(op), context, arguments_, MessageOf(error));
+        throw;
+      }
       // An op allocates before it writes, but a list of ops may be half done.
       const bool can_retry =
-          first_try && !wrapped_ && info.type() == OpInfo::Type::kCompute &&
+          first_try && info.type() == OpInfo::Type::kCompute &&
           (!info.may_write() || (info.is_aten() && !info.is_foreach()));
       if (tracer.ReleaseForRetry(std::move(op), arguments_) && can_retry) {
         RestoreStack(base);
         return false;
       }
-      tracer.Fail(nullptr, context, arguments_, MessageOf(error));
-      throw;
-    } catch (const std::exception& error) {
-      tracer.Fail(std::move(op), context, arguments_, MessageOf(error));
+      // Its inputs are not recorded, or the tape would keep alive what the
+      // program is about to free in order to recover.
+      tracer.Fail(nullptr, context, {}, MessageOf(error));
       throw;
     }
     if (!op) return true;
     op->promoted = promoted_;
-    Stack unwrapped;
-    if (wrapped_) unwrapped = LocalTensors(Results());
-    tracer.End(std::move(op), arguments_, wrapped_ ? unwrapped : Results());
+    tracer.End(std::move(op), arguments_, Results());
     return true;
   }
 
   bool AllPlain() const {
     const std::vector<at::Tensor> tensors = TensorsOf(arguments_);
-    return !wrapped_ && std::all_of(tensors.begin(), tensors.end(), IsPlain);
+    return std::all_of(tensors.begin(), tensors.end(), IsPlain);
   }
 
   void RestoreStack(size_t base) {
@@ -143,11 +140,11 @@ class Call {
     stack_->insert(stack_->end(), arguments_.begin(), arguments_.end());
   }
 
-  // The one exception that the tracer lets into the program. It is kept from
-  // modes and collectives, where it would be mistaken or leave peers hanging.
+  // The one exception that the tracer lets into the program. Code in a
+  // __torch_dispatch__ might take it for the op's own error, and a collective
+  // that is not joined leaves the other ranks hanging.
   void RaiseIfDue(Tracer& tracer) {
-    if (!(thread_->trains || InBackward()) ||
-        keys_.has(c10::DispatchKey::Python) ||
+    if (!(thread_->trains || InBackward()) || InTorchDispatch() ||
         kind_->info.type() == OpInfo::Type::kCollective ||
         std::uncaught_exceptions() > 0) {
       return;
@@ -158,46 +155,37 @@ class Call {
   }
 
   const c10::OperatorHandle& op_;
+  const NextKernel& next_;
   const c10::DispatchKeySet keys_;
   Stack* const stack_;
   ThreadState* const thread_;
   const OpTraits* kind_ = nullptr;
   c10::SmallVector<c10::IValue, 12> arguments_;
-  bool wrapped_ = false;  // `arguments_` are the local tensors of subclasses.
   bool promoted_ = false;
 };
 
-void Fallback(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-              Stack* stack) {
-  ThreadState& thread = ThisThread();
-  Call call(op, keys, stack, &thread);
-  const std::shared_ptr<Tracer> tracer = TracerFor(keys, thread);
-  if (!tracer) return call.Run();
-  call.Trace(*tracer);
-}
+class BoxedKernel : public c10::OperatorKernel {
+ public:
+  explicit BoxedKernel(NextKernel next) : next_(std::move(next)) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                  Stack* stack) {
+    ThreadState& thread = ThisThread();
+    if (IsInnerCall(thread)) return next_.CallBoxed(op, keys, stack);
+    Call call(op, next_, keys, stack, &thread);
+    const std::shared_ptr<Tracer> tracer = TracerFor(keys);
+    tracer ? call.Trace(*tracer) : call.Run();
+  }
+
+ private:
+  const NextKernel next_;
+};
 
 }  // namespace
 
-absl::Status InstallHook() {
-  static const absl::Status& status = *new absl::Status([] {
-    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-    // A second fallback on one key would abort the process.
-    if (dispatcher.hasBackendFallbackForDispatchKey(kHookKey)) {
-      return absl::AlreadyExistsError(
-          absl::StrCat("torch or another library uses the dispatch key ",
-                       c10::toString(kHookKey)));
-    }
-    new c10::RegistrationHandleRAII(dispatcher.registerFallback(
-        kHookKey, c10::KernelFunction::makeFromBoxedFunction<&Fallback>(),
-        "nanhound"));
-    RegisterViewKernels();
-    return absl::OkStatus();
-  }());
-  return status;
-}
-
-void HookThisThread() {
-  c10::impl::tls_set_dispatch_key_included(kHookKey, true);
+c10::KernelFunction BoxedKernelFor(NextKernel next) {
+  return c10::KernelFunction::makeFromBoxedFunctor(
+      std::make_unique<BoxedKernel>(std::move(next)));
 }
 
 }  // namespace nanhound

@@ -1,17 +1,14 @@
 #ifndef NANHOUND_TRACER_HOOK_OP_CALL_H_
 #define NANHOUND_TRACER_HOOK_OP_CALL_H_
 
-#include "absl/status/status.h"
+#include "tracer/hook/redispatch.h"
 
 namespace nanhound {
 
-// Registers the dispatcher fallback, once and for good. It fails if another
-// library has the key. With no active Tracer, the fallback only passes ops on.
-absl::Status InstallHook();
-
-// Sends the calling thread's ops through the fallback, for good: switching the
-// key off again would make torch.compile recompile. Requires InstallHook().
-void HookThisThread();
+// The boxed hook. It runs an op with `next`, and tells the active Tracer before
+// and after. It throws what the op throws, or an incident that has become due.
+// Any thread may call it.
+c10::KernelFunction BoxedKernelFor(NextKernel next);
 
 }  // namespace nanhound
 

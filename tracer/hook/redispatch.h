@@ -1,8 +1,9 @@
-// What each kernel on the hook's key needs, to trace an op and to pass it on.
+// What each kernel of the hook needs, to decide whether to trace an op and to
+// pass it on. All of it is thread-safe.
 #ifndef NANHOUND_TRACER_HOOK_REDISPATCH_H_
 #define NANHOUND_TRACER_HOOK_REDISPATCH_H_
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include <cstdint>
 #include <exception>
@@ -10,22 +11,57 @@
 #include <string>
 #include <utility>
 
-#include "tracer/hook/dispatch_key.h"
 #include "tracer/site/thread_state.h"
 #include "tracer/tracer.h"
 
 namespace nanhound {
 
-inline constexpr c10::DispatchKeySet kBelowHook(c10::DispatchKeySet::FULL_AFTER,
-                                                kHookKey);
+inline constexpr c10::DispatchKey kHookKey = c10::DispatchKey::BackendSelect;
 
-// Null if this call of an op must run untouched.
-std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys,
-                                  const ThreadState& thread);
+// What would have run had the hook not been there: the kernel that it replaced,
+// or else the backend's.
+class NextKernel {
+ public:
+  NextKernel() = default;
+  explicit NextKernel(const c10::KernelFunction& replaced)
+      : replaced_(replaced.isFallthrough()
+                      ? nullptr
+                      : std::make_shared<c10::KernelFunction>(replaced)) {}
+
+  void CallBoxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                 Stack* stack) const {
+    replaced_ ? replaced_->callBoxed(op, keys, stack)
+              : op.redispatchBoxed(keys & kBelowHook, stack);
+  }
+
+  // `Aten` is one of at::_ops, and `Args` are exactly those of its schema.
+  template <typename Aten, typename Result, typename... Args>
+  Result Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+              Args... args) const {
+    return replaced_ ? replaced_->call<Result, Args...>(
+                           op, keys, std::forward<Args>(args)...)
+                     : Aten::redispatch(keys & kBelowHook,
+                                        std::forward<Args>(args)...);
+  }
+
+ private:
+  static constexpr c10::DispatchKeySet kBelowHook{
+      c10::DispatchKeySet::FULL_AFTER, kHookKey};
+
+  std::shared_ptr<const c10::KernelFunction> replaced_;
+};
+
+// Whether an op is called by another op's kernel, or by the tracer.
+inline bool IsInnerCall(const ThreadState& thread) {
+  return thread.running_op != 0 || thread.in_tracer;
+}
+
+// For a call that is no inner one. Null if it must run untouched.
+std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys);
 
 std::string MessageOf(const std::exception& error);
 
-// While an op's kernel runs. The ops that it calls are its own business.
+// While it lives, the thread's ops are inner calls of the op `sequence`.
 class RunningOp {
  public:
   RunningOp(ThreadState* thread, uint64_t sequence)
@@ -35,7 +71,6 @@ class RunningOp {
   ~RunningOp() { thread_->running_op = outer_; }
 
  private:
-  const c10::impl::ExcludeDispatchKeyGuard unhooked_{kHookKey};
   ThreadState* const thread_;
   const uint64_t outer_;
 };

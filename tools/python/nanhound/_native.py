@@ -25,8 +25,6 @@ _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the nanhound
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "start": (c_char_p, c_char_p),
     "stop": (None,),
-    "hook_thread": (None,),
-    "dispatch_key": (c_char_p,),
     "run_id": (c_char_p,),
     "connect": (None, c_char_p, c_void_p, c_void_p),
     "module_id": (c_uint32, c_char_p, c_char_p),

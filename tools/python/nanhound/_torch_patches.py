@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -17,19 +16,17 @@ Original = Callable[..., Any]
 
 
 def install(tracer: Library) -> None:
-    _let_higher_order_ops_through(tracer.dispatch_key().decode())
-
     def before(owner: Any, name: str, action: Callable[[], object]) -> None:
         @wrap(owner, name)
         def hook(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             action()
             return original(*args, **kwargs)
 
-    before(threading.Thread, "_bootstrap_inner", tracer.hook_thread)
     # CUPTI takes one subscriber, and a profiler that finds it taken never records a GPU event.
     before(torch.autograd.profiler, "_prepare_profiler", tracer.leave_cupti)
-    before(torch.cuda.memory, "empty_cache", tracer.release_memory)
-    torch.cuda.empty_cache = torch.cuda.memory.empty_cache
+    # Every public form of empty_cache() ends in one of these. A CPU build of torch lacks some.
+    for name in {"_cuda_emptyCache", "_accelerator_emptyCache", "_host_emptyCache"} & vars(torch._C).keys():
+        before(torch._C, name, tracer.release_memory)
     _let_storages_change(tracer)
     # The first thing that a DataLoader worker does.
     before(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", tracer.become_worker)
@@ -84,12 +81,3 @@ def _let_storages_change(tracer: Library) -> None:
 
     for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
         wrap(torch.UntypedStorage, name)(share)
-
-
-def _let_higher_order_ops_through(key_name: str) -> None:
-    """torch.cond and its kin dispatch in Python, and raise on a key that they do not know."""
-    key = torch._C._parse_dispatch_key(key_name)
-    assert key is not None
-    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
-    for op in torch._ops._higher_order_ops.values():
-        op.fallthrough(key)

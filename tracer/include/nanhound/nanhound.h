@@ -7,13 +7,12 @@
 
 #define NANHOUND_API extern "C" __attribute__((visibility("default")))
 
-// Starts tracing the calling thread, and the autograd threads that work for it,
-// into a new run in the folder. Returns null, or why it could not; that text
-// lasts until the thread's next call.
+// Starts tracing every thread, into a new run in the folder. Returns null, or
+// why it could not; that text lasts until the thread's next call.
 NANHOUND_API const char* nanhound_start_in(const char* output_folder,
                                            int keep_going);
 
-// Traces the calling thread too.
+// Does nothing, since every thread is traced. Older programs call it.
 NANHOUND_API void nanhound_hook_thread();
 
 // Waits for the open verdicts, and closes the trace.
