@@ -83,8 +83,14 @@ Tally TallyRange(const ScanLayout& layout, int64_t begin, int64_t end) {
 }
 
 int64_t IndexAt(const IndexItem& item, int64_t offset) {
-  return item.is_int64 ? static_cast<const int64_t*>(item.data)[offset]
-                       : static_cast<const int32_t*>(item.data)[offset];
+  // Indices in a mapped file need not be aligned.
+  const auto load = [&](auto index) -> int64_t {
+    std::memcpy(&index,
+                static_cast<const char*>(item.data) + offset * sizeof(index),
+                sizeof(index));
+    return index;
+  };
+  return item.is_int64 ? load(int64_t{}) : load(int32_t{});
 }
 
 std::vector<int64_t> KeepIndices(const IndexItem& item,

@@ -117,6 +117,13 @@ class PendingVerdict final : public PendingLaunches<std::optional<BadIndex>> {
   IndexKeeper::Parcel parcel_;
 };
 
+// A misaligned load would trap, and destroy the context.
+absl::Status RequireAligned(const void* data, size_t element_bytes) {
+  return reinterpret_cast<uintptr_t>(data) % element_bytes == 0
+             ? absl::OkStatus()
+             : absl::InvalidArgumentError("the data is not aligned");
+}
+
 IndexParams Describe(const IndexItem& item, const IndexLayout& layout) {
   IndexParams params = {.data = item.data,
                         .count = static_cast<uint64_t>(layout.count),
@@ -169,6 +176,11 @@ class CudaScanner final : public Scanner {
     for (const ScanItem& item : items) {
       const absl::StatusOr<ScanLayout> layout = LayOut(item);
       if (!layout.ok()) return layout.status();
+      if (absl::Status status =
+              RequireAligned(item.data, ElementBytes(item.format));
+          !status.ok()) {
+        return status;
+      }
       if (!batch.HasRoomFor(*layout)) {
         if (absl::Status status = launch(); !status.ok()) return status;
       }
@@ -198,6 +210,10 @@ class CudaScanner final : public Scanner {
     auto* stream = static_cast<cudaStream_t>(opaque_stream);
     const absl::StatusOr<IndexLayout> layout = LayOut(item);
     if (!layout.ok()) return layout.status();
+    if (absl::Status status = RequireAligned(item.data, item.is_int64 ? 8 : 4);
+        !status.ok()) {
+      return status;
+    }
     IndexParams params = Describe(item, *layout);
     auto pending = std::make_unique<PendingVerdict>(*device_, stream, keeper_,
                                                     keeper_.Enrol(params));

@@ -41,7 +41,7 @@ double Magnitude(Format format, uint64_t bits) {
   return std::bit_cast<double>(bits);
 }
 
-// Refuses what would otherwise trap on the device.
+// Refuses what would otherwise crash the scan.
 absl::StatusOr<int64_t> CountElements(const void* data, const Dims& dims,
                                       int element_bytes) {
   int64_t count = 1;
@@ -58,11 +58,7 @@ absl::StatusOr<int64_t> CountElements(const void* data, const Dims& dims,
                           __builtin_mul_overflow(span, element_bytes, &span)));
   }
   if (overflow) return absl::InvalidArgumentError("the item is too large");
-  if (data == nullptr ||
-      (reinterpret_cast<uintptr_t>(data) & (element_bytes - 1)) != 0) {
-    return absl::InvalidArgumentError(
-        "the data is null, or not aligned to its element");
-  }
+  if (data == nullptr) return absl::InvalidArgumentError("the data is null");
   return count;
 }
 

@@ -36,8 +36,8 @@ struct Dim {
 // Outermost first. No dimensions is one element.
 using Dims = absl::InlinedVector<Dim, 2>;
 
-// Memory to scan, aligned to its element. Any dimensions are right, but only a
-// single one of stride 1, or an innermost one of stride 1, is fast.
+// Memory to scan; on a GPU, aligned to its element. Any dimensions are right,
+// but only a single one of stride 1, or an innermost one of stride 1, is fast.
 struct ScanItem {
   const void* data = nullptr;
   Format format = Format::kFloat32;

@@ -7,7 +7,6 @@
 #include <bit>
 #include <cstdlib>
 #include <exception>
-#include <mutex>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -17,6 +16,7 @@
 #include "tracer/base/cpython.h"
 #include "tracer/ops/rng_state.h"
 #include "tracer/site/launch_log.h"
+#include "tracer/site/site_table.h"
 #include "tracer/site/thread_state.h"
 #include "tracer/tape/tensor_facts.h"
 
@@ -25,11 +25,14 @@ namespace {
 
 constexpr int kMaxFaults = 20;
 constexpr int64_t kWorkerWindowBytes = 32 << 20;
-// A program with no steps gets its file, and a summary, after this many ops.
-constexpr uint64_t kOpsBeforeFirstSummary = 20'000;
+// A killed program must leave a trace that says so. So a summary is written at
+// the first op, and each time the ops have grown by this factor.
+constexpr uint64_t kOpsGrowthPerSummary = 128;
+// Inference never ends its first step, so sampling stops after this many ops.
+constexpr uint64_t kMaxSampledInferenceOps = 20'000;
 
-// Guarded by TableMutex().
-std::shared_ptr<Tracer>* active = new std::shared_ptr<Tracer>;
+std::shared_ptr<Tracer>* active ABSL_GUARDED_BY(TableMutex()) =
+    new std::shared_ptr<Tracer>;
 
 std::optional<int64_t> WindowBytes(const pb::Options& options) {
   if (!options.has_window_bytes()) return std::nullopt;
@@ -45,14 +48,16 @@ bool SpeaksOfCuda(const std::string& message) {
 }  // namespace
 
 std::shared_ptr<Tracer> Tracer::Active() {
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   return *active;
 }
 
 absl::Status Tracer::Start(const pb::Options& options) {
   // A child must not touch its parent's tape, let alone free its GPU tensors.
-  static const int registered = pthread_atfork(
-      nullptr, nullptr, [] { active = new std::shared_ptr<Tracer>; });
+  static const int registered =
+      pthread_atfork(nullptr, nullptr, []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+        active = new std::shared_ptr<Tracer>;
+      });
   static_cast<void>(registered);
   if (Active()) return absl::FailedPreconditionError("it is tracing already");
   std::unique_ptr<FixApplier> fixer;
@@ -61,7 +66,7 @@ absl::Status Tracer::Start(const pb::Options& options) {
     fixer = std::make_unique<FixApplier>(fix);
   }
   auto tracer = std::make_shared<Tracer>(options, std::move(fixer));
-  const std::lock_guard lock(TableMutex());
+  const Lock lock(TableMutex());
   *active = std::move(tracer);
   return absl::OkStatus();
 }
@@ -69,27 +74,32 @@ absl::Status Tracer::Start(const pb::Options& options) {
 void Tracer::Stop() {
   std::shared_ptr<Tracer> tracer;
   {
-    const std::lock_guard lock(TableMutex());
+    const Lock lock(TableMutex());
     tracer.swap(*active);
   }
   if (!tracer) return;
-  tracer->Guarded([&] { tracer->window_.Drain(); });
-  tracer->Guarded([&] { tracer->damage_.Finish(); });
-  const bool lost_device = !tracer->scans_.health().ok();
-  tracer->ended_ = false;
-  tracer->Guarded([&] {
-    tracer->ended_ = true;
-    if (tracer->ops_ > 0 || tracer->output_.used()) {
-      tracer->WriteSummary(/*finished=*/true);
-    }
-  });
+  const bool lost_device = !tracer->Finish();
   // Freeing a tensor of a dead context can abort the process.
   if (lost_device) new std::shared_ptr<Tracer>(tracer);
 }
 
-Tracer::Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fixer)
+bool Tracer::Finish() {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { window_.Drain(); });
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { damage_.Finish(); });
+  ended_ = false;
+  bool healthy = true;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    ended_ = true;
+    healthy = scans_.health().ok();
+    if (ops_ > 0 || output_.used()) WriteSummary(/*finished=*/true);
+  });
+  return healthy;
+}
+
+Tracer::Tracer(const pb::Options& options,
+               std::unique_ptr<FixApplier> fix_applier)
     : options_(options),
-      fix_applier_(std::move(fixer)),
+      fix_applier_(std::move(fix_applier)),
       scans_(options.verdict_delay(), &coverage_),
       output_(options, &coverage_),
       findings_(options, &output_, &coverage_),
@@ -105,11 +115,12 @@ Tracer::Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fixer)
 void Tracer::Guarded(absl::FunctionRef<void()> action) {
   ThreadState& thread = ThisThread();
   if (thread.in_tracer) return;  // A finaliser that the tracer set off.
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   if (ended_) return;
   thread.in_tracer = true;
   const absl::Cleanup leave = [&] { thread.in_tracer = false; };
   const Pool::Scope pooled(&pool_);
+  const DefaultStreamScope no_external_stream;
   // The tracer's own ops must meet no mode or transform of the program's.
   const c10::impl::ForceDispatchKeyGuard plain(
       c10::default_included_set,
@@ -128,18 +139,19 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
       WriteSummary(/*finished=*/false);
     }
   } catch (const std::exception& error) {
-    Recover(error.what());
+    Recover(error);
   }
 }
 
-void Tracer::Recover(const char* cause) {
+void Tracer::Recover(const std::exception& error) {
   try {
-    coverage_.Fault("some ops went unchecked after a fault in nanhound", cause);
+    coverage_.Fault(Gap::kFaultInTracer, error.what());
     scans_.Abandon();
     while (scans_.PopSettled()) {
     }
+    if (IsOutOfMemory(error)) window_.Release();
     if (++faults_ == kMaxFaults) {
-      coverage_.Miss("all later ops: tracing stopped after repeated faults");
+      coverage_.Miss(Gap::kTracingStopped);
       ++pauses_;
     }
   } catch (const std::exception&) {
@@ -158,7 +170,9 @@ Shared<Op> Tracer::NewOp(const OpContext& context) {
   op->sequence = NextSequenceNumber();
   op->context = context;
   op->context.step = step_;
-  op->sampled = samples_step_ && !worker_;
+  saw_backward_ |= context.phase == pb::BACKWARD;
+  op->sampled = samples_step_ && !worker_ &&
+                (saw_backward_ || step_ > 0 || ops_ < kMaxSampledInferenceOps);
   op->scan_all = op->sampled || options_.scan_every() || options_.fp16_range();
   return op;
 }
@@ -166,7 +180,7 @@ Shared<Op> Tracer::NewOp(const OpContext& context) {
 Shared<Op> Tracer::Begin(const OpContext& context, Arguments arguments,
                          bool promoted, bool may_copy) {
   Shared<Op> begun;
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const OpInfo& info = context.own.op->info;
     const Activity activity = ThisThread().activity;
     window_.SetPhase(context.phase);
@@ -188,7 +202,7 @@ Shared<Op> Tracer::Begin(const OpContext& context, Arguments arguments,
 }
 
 void Tracer::End(Shared<Op> op, Arguments arguments, Arguments results) {
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const Shared<Op> own = std::move(op);
     recorder_.RecordOutputs(own, arguments, results);
     failures_.AfterOp(*own);
@@ -208,15 +222,15 @@ void Tracer::Append(Shared<Op> op) {
     if (last_gpu < 0) {
       output_.UseGpu(gpu);
       if (const absl::Status status = WatchLaunches(); !status.ok()) {
-        coverage_.Miss("the names of kernels, and launches outside any op",
-                       status.message());
+        coverage_.Miss(Gap::kKernelNames, 1, status.message());
       }
       // This runs before CUDA shuts down, since it is registered after.
       if (!ProcessRunsPython()) std::atexit(Stop);
     }
   }
   window_.Append(std::move(op));
-  if (!output_.used() && !worker_ && ops_ >= kOpsBeforeFirstSummary) {
+  if (!worker_ && ops_ >= ops_at_next_summary_) {
+    ops_at_next_summary_ = (ops_ + 1) * kOpsGrowthPerSummary;
     WriteSummary(/*finished=*/false);
   }
 }
@@ -224,7 +238,7 @@ void Tracer::Append(Shared<Op> op) {
 void Tracer::Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
                   const std::string& message) {
   const bool autocast = AutocastIsOn();
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     Shared<Op> own = std::move(op);
     if (!own) {
       own = NewOp(context);
@@ -243,27 +257,26 @@ void Tracer::Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
 
 void Tracer::Discard(Shared<Op> op) {
   if (!op) return;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(mutex_);
   op.reset();
 }
 
 bool Tracer::ReleaseForRetry(Shared<Op> op, Arguments arguments) {
   bool relieved = false;
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const at::Tensor state = op ? op->generator_state : at::Tensor();
     op.reset();
     relieved = window_.Release();
     if (!relieved) return;
     if (state.defined()) RewindGenerator(arguments, state);
-    coverage_.Miss("times the window was given back to an op short of memory",
-                   "the run was slower, and slices may be shorter");
+    coverage_.Miss(Gap::kWindowGivenBack);
   });
   Discard(std::move(op));
   return relieved;
 }
 
 void Tracer::NoteAllocation(const OpContext& context, Arguments results) {
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     for (const c10::IValue& result : results) {
       ForEachTensor(result, [&](const at::Tensor& tensor, int) {
         recorder_.RecordAllocation(context, tensor);
@@ -276,7 +289,7 @@ void Tracer::Check(const at::Tensor& tensor, Role role,
                    const at::Tensor& replaced) {
   if (IsPaused() || !IsPlain(tensor)) return;
   const OpContext context = CaptureContext(nullptr);
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (worker_) return;
     Shared<Op> check = NewOp(context);
     check->check = role;
@@ -299,19 +312,25 @@ void Tracer::Settle() {
 }
 
 void Tracer::Watch(const at::Tensor& tensor, Role role) {
-  Guarded([&] { recorder_.SetRole(tensor, role); });
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    recorder_.SetRole(tensor, role);
+  });
 }
 
-void Tracer::LetGo(const c10::Storage& storage) {
+void Tracer::LetGo(const c10::Storage& storage, bool for_good) {
   if (IsPaused() || !CanScan(storage.device()) || storage.nbytes() == 0) {
     return;
   }
-  Guarded([&] { undo_writer_.LetGo(storages_.Of(storage), storage); });
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    StorageState& state = storages_.Of(storage);
+    undo_writer_.LetGo(state, storage);
+    state.must_not_hold |= for_good;
+  });
 }
 
 void Tracer::EndStep() {
   const bool aside = IsPaused();
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!aside) {
       // When one rank stops, the others soon hang in a collective or are
       // killed. By then each must have saved what it knows.
@@ -329,16 +348,25 @@ void Tracer::EndStep() {
 }
 
 void Tracer::NoteLoss(double loss) {
-  Guarded([&] { last_loss_ = loss; });
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { last_loss_ = loss; });
+}
+
+void Tracer::Miss(Gap gap, absl::string_view cause) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    coverage_.Miss(gap, 1, cause);
+  });
 }
 
 void Tracer::Miss(absl::string_view what, absl::string_view remedy,
                   uint64_t count) {
-  Guarded([&] { coverage_.Miss(what, remedy, count); });
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    coverage_.Miss(what, remedy, count);
+  });
 }
 
 void Tracer::ReleaseMemory() {
-  if (!IsPaused()) Guarded([&] { window_.Release(); });
+  if (!IsPaused())
+    Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { window_.Release(); });
 }
 
 void Tracer::Pause() {
@@ -347,7 +375,7 @@ void Tracer::Pause() {
 }
 
 void Tracer::BecomeWorker() {
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     worker_ = true;
     window_.LimitBudget(kWorkerWindowBytes);
   });
@@ -355,7 +383,7 @@ void Tracer::BecomeWorker() {
 
 void Tracer::ReportException(pb::Finding exception,
                              const std::string& messages) {
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (output_.gpu() && SpeaksOfCuda(messages)) {
       scans_.CheckHealth(*output_.gpu());
     }
@@ -369,7 +397,7 @@ void Tracer::ReportException(pb::Finding exception,
 std::optional<std::string> Tracer::TakeIncident() {
   if (!incident_due_.load(std::memory_order_relaxed)) return std::nullopt;
   std::optional<std::string> message;
-  Guarded([&] {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     message = findings_.TakeIncident();
     if (message) raised_ = *message;
   });
@@ -381,8 +409,10 @@ void Tracer::WriteSummary(bool finished) {
   Coverage coverage = coverage_;
   if (const uint64_t launches =
           LaunchLog::Get().foreign_launches() - foreign_launches_before_) {
-    coverage.Miss("kernels launched outside any op",
-                  "what they write is checked when an op reads it", launches);
+    coverage.Miss(Gap::kKernelsOutsideOps, launches);
+  }
+  if (const uint64_t lost = SiteTable::Get().lost_stacks()) {
+    coverage.Miss(Gap::kSourceLines, lost);
   }
   pb::Summary summary;
   summary.set_finished(finished);

@@ -24,13 +24,6 @@
 
 namespace nanhound {
 
-// The tensor of a TensorImpl*, which Python gives as `Tensor._cdata`.
-inline at::Tensor TensorFromHandle(void* handle) {
-  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  return at::Tensor(
-      Pointer::reclaim_copy(static_cast<c10::TensorImpl*>(handle)));
-}
-
 // One traced stretch of a process: its tape, its findings and its trace file.
 //
 // Thread-safe. No method throws or fails the program: a fault inside is counted
@@ -44,7 +37,7 @@ class Tracer {
   // Settles every verdict and closes the trace.
   static void Stop();
 
-  Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fixer);
+  Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fix_applier);
 
   // Whether ops must run untouched for now, as during a CUDA graph capture.
   bool IsPaused();
@@ -72,9 +65,11 @@ class Tracer {
   // From now on, so is an op that makes `tensor` non-finite.
   void Watch(const at::Tensor& tensor, Role role);
   // The storage is about to be resized, or has moved into shared memory.
-  void LetGo(const c10::Storage& storage);
+  // With `for_good`, later ops do not hold it either.
+  void LetGo(const c10::Storage& storage, bool for_good = false);
   void EndStep();
   void NoteLoss(double loss);
+  void Miss(Gap gap, absl::string_view cause);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
   // Frees all that the window holds.
   void ReleaseMemory();
@@ -89,12 +84,18 @@ class Tracer {
   std::optional<std::string> TakeIncident();
 
  private:
-  void Guarded(absl::FunctionRef<void()> action);
-  void Recover(const char* cause);
-  Shared<Op> NewOp(const OpContext& context);
-  void Append(Shared<Op> op);
-  void Settle();
-  void WriteSummary(bool finished);
+  // Runs `action` under the lock, unless tracing has ended, and swallows what
+  // it throws.
+  void Guarded(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
+  // Settles and closes the trace. False if the device was lost.
+  bool Finish();
+  void Recover(const std::exception& error)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Shared<Op> NewOp(const OpContext& context)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Append(Shared<Op> op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Settle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void WriteSummary(bool finished) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const pb::Options options_;
   const std::unique_ptr<FixApplier> fix_applier_;
@@ -104,32 +105,34 @@ class Tracer {
   std::atomic<bool> ended_ = false;
   std::atomic<bool> incident_due_ = false;
 
-  // The rest is guarded by the mutex. Members that hold ops come after the
-  // pool, the ledgers, the storages and the verdicts, which must outlive them.
+  // Members that hold ops come after the pool, the ledgers, the storages and
+  // the scans, which must outlive them.
   GilAwareMutex mutex_;
-  Pool pool_;
-  Ledgers ledgers_;
-  Coverage coverage_;
-  StorageTable storages_;
-  ScanQueue scans_;
-  TraceOutput output_;
-  FindingBuilder findings_;
-  MagnitudeHistory history_;
-  DamageDetector damage_;
-  Window window_;
-  UndoWriter undo_writer_;
-  Recorder recorder_;
-  FailureAnalyzer failures_;
-  int64_t step_ = 0;
-  bool samples_step_;
-  uint64_t bytes_before_step_ = 0;
-  uint64_t foreign_launches_before_;
-  uint32_t summarised_findings_ = 0;
-  int faults_ = 0;
-  bool worker_ = false;
-  bool distributed_ = false;
-  std::optional<double> last_loss_;
-  std::string raised_;
+  Pool pool_ ABSL_GUARDED_BY(mutex_);
+  Ledgers ledgers_ ABSL_GUARDED_BY(mutex_);
+  Coverage coverage_ ABSL_GUARDED_BY(mutex_);
+  StorageTable storages_ ABSL_GUARDED_BY(mutex_);
+  ScanQueue scans_ ABSL_GUARDED_BY(mutex_);
+  TraceOutput output_ ABSL_GUARDED_BY(mutex_);
+  FindingBuilder findings_ ABSL_GUARDED_BY(mutex_);
+  MagnitudeHistory history_ ABSL_GUARDED_BY(mutex_);
+  DamageDetector damage_ ABSL_GUARDED_BY(mutex_);
+  Window window_ ABSL_GUARDED_BY(mutex_);
+  UndoWriter undo_writer_ ABSL_GUARDED_BY(mutex_);
+  Recorder recorder_ ABSL_GUARDED_BY(mutex_);
+  FailureAnalyzer failures_ ABSL_GUARDED_BY(mutex_);
+  int64_t step_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool samples_step_ ABSL_GUARDED_BY(mutex_);
+  uint64_t bytes_before_step_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t foreign_launches_before_ ABSL_GUARDED_BY(mutex_);
+  uint64_t ops_at_next_summary_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint32_t summarised_findings_ ABSL_GUARDED_BY(mutex_) = 0;
+  int faults_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool worker_ ABSL_GUARDED_BY(mutex_) = false;
+  bool saw_backward_ ABSL_GUARDED_BY(mutex_) = false;
+  bool distributed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<double> last_loss_ ABSL_GUARDED_BY(mutex_);
+  std::string raised_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace nanhound

@@ -187,7 +187,6 @@ TEST_P(ScannerTest, CountsABroadcastElementEachTimeItShows) {
 TEST_P(ScannerTest, RefusesItemsThatWouldTrap) {
   const Buffer buffer(GetParam(), 64);
   const std::vector<ScanItem> items = {
-      {buffer.data() + 1, Format::kFloat32, {{2, 1}}},
       {nullptr, Format::kFloat32, {{2, 1}}},
       {buffer.data(), Format::kFloat32, {{-2, 1}}},
       {buffer.data(), Format::kFloat32, {{2, -1}}},

@@ -1,4 +1,6 @@
-nanhound_test(provenance_test SOURCES record/window_budget_test.cc base/pool_test.cc tape/taint_test.cc base/region_test.cc LIBRARIES nanhound_provenance)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *_test.cc)
+list(FILTER sources EXCLUDE REGEX "^ops/")
+nanhound_test(tracer_test SOURCES ${sources} LIBRARIES nanhound_core)
 
 if("replay" IN_LIST NANHOUND_PARTS)
   add_executable(check_origins check_origins.cc)

@@ -14,8 +14,9 @@
 #include "absl/strings/str_split.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
-#include "proto/run/run.h"
+#include "proto/io/trace_folder.h"
 #include "tracer/base/cpython.h"
+#include "tracer/base/device.h"
 #include "tracer/finding/environment.h"
 #include "tracer/hook/install.h"
 #include "tracer/hook/redispatch.h"
@@ -24,6 +25,7 @@
 #include "tracer/site/site_table.h"
 #include "tracer/site/stack_capture.h"
 #include "tracer/site/thread_state.h"
+#include "tracer/tape/tensor_facts.h"
 #include "tracer/tracer.h"
 
 namespace nanhound {
@@ -141,14 +143,13 @@ NANHOUND_API const char* nanhound_start_in(const char* output_folder,
   return Problem(Start(std::move(options)));
 }
 
-// For a program with no Python, until it exits.
-NANHOUND_API void nanhound_start_native(const char* options) {
-  if (const char* problem = nanhound_start(options)) {
-    return Tell(absl::StrCat("nanhound: not tracing: ", problem));
-  }
+// For a program with no Python, until it exits. Returns as nanhound_start().
+NANHOUND_API const char* nanhound_start_native(const char* options) {
+  if (const char* problem = nanhound_start(options)) return problem;
   traced_from_outside = true;
   std::atexit(Tracer::Stop);
   next_terminate_handler = std::set_terminate(OnTerminate);
+  return nullptr;
 }
 
 NANHOUND_API void nanhound_stop() {
@@ -252,14 +253,19 @@ NANHOUND_API void nanhound_pause(int paused) {
       [&](Tracer& tracer) { paused ? tracer.Pause() : tracer.Resume(); });
 }
 
+NANHOUND_API void nanhound_count_user_pools(int change) {
+  CountUserPools(change);
+}
+
 NANHOUND_API void nanhound_become_worker() {
   WithTracer([](Tracer& tracer) { tracer.BecomeWorker(); });
 }
 
 NANHOUND_API void nanhound_leave_cupti() {
   if (!StopWatchingLaunches()) return;
-  nanhound_miss("the names of kernels, and launches outside any op",
-                "CUPTI was left to torch.profiler", 1);
+  WithTracer([](Tracer& tracer) {
+    tracer.Miss(Gap::kKernelNames, "CUPTI was left to torch.profiler");
+  });
 }
 
 // `finding` is a pb::Finding: see FailureAnalyzer::ReportException.

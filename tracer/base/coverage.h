@@ -1,3 +1,5 @@
+// A run with no findings means little unless it says what was not checked.
+// Every kind of loss is a Gap, with one row of text in coverage.cc.
 #ifndef NANHOUND_TRACER_BASE_COVERAGE_H_
 #define NANHOUND_TRACER_BASE_COVERAGE_H_
 
@@ -10,14 +12,38 @@
 
 namespace nanhound {
 
+enum class Gap {
+  // What the tracer cannot see.
+  kOpaqueResults,
+  kKernelNames,
+  kKernelsOutsideOps,
+  kGoneBeforeScan,
+  kSourceLines,
+  // What it gave up for lack of room.
+  kNoRoomForCopy,
+  kWindowShrank,
+  kWindowGivenBack,
+  kTooManyFindings,
+  // What went wrong inside it.
+  kFaultInTracer,
+  kTracingStopped,
+  kGpuNotScanned,
+  kScanNotQueued,
+  kDeviceSilent,
+  kTraceNotCreated,
+  kRecordNotSaved,
+  kTensorsNotSaved,
+};
+
 // Counts what was checked, and what was not. Guarded by the Tracer's lock.
 class Coverage {
  public:
-  // Something that the tracer cannot see.
-  void Miss(absl::string_view what, absl::string_view remedy = "",
-            uint64_t count = 1);
-  // Something that went wrong inside the tracer. The first is told on stderr.
-  void Fault(absl::string_view what, absl::string_view cause);
+  // A `cause` is put ahead of the gap's remedy. Only a gap's first is kept.
+  void Miss(Gap gap, uint64_t count = 1, absl::string_view cause = "");
+  // The same, and the first fault of a run is told on stderr.
+  void Fault(Gap gap, absl::string_view cause);
+  // For a gap that only the front end knows of, and words.
+  void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
 
   pb::Coverage ToProto() const;
 
@@ -27,12 +53,11 @@ class Coverage {
   uint64_t peak_window_bytes = 0;
 
  private:
+  pb::Coverage::Gap& Count(absl::string_view what, uint64_t count);
+
   std::map<std::string, pb::Coverage::Gap, std::less<>> gaps_;
   bool warned_ = false;
 };
-
-// Writes a line to stderr, with no buffering and no signal.
-void Tell(absl::string_view message);
 
 }  // namespace nanhound
 

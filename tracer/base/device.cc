@@ -7,11 +7,13 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <new>
 #include <fstream>
+#include <new>
+#include <optional>
 #include <string>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
@@ -28,6 +30,7 @@ namespace {
 constexpr int64_t kMaxHostBytes = int64_t{10} << 30;
 
 std::atomic<bool> gpu_lost = false;
+thread_local int user_pools = 0;
 
 DeviceMemory HostMemory() {
   const int64_t page = sysconf(_SC_PAGESIZE);
@@ -45,7 +48,8 @@ DeviceMemory HostMemory() {
     if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) {
       continue;
     }
-    spare = std::min(spare, static_cast<int64_t>(limit.rlim_cur) - pages * page);
+    spare =
+        std::min(spare, static_cast<int64_t>(limit.rlim_cur) - pages * page);
   }
   // The program needs the host's memory for much else, so only a part counts.
   return {std::min(total, kMaxHostBytes), resident * page, spare};
@@ -67,6 +71,14 @@ bool IsOutOfMemory(const std::exception& error) {
       [&](const char* words) { return absl::StrContains(message, words); });
 }
 
+bool IsExternal(const c10::Stream& stream) {
+  // An external stream's id is its address. Torch's own ids are odd, or 0.
+  return stream.device().is_cuda() && stream.id() != 0 && stream.id() % 2 == 0;
+}
+
+void CountUserPools(int change) { user_pools += change; }
+bool InUserPool() { return user_pools > 0; }
+
 void MarkGpuLost() { gpu_lost = true; }
 bool IsLost(c10::Device device) { return !device.is_cpu() && gpu_lost; }
 
@@ -78,6 +90,9 @@ absl::Status ToStatus(cudaError_t error) {
   return error == cudaSuccess ? absl::OkStatus()
                               : absl::AbortedError(cudaGetErrorString(error));
 }
+
+// Set while the thread is in a DefaultStreamScope: the streams that it left.
+thread_local std::optional<absl::InlinedVector<c10::Stream, 1>> left_streams;
 
 std::string VersionText(int version) {
   return absl::StrCat(version / 1000, ".", version % 1000 / 10);
@@ -92,7 +107,31 @@ bool CanScan(c10::Device device) {
 
 Stream CurrentStream(c10::Device device) {
   if (!device.is_cuda()) return nullptr;
-  return c10::cuda::getCurrentCUDAStream(device.index()).stream();
+  const auto current = c10::cuda::getCurrentCUDAStream(device.index());
+  if (!IsExternal(current) || !left_streams || IsCapturing(current.stream())) {
+    return current.stream();
+  }
+  // If a kernel has failed, the next scan finds that out.
+  Synchronize(device, current.stream()).IgnoreError();
+  left_streams->push_back(current);
+  const auto standing_in = c10::cuda::getDefaultCUDAStream(device.index());
+  c10::cuda::setCurrentCUDAStream(standing_in);
+  return standing_in.stream();
+}
+
+DefaultStreamScope::DefaultStreamScope() { left_streams.emplace(); }
+
+DefaultStreamScope::~DefaultStreamScope() {
+  for (const c10::Stream& left : *left_streams) {
+    Synchronize(left.device(), nullptr).IgnoreError();
+    c10::cuda::setCurrentCUDAStream(c10::cuda::CUDAStream(left));
+  }
+  left_streams.reset();
+}
+
+bool OnExternalStream(c10::Device device) {
+  CurrentStream(device);
+  return !left_streams->empty();
 }
 
 bool IsCapturing(Stream stream) {
@@ -104,8 +143,12 @@ bool IsCapturing(Stream stream) {
 
 absl::Status Synchronize(c10::Device device, Stream stream) {
   if (!device.is_cuda()) return absl::OkStatus();
-  const c10::cuda::CUDAGuard guard(device);
-  return ToStatus(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+  try {
+    const c10::cuda::CUDAGuard guard(device);
+    return ToStatus(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
+  } catch (const c10::Error& error) {
+    return absl::AbortedError(error.what_without_backtrace());
+  }
 }
 
 absl::Status SynchronizeDevice(c10::Device device) {
@@ -117,6 +160,14 @@ absl::Status SynchronizeDevice(c10::Device device) {
 DeviceMemory MemoryOf(c10::Device device) {
   if (!device.is_cuda()) return HostMemory();
   namespace allocator = c10::cuda::CUDACachingAllocator;
+  // An allocator of the user's own keeps no statistics.
+  if (allocator::name() == "pluggable") {
+    const c10::cuda::CUDAGuard guard(device);
+    size_t free = 0, total = 0;
+    cudaMemGetInfo(&free, &total);
+    return {static_cast<int64_t>(total), static_cast<int64_t>(total - free),
+            static_cast<int64_t>(free)};
+  }
   // Asking the driver is slow, so it is asked only when the allocator did.
   static struct {
     int64_t reserved = -1;
@@ -131,7 +182,9 @@ DeviceMemory MemoryOf(c10::Device device) {
     last.reserved = stats.reserved_bytes[0].current;
   }
   const double fraction = allocator::getMemoryFraction(device.index());
-  const int64_t allowed = (fraction > 0 ? fraction : 1) * last.total;
+  // With no limit set, cudaMallocAsync's backend gives a huge fraction.
+  const int64_t allowed =
+      (fraction > 0 && fraction < 1 ? fraction : 1) * last.total;
   const int64_t reach = std::min<int64_t>(allowed, last.free + last.reserved);
   const int64_t used = stats.allocated_bytes[0].current;
   return {allowed, used, reach - used};
@@ -160,6 +213,9 @@ void DescribeDevice(c10::Device device, pb::Environment* environment) {
 
 bool CanScan(c10::Device device) { return device.is_cpu(); }
 Stream CurrentStream(c10::Device) { return nullptr; }
+DefaultStreamScope::DefaultStreamScope() = default;
+DefaultStreamScope::~DefaultStreamScope() = default;
+bool OnExternalStream(c10::Device) { return false; }
 bool IsCapturing(Stream) { return false; }
 absl::Status Synchronize(c10::Device, Stream) { return absl::OkStatus(); }
 absl::Status SynchronizeDevice(c10::Device) { return absl::OkStatus(); }

@@ -4,6 +4,7 @@
 #define NANHOUND_TRACER_BASE_DEVICE_H_
 
 #include <c10/core/Device.h>
+#include <c10/core/Stream.h>
 
 #include <cstdint>
 #include <exception>
@@ -11,7 +12,7 @@
 #include "absl/status/status.h"
 #include "kernels/scanner.h"
 #include "proto/trace.pb.h"
-#include "tracer/record/window_budget.h"
+#include "tracer/base/device_memory.h"
 
 namespace nanhound {
 
@@ -24,7 +25,31 @@ inline int SlotOf(c10::Device device) {
 
 bool CanScan(c10::Device device);
 
+// Inside a DefaultStreamScope, this is never a stream that the program owns.
 Stream CurrentStream(c10::Device device);
+
+// The tracer queues work long after an op, by when the owner of an external
+// stream (CuPy, DALI, TensorRT) may have destroyed it. So while this lives, a
+// thread on such a stream waits for it and works on the default stream. At its
+// end, it waits for that work and goes back. Scopes do not nest.
+class DefaultStreamScope {
+ public:
+  DefaultStreamScope();
+  DefaultStreamScope(const DefaultStreamScope&) = delete;
+  DefaultStreamScope& operator=(const DefaultStreamScope&) = delete;
+  ~DefaultStreamScope();
+};
+
+// Whether torch did not make the stream, so that its owner may destroy it.
+bool IsExternal(const c10::Stream& stream);
+
+// For the calling thread, inside a DefaultStreamScope.
+bool OnExternalStream(c10::Device device);
+
+// Counts the calling thread's way into (1) and out of (-1) a block of
+// `torch.cuda.use_mem_pool`.
+void CountUserPools(int change);
+bool InUserPool();
 
 // Whether the stream is being captured into a CUDA graph.
 bool IsCapturing(Stream stream);

@@ -3,6 +3,50 @@
 #include <algorithm>
 
 namespace nanhound {
+namespace {
+
+// A region in bytes, as seen within one period of a stride.
+struct Folded {
+  explicit Folded(const Region& region)
+      : begin(region.extent.begin), width(region.extent.bytes()) {
+    for (const Dim& dim : region.strided) {
+      if (dim.stride == 1) continue;
+      dims.push_back({dim.size, dim.stride * region.element_bytes});
+    }
+  }
+
+  int64_t widest_stride() const { return dims.empty() ? 0 : dims[0].stride; }
+
+  // False if it does not lie within one period.
+  bool Fold(int64_t period) {
+    if (widest_stride() == period) {
+      width -= (dims[0].size - 1) * period;
+      dims.erase(dims.begin());
+    }
+    begin %= period;
+    return begin + width <= period;
+  }
+
+  int64_t begin;
+  int64_t width;
+  absl::InlinedVector<Dim, 4> dims;
+};
+
+}  // namespace
+
+bool Region::Interleaves(const Region& other) const {
+  // Bytes that differ modulo a stride are different bytes.
+  Folded a(*this);
+  Folded b(other);
+  while (const int64_t period =
+             std::max(a.widest_stride(), b.widest_stride())) {
+    if (!a.Fold(period) || !b.Fold(period)) return false;
+    if (a.begin + a.width <= b.begin || b.begin + b.width <= a.begin) {
+      return true;
+    }
+  }
+  return false;
+}
 
 Region Region::Of(absl::Span<const int64_t> sizes,
                   absl::Span<const int64_t> strides, int64_t offset,

@@ -42,6 +42,13 @@ struct Region {
   bool Covers(const Region& other) const {
     return dense() ? extent.Contains(other.extent) : *this == other;
   }
+  // It may say yes wrongly, but never no. It tells slices of one tensor apart.
+  bool Overlaps(const Region& other) const {
+    return extent.Overlaps(other.extent) &&
+           ((dense() && other.dense()) || !Interleaves(other));
+  }
+  // Whether each lies wholly in the gaps of the other.
+  bool Interleaves(const Region& other) const;
   bool operator==(const Region&) const = default;
 
   Extent extent;

@@ -5,7 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "tracer/damage/damage_record.h"
 #include "tracer/provenance/birth_ops.h"
-#include "tracer/tape/storage_version.h"
+#include "tracer/tape/restore.h"
 
 namespace nanhound {
 namespace {

@@ -16,8 +16,8 @@
 #include "tracer/ops/argument_codec.h"
 #include "tracer/provenance/bad_elements.h"
 #include "tracer/site/site_table.h"
+#include "tracer/tape/restore.h"
 #include "tracer/tape/scan_item.h"
-#include "tracer/tape/storage_version.h"
 
 namespace nanhound {
 namespace {
@@ -165,7 +165,7 @@ bool FindingBuilder::CountRepeat(pb::Severity severity, uint64_t site,
       (severity == pb::INCIDENT && !saved_incident_)) {
     return false;
   }
-  coverage_->Miss("findings beyond the first 256, which were not saved");
+  coverage_->Miss(Gap::kTooManyFindings);
   return true;
 }
 

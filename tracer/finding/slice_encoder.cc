@@ -14,8 +14,8 @@
 #include "tracer/finding/table_rows.h"
 #include "tracer/ops/argument_codec.h"
 #include "tracer/site/site_table.h"
+#include "tracer/tape/restore.h"
 #include "tracer/tape/scan_item.h"
-#include "tracer/tape/storage_version.h"
 
 namespace nanhound {
 namespace {

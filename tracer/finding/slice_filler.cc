@@ -13,7 +13,7 @@
 #include "tracer/finding/table_rows.h"
 #include "tracer/record/assert_guards.h"
 #include "tracer/site/site_table.h"
-#include "tracer/tape/storage_version.h"
+#include "tracer/tape/restore.h"
 
 namespace nanhound {
 namespace {

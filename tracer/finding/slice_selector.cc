@@ -12,7 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "tracer/finding/slice_filler.h"
 #include "tracer/provenance/bad_elements.h"
-#include "tracer/tape/storage_version.h"
+#include "tracer/tape/restore.h"
 
 namespace nanhound {
 namespace {

@@ -3,7 +3,7 @@
 #include <exception>
 #include <set>
 
-#include "tracer/tape/storage_version.h"
+#include "tracer/tape/restore.h"
 
 namespace nanhound {
 namespace {

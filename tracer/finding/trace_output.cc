@@ -39,8 +39,7 @@ bool TraceOutput::Open() {
   tried_ = true;
   auto writer = TraceWriter::Create(NewTracePath(folder_, run_id_));
   if (!writer.ok()) {
-    coverage_->Fault("the trace could not be created",
-                     writer.status().message());
+    coverage_->Fault(Gap::kTraceNotCreated, writer.status().message());
     return false;
   }
   writer_ = *std::move(writer);
@@ -77,7 +76,7 @@ void TraceOutput::WriteBlobs(Draft& draft) {
   ForEachTensorIn(
       slice, [&](pb::Tensor& tensor) { tensor.set_blob(ids[tensor.blob()]); });
   if (failure.ok()) return;
-  coverage_->Fault("tensors could not be saved", failure.message());
+  coverage_->Fault(Gap::kTensorsNotSaved, failure.message());
   slice.set_inputs_lost(true);
   slice.add_cuts("Some tensors could not be written to the trace.");
 }
@@ -93,7 +92,7 @@ void TraceOutput::Write(pb::Summary summary) {
 
 void TraceOutput::WriteRecord(const pb::Record& record) {
   if (const absl::Status status = writer_->Write(record); !status.ok()) {
-    coverage_->Fault("a record could not be saved", status.message());
+    coverage_->Fault(Gap::kRecordNotSaved, status.message());
   }
 }
 

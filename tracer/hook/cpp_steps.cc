@@ -27,7 +27,7 @@ void FollowNativeLoop(Tracer& tracer, Arguments arguments, OpContext* context) {
     has_gradients = updated = false;
   }
   // backward() starts by making the gradient of the loss.
-  if (op.stem() == "ones_like" && differentiable && self.numel() == 1) {
+  if (op.Has(OpFact::kSeedsBackward) && differentiable && self.numel() == 1) {
     has_gradients = true;
     NoteBackwardCall();
     tracer.Check(self, {pb::Damage::LOSS}, {});

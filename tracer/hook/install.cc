@@ -68,8 +68,7 @@ absl::Status Install() {
   // running on other threads always find a kernel.
   fallback = {};
   new c10::RegistrationHandleRAII(dispatcher.registerFallback(
-      kHookKey, BoxedKernelFor(NextKernel()),
-      "nanhound"));
+      kHookKey, BoxedKernelFor(NextKernel()), "nanhound"));
 
   // Torch warns once of a replaced kernel. That once is left to the program.
   const c10::WarningUtils::WarnAlways every_time;

@@ -69,6 +69,11 @@ class Call {
 
   void TraceView(Tracer& tracer) {
     NoteAutogradNode(*kind_);
+    // record_stream(): freeing the tensor will use that stream.
+    if (arguments_.size() == 2 && arguments_[1].isStream() &&
+        IsExternal(arguments_[1].toStream()) && AllPlain()) {
+      tracer.LetGo(arguments_[0].toTensor().storage(), /*for_good=*/true);
+    }
     try {
       Run();
     } catch (const std::exception& error) {
@@ -82,7 +87,8 @@ class Call {
     try {
       Run();
     } catch (const std::exception& error) {
-      if (!IsOutOfMemory(error) || !tracer.ReleaseForRetry(nullptr, arguments_)) throw;
+      if (!IsOutOfMemory(error) || !tracer.ReleaseForRetry(nullptr, arguments_))
+        throw;
       RestoreStack(base);
       Run();
     }

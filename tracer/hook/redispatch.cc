@@ -1,13 +1,31 @@
 #include "tracer/hook/redispatch.h"
 
 #include <ATen/Parallel.h>
+#include <pthread.h>
+
+#include "absl/strings/match.h"
+#include "tracer/base/cpython.h"
 
 namespace nanhound {
+namespace {
+
+// Gloo finishes a collective on threads of its own, whose ops are inner calls
+// of that collective. The program's callbacks run there too, but in Python.
+bool FinishesCollective() {
+  thread_local const bool is_gloo_thread = [] {
+    char name[16] = {};
+    pthread_getname_np(pthread_self(), name, sizeof(name));
+    return absl::StartsWith(name, "pt_gloo");
+  }();
+  return is_gloo_thread && !ThreadRunsPython();
+}
+
+}  // namespace
 
 std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys) {
   // A kernel's worker threads make inner calls too. Ops on meta tensors only
   // work out shapes, as while torch.compile traces a function.
-  if (at::in_parallel_region() ||
+  if (at::in_parallel_region() || FinishesCollective() ||
       keys.has_backend(c10::BackendComponent::MetaBit)) {
     return nullptr;
   }

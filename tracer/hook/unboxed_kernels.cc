@@ -102,9 +102,14 @@ std::optional<c10::KernelFunction> UnboxedKernelFor(
   namespace ops = at::_ops;
   return KernelAmong<
       // Views.
-      ops::_reshape_alias, ops::_unsafe_view, ops::alias, ops::as_strided, ops::detach, ops::expand, ops::permute, ops::select_int, ops::slice_Tensor, ops::squeeze_dim, ops::t, ops::transpose_int, ops::unsqueeze, ops::view,
+      ops::_reshape_alias, ops::_unsafe_view, ops::alias, ops::as_strided,
+      ops::detach, ops::expand, ops::permute, ops::select_int,
+      ops::slice_Tensor, ops::squeeze_dim, ops::t, ops::transpose_int,
+      ops::unsqueeze, ops::view,
       // What kernels call most.
-      ops::_local_scalar_dense, ops::_to_copy, ops::as_strided_, ops::clone, ops::copy_, ops::empty_like, ops::empty_memory_format, ops::empty_strided, ops::fill__Scalar, ops::resize_, ops::zero_,
+      ops::_local_scalar_dense, ops::_to_copy, ops::as_strided_, ops::clone,
+      ops::copy_, ops::empty_like, ops::empty_memory_format, ops::empty_strided,
+      ops::fill__Scalar, ops::resize_, ops::zero_,
       // addr_ calls it, and it tells that call by the addresses of its
       // arguments, which boxing changes.
       ops::addr_out>(op, next);

@@ -10,7 +10,7 @@
 #include "absl/algorithm/container.h"
 #include "tracer/provenance/bad_elements.h"
 #include "tracer/tape/op_part.h"
-#include "tracer/tape/storage_version.h"
+#include "tracer/tape/restore.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {

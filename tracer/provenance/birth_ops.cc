@@ -9,7 +9,7 @@
 #include "absl/algorithm/container.h"
 #include "tracer/site/site_table.h"
 #include "tracer/tape/op_part.h"
-#include "tracer/tape/storage_version.h"
+#include "tracer/tape/restore.h"
 
 namespace nanhound {
 namespace {

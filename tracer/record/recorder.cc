@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "absl/strings/match.h"
+#include "tracer/base/device.h"
 #include "tracer/tape/scan_item.h"
 #include "tracer/tape/tensor_facts.h"
 
@@ -16,9 +16,18 @@ using State = Value::State;
 void Locate(const at::Tensor& tensor, const StorageState& state,
             const Region& region, Operand& operand) {
   operand.storage = state.id();
+  operand.borrowed |= state.must_not_hold;
   operand.role = state.RoleOf(region.extent);
   operand.address =
       static_cast<const char*>(StorageOf(tensor).data()) + region.extent.begin;
+}
+
+// For a tensor that an op has just allocated. The owner of a pool may unmap it
+// while its tensors live, as vLLM does to sleep. And some allocators free a
+// block on the stream that made it, which must still exist by then.
+void NoteWhoseMemory(const at::Tensor& tensor, StorageState& state) {
+  if (!tensor.is_cuda() || !state.version.expired()) return;
+  state.must_not_hold |= InUserPool() || OnExternalStream(tensor.device());
 }
 
 Shared<Value> NewValue(Region&& region, ValueSource entry,
@@ -65,30 +74,14 @@ bool IsSafeToKeep(const c10::IValue& value) {
          value.isString() || value.isComplexDouble() || value.isGenerator();
 }
 
-// A collective's schema marks no write, but its names tell.
-Access AccessOf(const OpInfo& info, size_t slot, Arguments arguments) {
-  if (info.type() != OpInfo::Type::kCollective) {
-    return info.AccessTo(slot, arguments);
-  }
-  const std::string& name = info.schema().arguments()[slot].name();
-  return {.reads = !absl::StartsWith(name, "output") &&
-                   !absl::StartsWith(info.stem(), "c10d::recv"),
-          .writes =
-              !absl::StartsWith(name, "input") && info.stem() != "c10d::send"};
-}
-
-bool Writes(const OpInfo& info) {
-  return info.may_write() || info.type() == OpInfo::Type::kCollective;
-}
-
 // Calls `visit(tensor, input)` for each tensor argument that the op writes.
 template <typename Visit>
 void ForEachWritten(Op& op, Arguments arguments, Visit&& visit) {
   const OpInfo& info = op.kind()->info;
   auto input = op.inputs.begin();
-  for (size_t slot = 0; Writes(info) && slot < arguments.size(); ++slot) {
+  for (size_t slot = 0; info.may_write() && slot < arguments.size(); ++slot) {
     if (input == op.inputs.end() || input->slot != slot) continue;
-    const bool writes = AccessOf(info, slot, arguments).writes;
+    const bool writes = info.AccessTo(slot, arguments).writes;
     ForEachTensor(arguments[slot], [&](const at::Tensor& tensor, int) {
       if (writes) visit(tensor, *input);
       ++input;
@@ -165,7 +158,7 @@ void Recorder::RecordArguments(Op& op, Arguments arguments) {
     const c10::IValue& argument = arguments[slot];
     const size_t before = op.inputs.size();
     if (argument.isTensor() || IsListOfTensors(argument)) {
-      const bool reads = AccessOf(info, slot, arguments).reads;
+      const bool reads = info.AccessTo(slot, arguments).reads;
       ForEachTensor(argument, [&](const at::Tensor& tensor, int position) {
         AddInput(op, tensor, slot, position, reads);
       });
@@ -204,10 +197,7 @@ void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
         NewValue(*std::move(region), ValueSource::kUnseen, op.context);
     state.AddRead(operand.value, /*trusted=*/!operand.borrowed);
   }
-  // If an op only moves data, its output says enough about its input.
-  undo_writer_->Hold(
-      state, StorageOf(tensor), operand,
-      /*needs_census=*/op.kind() == nullptr || !op.kind()->moves_data);
+  undo_writer_->Hold(op, state, StorageOf(tensor), operand, /*is_input=*/true);
 }
 
 void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
@@ -223,6 +213,9 @@ void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
     }
     if (input.role.type != pb::Damage::NONE) {
       input.replaced = input.value ? input.value : state.Find(*region);
+    }
+    if (may_copy && input.slot == 0 && input.position < 0) {
+      op.written_rows = Selection::OfRowsWrittenBy(op.kind()->info, arguments);
     }
     targets.push_back({&state, &StorageOf(tensor), &input, *std::move(region)});
   });
@@ -268,13 +261,12 @@ bool Recorder::FillOutput(const Shared<Op>& op, const at::Tensor& tensor,
     if (operand.opaque &&
         !tensor.key_set().has_backend(c10::BackendComponent::MetaBit) &&
         !tensor._is_zerotensor()) {
-      coverage_->Miss(
-          "results that are sparse, nested, quantized or on another device",
-          "a NaN in one is found where it reaches a plain tensor");
+      coverage_->Miss(Gap::kOpaqueResults);
     }
     return false;
   }
   StorageState& state = storages_->Of(StorageOf(tensor));
+  if (!operand.in_place) NoteWhoseMemory(tensor, state);
   Locate(tensor, state, *region, operand);
   // Some schemas do not say that a result is a view of an argument.
   if (!operand.in_place && !state.version.expired() &&
@@ -299,8 +291,11 @@ bool Recorder::FillOutput(const Shared<Op>& op, const at::Tensor& tensor,
   if (entry == ValueSource::kComputed) {
     Inherit(*op, operand);
     op->written_bytes += operand.bytes();
-    undo_writer_->Hold(state, StorageOf(tensor), operand,
-                       /*needs_census=*/true);
+    undo_writer_->Hold(*op, state, StorageOf(tensor), operand,
+                       /*is_input=*/false);
+    if (op->written_rows && operand.in_place && operand.slot == 0) {
+      undo_writer_->ScanWrittenRows(*op, StorageOf(tensor), operand);
+    }
   } else {
     value.place = op->context.own;
   }
@@ -333,7 +328,8 @@ void Recorder::RecordAllocation(const OpContext& context,
   StorageState& state = storages_->Of(StorageOf(tensor));
   // An `out=` tensor, or one that only passes through, is not new.
   if (!state.writes().empty() || !state.version.expired()) return;
-  const bool handed_in = context.own.op->info.stem() == "lift_fresh";
+  NoteWhoseMemory(tensor, state);
+  const bool handed_in = context.own.op->info.Has(OpFact::kHandsIn);
   auto value =
       NewValue(*std::move(region),
                handed_in ? ValueSource::kHandedIn : ValueSource::kUninitialised,

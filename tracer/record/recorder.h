@@ -18,8 +18,8 @@ namespace nanhound {
 // pointees must outlive it.
 class Recorder {
  public:
-  Recorder(StorageTable* storages, UndoWriter* keeper, Coverage* coverage)
-      : storages_(storages), undo_writer_(keeper), coverage_(coverage) {}
+  Recorder(StorageTable* storages, UndoWriter* undo_writer, Coverage* coverage)
+      : storages_(storages), undo_writer_(undo_writer), coverage_(coverage) {}
 
   // Before the op runs; it needs its context and its sequence number.
   void RecordArguments(Op& op, Arguments arguments);

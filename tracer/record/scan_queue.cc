@@ -6,9 +6,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "tracer/tape/scan_item.h"
-#include "tracer/tape/storage_version.h"
-
 namespace nanhound {
 namespace {
 
@@ -58,7 +55,7 @@ Scanner* ScanQueue::ScannerFor(c10::Device device) {
   } else if (auto made = MakeCudaScanner(device.index()); made.ok()) {
     scanner = *std::move(made);
   } else {
-    coverage_->Fault("a GPU could not be scanned", made.status().message());
+    coverage_->Fault(Gap::kGpuNotScanned, made.status().message());
   }
   return scanner.get();
 }
@@ -100,15 +97,14 @@ void ScanQueue::Add(Shared<Op> op) {
 void ScanQueue::Request(const Operand& operand) {
   Value& value = *operand.value;
   if (value.state != State::kLazy && value.state != State::kOpen) return;
-  value.witness.reset();
-  const void* data = AddressIfIntact(operand);
-  at::Tensor restored;
-  if (data == nullptr) {
-    restored = Restore(operand, operand.stream).value_or(at::Tensor());
-    if (!restored.defined()) return GiveUp(value);
-    data = restored.const_data_ptr();
-  }
-  value.state = State::kScanning;
+  absl::StatusOr<Scannable> elements = RestoreForScan(operand);
+  if (!elements.ok()) return GiveUp(value);
+  Request(operand, *std::move(elements));
+}
+
+void ScanQueue::Request(const Operand& operand, Scannable elements) {
+  operand.value->witness.reset();
+  operand.value->state = State::kScanning;
   auto batch = std::find_if(
       requested_.begin(), requested_.end(), [&](const Batch& other) {
         return other.device == operand.device && other.stream == operand.stream;
@@ -116,15 +112,14 @@ void ScanQueue::Request(const Operand& operand) {
   if (batch == requested_.end()) {
     batch = requested_.insert(batch, Batch{operand.device, operand.stream});
   }
-  batch->items.push_back(ScanItemOf(data, value.region));
+  const bool is_part = operand.value->other_rows != nullptr;
+  coverage_->scanned_bytes +=
+      is_part ? elements.owner.nbytes() : operand.bytes();
+  batch->items.push_back(std::move(elements.item));
   batch->values.push_back(operand.value);
-  // The ops that wait for this batch keep all data but what was pieced
-  // together.
-  if (restored.defined() &&
-      HolderCount(*restored.storage().unsafeGetStorageImpl()) == 1) {
-    batch->restored.push_back(std::move(restored));
+  if (elements.owner.defined()) {
+    batch->restored.push_back(std::move(elements.owner));
   }
-  coverage_->scanned_bytes += operand.bytes();
 }
 
 void ScanQueue::Submit() {
@@ -138,7 +133,7 @@ void ScanQueue::Submit() {
       }
       CheckHealth(batch.device);
       if (health_.ok()) {
-        coverage_->Fault("a scan could not be queued", scan.status().message());
+        coverage_->Fault(Gap::kScanNotQueued, scan.status().message());
       }
     }
     for (const auto& value : batch.values) GiveUp(*value);
@@ -147,7 +142,7 @@ void ScanQueue::Submit() {
 
 void ScanQueue::GiveUp(Value& value) {
   if (value.state != State::kLazy && health_.ok()) {
-    coverage_->Miss("tensors that were gone before they could be scanned");
+    coverage_->Miss(Gap::kGoneBeforeScan);
   }
   value.state = State::kKnown;
   value.unknown = true;
@@ -247,12 +242,24 @@ Shared<Op> ScanQueue::PopSettled() {
 
 bool ScanQueue::Resolve(const Op& op) {
   for (const Operand& output : op.outputs) {
-    if (!ResolveOutput(*output.value)) return false;
+    if (!ResolveOutput(output)) return false;
   }
   return ResolveInputs(op) && KernelsEnded(op);
 }
 
-bool ScanQueue::ResolveOutput(Value& value) {
+bool ScanQueue::ResolveOutput(const Operand& output) {
+  Value& value = *output.value;
+  if (value.other_rows && value.state == State::kKnown) {
+    const Shared<Value> others = std::move(value.other_rows);
+    value.measured &= others->measured;
+    value.census.max_abs =
+        std::max(value.census.max_abs, others->census.max_abs);
+    if (!Clears(*others)) {
+      // Only a scan of it all can tell whether the bad rows were overwritten.
+      value.state = State::kOpen;
+      Request(output);
+    }
+  }
   if (value.state != State::kOpen) return value.state != State::kScanning;
   const Value& witness = LastWitness(value);
   if (witness.state == State::kScanning) return false;
@@ -329,7 +336,7 @@ void ScanQueue::WaitForOldest() {
   if (absl::IsAborted(status)) {
     health_.Update(status);
   } else if (!status.ok()) {
-    coverage_->Fault("verdicts were given up on", "the device did not answer");
+    coverage_->Fault(Gap::kDeviceSilent, "the device did not answer");
     Abandon();
   }
 }
@@ -342,7 +349,10 @@ void ScanQueue::Abandon() {
   in_flight_.clear();
   for (const auto& op : ops_) {
     for (const Operand& output : op->outputs) {
-      if (output.value->state == State::kOpen) GiveUp(*output.value);
+      if (output.value->state == State::kOpen ||
+          std::exchange(output.value->other_rows, nullptr)) {
+        GiveUp(*output.value);
+      }
     }
   }
   waiting_for_scan_ = false;

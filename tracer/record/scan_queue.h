@@ -11,6 +11,7 @@
 #include "kernels/scanner.h"
 #include "tracer/base/coverage.h"
 #include "tracer/base/device.h"
+#include "tracer/tape/restore.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {
@@ -36,7 +37,11 @@ class ScanQueue {
   // Asks for the operand's census, unless it is known or on its way. The data
   // must not be overwritten until the next Submit().
   void Request(const Operand& operand);
+  // The same, but only `elements` are scanned, and the value must be open.
+  void Request(const Operand& operand, Scannable elements);
   void Submit();
+  // The value's census will never be known.
+  void GiveUp(Value& value);
 
   void FlushAll() { Flush(ops_.size()); }
   // Flushes the first open ops, up to the cheapest cut. A cut costs the scans
@@ -78,11 +83,10 @@ class ScanQueue {
   void Flush(size_t end);
   void Collect();
   bool Resolve(const Op& op);
-  bool ResolveOutput(Value& value);
+  bool ResolveOutput(const Operand& output);
   bool ResolveInputs(const Op& op);
   bool KernelsEnded(const Op& op);
   void RescanBehindDirtyWitnesses();
-  void GiveUp(Value& value);
 
   const int cpu_delay_polls_;
   Coverage* const coverage_;

@@ -1,12 +1,20 @@
 #include "tracer/record/undo_writer.h"
 
 #include <algorithm>
+#include <exception>
 #include <utility>
+
+#include "tracer/tape/scan_item.h"
 
 namespace nanhound {
 namespace {
 
 constexpr int64_t kLargestBorrowedCopy = 16 << 20;
+// Of a table of which an op reads only some rows.
+constexpr int64_t kLargestBorrowedTableCopy = 64 << 10;
+// An op that a birth keeps would keep every later undo of its storages. So
+// after this many partial writes, one undo takes the whole storage.
+constexpr uint32_t kMaxPartialWrites = 16384;
 // Smaller copies of one op share an allocation.
 constexpr int64_t kLargestSharedCopy = 1 << 20;
 // A recipe pins its op, and that op's own recipes, so both are kept short.
@@ -17,30 +25,104 @@ int64_t Padded(const Extent& extent) {
   return (extent.begin % 16 + extent.bytes() + 15) / 16 * 16;
 }
 
+Region DenseRegion(const Extent& extent) { return {extent, 1}; }
+
+Extent WholeOf(const c10::Storage& storage) {
+  return {0, static_cast<int64_t>(storage.nbytes())};
+}
+
+// Whether the newest verdict on the table, if there is one yet, is clean.
+bool LastSeenClean(const Value& table) {
+  const Value* seen = &table;
+  while (seen->other_rows && !seen->dirty()) seen = seen->other_rows.get();
+  return !seen->dirty() && !seen->unknown;
+}
+
 }  // namespace
 
-void UndoWriter::Hold(StorageState& state, const c10::Storage& storage,
-                      Operand& operand, bool needs_census) {
-  MemoryLedger* ledger = &(*ledgers_)[SlotOf(operand.device)];
-  if (!operand.borrowed) {
-    operand.version = state.version.lock();
-    if (!operand.version) {
-      state.version = operand.version =
-          MakeShared<StorageVersion>(ledger, &state, storage);
-      window_->NoteHeld(operand.device, storage.nbytes());
-    }
-    return;
+void UndoWriter::Hold(const Op& op, StorageState& state,
+                      const c10::Storage& storage, Operand& operand,
+                      bool is_input) {
+  if (operand.borrowed) {
+    return HoldBorrowed(op, {&state, &storage, &operand, operand.value->region},
+                        operand, is_input);
   }
-  const Target target{&state, &storage, &operand, operand.value->region};
-  std::vector<Plan> plan{
-      {.target = &target, .undo = {target.region.extent}, .wants_copy = true}};
-  if (target.region.extent.bytes() <= kLargestBorrowedCopy) MakeCopies(plan);
-  if (!plan[0].undo.copy && needs_census) {
-    operand.version = MakeShared<StorageVersion>(ledger, &state, storage);
+  operand.version = state.version.lock();
+  if (operand.version) return;
+  state.version = operand.version = MakeShared<StorageVersion>(
+      &(*ledgers_)[SlotOf(operand.device)], &state, storage);
+  window_->NoteHeld(operand.device, storage.nbytes());
+}
+
+void UndoWriter::HoldBorrowed(const Op& op, const Target& target,
+                              Operand& operand, bool is_input) {
+  MemoryLedger* ledger = &(*ledgers_)[SlotOf(operand.device)];
+  const c10::Storage& storage = *target.storage;
+  Shared<StorageVersion> newest = target.state->version.lock();
+  BorrowedMemory* known = newest ? newest->borrowed() : nullptr;
+  if (known != nullptr && operand.in_place) known->AcceptChange(storage);
+
+  const OpTraits* kind = is_input ? op.kind() : nullptr;
+  const bool reads_rows = kind != nullptr && kind->info.indexed_rows() &&
+                          operand.slot == kind->info.indexed_rows()->table;
+  const bool can_refer = BorrowedMemory::CanReferTo(storage);
+  // A model's weights are read at every step, and last as long as the model.
+  const int64_t most_to_copy = !can_refer ? kLargestBorrowedCopy
+                               : operand.role.type != pb::Damage::NONE ? 0
+                               : reads_rows ? kLargestBorrowedTableCopy
+                                            : kLargestBorrowedCopy;
+  std::vector<Plan> plan{{.target = &target,
+                          .undo = {DenseRegion(target.region.extent)},
+                          .wants_copy = true}};
+  if (target.region.extent.bytes() <= most_to_copy) MakeCopies(plan);
+  const bool copied = plan[0].undo.copy != nullptr;
+  if (!copied && kind != nullptr && kind->moves_data) {
+    // The output of such an op says enough about its input.
+    scans_->GiveUp(*operand.value);
+  } else if (!copied) {
+    operand.version = MakeShared<StorageVersion>(ledger, target.state, storage);
     scans_->Request(operand);
     scans_->Submit();
   }
-  operand.version = MakeShared<StorageVersion>(ledger, std::move(plan[0].undo));
+  if (copied || !can_refer) {
+    operand.version =
+        MakeShared<StorageVersion>(ledger, std::move(plan[0].undo));
+    return;
+  }
+  if (known == nullptr || !known->IfUnchanged()) {
+    target.state->version = newest = MakeShared<StorageVersion>(
+        ledger, std::make_unique<BorrowedMemory>(storage));
+  }
+  operand.version = std::move(newest);
+}
+
+void UndoWriter::ScanWrittenRows(Op& op, const c10::Storage& storage,
+                                 Operand& output) {
+  const Shared<Value>& before = op.inputs.front().value;
+  if (output.value->state != Value::State::kOpen || !before ||
+      before->entry != ValueSource::kComputed || !LastSeenClean(*before)) {
+    return;
+  }
+  const at::Tensor rows = op.written_rows->Gather(storage);
+  output.value->other_rows = before;
+  op.written_bytes += rows.nbytes() - output.bytes();
+  scans_->Request(output, {ScanItemOf(rows, output.dtype), rows});
+  scans_->Submit();
+}
+
+Undo UndoWriter::UndoFor(const Op& op, const Target& target,
+                         const StorageVersion& version) {
+  const Region& region = target.region;
+  if (version.depth() >= kMaxPartialWrites) {
+    return {DenseRegion(WholeOf(*target.storage))};
+  }
+  if (op.written_rows && target.argument->slot == 0) {
+    return {region, op.written_rows};
+  }
+  if (region.bytes() * 2 > region.extent.bytes()) {
+    return {DenseRegion(region.extent)};
+  }
+  return {region, std::make_shared<Selection>(region)};
 }
 
 void UndoWriter::BeforeWrites(Op& op, const std::vector<Target>& targets,
@@ -48,41 +130,65 @@ void UndoWriter::BeforeWrites(Op& op, const std::vector<Target>& targets,
   std::vector<Plan> plans;
   plans.reserve(targets.size());
   for (const Target& target : targets) {
-    Plan plan{&target, target.state->version.lock(), {target.region.extent}};
+    Plan plan{&target, target.state->version.lock()};
     if (!plan.version) continue;
+    plan.undo = UndoFor(op, target, *plan.version);
     const bool needed =
-        target.argument->value || target.state->IsOnTape(plan.undo.extent);
-    plan.wants_copy = may_copy && needed && !UseRecipe(op, plan);
+        target.argument->value || target.state->IsOnTape(plan.undo.region);
+    if (may_copy && needed && plan.undo.selection) {
+      Gather(plan);
+    } else {
+      plan.wants_copy = may_copy && needed && !UseRecipe(op, plan);
+    }
     plans.push_back(std::move(plan));
   }
   MakeCopies(plans);
-  for (const Plan& plan : plans) {
-    if (!plan.undo.copy) ScanBeforeItIsGone(plan);
-  }
+  for (const Plan& plan : plans) ScanBeforeItIsGone(plan);
   scans_->Submit();
   // Two targets may share a storage, and each must end its newest version.
   for (Plan& plan : plans) {
     Weak<StorageVersion>& newest = plan.target->state->version;
     if (const Shared<StorageVersion> version = newest.lock()) {
-      plan.version = version->Supersede(std::move(plan.undo));
+      const bool whole =
+          plan.undo.Covers(DenseRegion(WholeOf(*plan.target->storage)));
+      plan.version = version->Supersede(std::move(plan.undo), whole);
       newest = plan.version;
     }
   }
+}
+
+void UndoWriter::Gather(Plan& plan) {
+  Undo& undo = plan.undo;
+  const Operand& argument = *plan.target->argument;
+  const int64_t bytes = undo.selection->bytes();
+  try {
+    if (window_->MakeRoom(argument.device, bytes) >= bytes) {
+      undo.gathered = undo.selection->Gather(*plan.target->storage);
+    }
+  } catch (const std::exception& error) {
+    if (!IsOutOfMemory(error)) throw;
+  }
+  if (!undo.gathered.defined()) return coverage_->Miss(Gap::kNoRoomForCopy);
+  undo.copy = MakeShared<Copy>(plan.version->ledger(), undo.gathered.storage());
+  undo.stream = argument.stream;
+  coverage_->copied_bytes += bytes;
 }
 
 void UndoWriter::LetGo(StorageState& state, const c10::Storage& storage) {
   Operand whole(0, -1);
   whole.device = storage.device();
   whole.stream = CurrentStream(whole.device);
-  const Region region{.extent = {0, static_cast<int64_t>(storage.nbytes())}};
+  const Region region = DenseRegion(WholeOf(storage));
   Op none;
   BeforeWrites(none, {{&state, &storage, &whole, region}}, /*may_copy=*/true);
+  state.version.reset();
 }
 
 bool UndoWriter::UseRecipe(Op& op, Plan& plan) {
   const Value* value = plan.target->argument->value.get();
   if (value == nullptr || value->entry != ValueSource::kComputed ||
-      !value->region.dense()) {
+      !value->region.dense() ||
+      value->region.extent != plan.undo.region.extent) {
     return false;
   }
   Shared<Op> producer = value->producer.lock();
@@ -116,7 +222,7 @@ void UndoWriter::MakeCopies(std::vector<Plan>& plans) {
       }
       plan->wants_copy = false;
       group.push_back(&*plan);
-      wanted += Padded(plan->undo.extent);
+      wanted += Padded(plan->undo.region.extent);
     }
 
     int64_t room = window_->MakeRoom(device, wanted);
@@ -124,10 +230,10 @@ void UndoWriter::MakeCopies(std::vector<Plan>& plans) {
     int64_t shared_bytes = 0;
     std::vector<Plan*> sharing;
     for (Plan* plan : group) {
-      const int64_t bytes = Padded(plan->undo.extent);
+      const int64_t bytes = Padded(plan->undo.region.extent);
       if (bytes > room) continue;
       room -= bytes;
-      plan->undo.copy_offset = plan->undo.extent.begin % 16;
+      plan->undo.copy_offset = plan->undo.region.extent.begin % 16;
       if (bytes > kLargestSharedCopy) {
         plan->undo.copy = Copy::Allocate(ledger, device, bytes);
       } else {
@@ -149,9 +255,9 @@ void UndoWriter::MakeCopies(std::vector<Plan>& plans) {
       items.push_back({static_cast<char*>(undo.copy->storage().mutable_data()) +
                            undo.copy_offset,
                        static_cast<const char*>(plan->target->storage->data()) +
-                           undo.extent.begin,
-                       static_cast<uint64_t>(undo.extent.bytes())});
-      coverage_->copied_bytes += undo.extent.bytes();
+                           undo.region.extent.begin,
+                       static_cast<uint64_t>(undo.region.extent.bytes())});
+      coverage_->copied_bytes += undo.region.extent.bytes();
     }
     Scanner* scanner = scans_->ScannerFor(device);
     if (scanner == nullptr || !scanner->Copy(items, stream).ok()) {
@@ -159,19 +265,21 @@ void UndoWriter::MakeCopies(std::vector<Plan>& plans) {
       items.clear();
     }
     if (items.size() < group.size()) {
-      coverage_->Miss("inputs of in-place ops that there was no room to keep",
-                      "they are still checked; --window gives more room",
-                      group.size() - items.size());
+      coverage_->Miss(Gap::kNoRoomForCopy, group.size() - items.size());
     }
   }
 }
 
 void UndoWriter::ScanBeforeItIsGone(const Plan& plan) {
   const Operand& argument = *plan.target->argument;
-  const bool has_recipe = !plan.undo.recipe.expired();
+  const Undo& undo = plan.undo;
+  // In the common case, a later scan finds all that it needs in the copy.
+  const bool is_plain_copy = undo.copy && !undo.selection;
+  const bool has_recipe = !undo.recipe.expired();
   for (const auto& value : plan.target->state->writes()) {
     if (value->state != Value::State::kOpen ||
-        !value->region.extent.Overlaps(plan.undo.extent)) {
+        (is_plain_copy && undo.Covers(value->region)) ||
+        !value->region.Overlaps(undo.region)) {
       continue;
     }
     const Shared<Op> producer = value->producer.lock();
@@ -184,7 +292,7 @@ void UndoWriter::ScanBeforeItIsGone(const Plan& plan) {
     }
     scans_->Request(producer->outputs[value->output]);
   }
-  if (!has_recipe && argument.value) scans_->Request(argument);
+  if (!undo.copy && !has_recipe && argument.value) scans_->Request(argument);
 }
 
 }  // namespace nanhound

@@ -10,6 +10,7 @@
 #include "tracer/record/scan_queue.h"
 #include "tracer/record/window.h"
 #include "tracer/tape/storage_table.h"
+#include "tracer/tape/storage_version.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {
@@ -27,18 +28,21 @@ class UndoWriter {
     Region region;
   };
 
-  UndoWriter(Ledgers* ledgers, ScanQueue* verdicts, Window* window,
+  UndoWriter(Ledgers* ledgers, ScanQueue* scans, Window* window,
              Coverage* coverage)
       : ledgers_(ledgers),
-        scans_(verdicts),
+        scans_(scans),
         window_(window),
         coverage_(coverage) {}
 
-  // Sets the version of an operand that has its value. Borrowed memory can
-  // change or vanish with no op, so it is copied at once; or, if it is large,
-  // let go, after a scan if it `needs_census`.
-  void Hold(StorageState& state, const c10::Storage& storage, Operand& operand,
-            bool needs_census);
+  // Sets the version of an operand of `op` that has its value. Borrowed memory
+  // can change or vanish with no op, so it is copied at once; or, if that would
+  // cost too much, scanned at once and only referred to.
+  void Hold(const Op& op, StorageState& state, const c10::Storage& storage,
+            Operand& operand, bool is_input);
+  // After an op with `written_rows`, for that output. It scans only those rows
+  // if the others were last seen to be clean.
+  void ScanWrittenRows(Op& op, const c10::Storage& storage, Operand& output);
 
   // Call it before `op` runs. Unless `may_copy`, it allocates nothing.
   void BeforeWrites(Op& op, const std::vector<Target>& targets, bool may_copy);
@@ -55,6 +59,11 @@ class UndoWriter {
     bool wants_copy = false;
   };
 
+  void HoldBorrowed(const Op& op, const Target& target, Operand& operand,
+                    bool is_input);
+  static Undo UndoFor(const Op& op, const Target& target,
+                      const StorageVersion& version);
+  void Gather(Plan& plan);
   bool UseRecipe(Op& op, Plan& plan);
   void MakeCopies(std::vector<Plan>& plans);
   void ScanBeforeItIsGone(const Plan& plan);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tracer/tape/storage_version.h"
+
 namespace nanhound {
 namespace {
 
@@ -47,10 +49,10 @@ void PrefetchOldest(const std::deque<Shared<Op>>& ops) {
 }  // namespace
 
 Window::Window(std::optional<int64_t> budget, Ledgers* ledgers,
-               ScanQueue* verdicts, Listener* listener, Coverage* coverage)
+               ScanQueue* scans, Listener* listener, Coverage* coverage)
     : wanted_budget_(budget),
       ledgers_(ledgers),
-      scans_(verdicts),
+      scans_(scans),
       listener_(listener),
       coverage_(coverage) {}
 
@@ -155,6 +157,7 @@ void Window::Sweep(c10::Device device, int64_t room) {
     // Some settled ops are spared at first, or a birth would find no ancestors.
     if (!settled_.empty() &&
         (settled_bytes_ > account.budget.base() / 8 || scans_->ops().empty())) {
+      listener_->OnCrowdedOut(settled_.front());
       EvictOldest();
     } else if (scans_->flushed_ops() > 0) {
       scans_->WaitForOldest();
@@ -174,8 +177,7 @@ void Window::UpdateBudget(c10::Device device) {
   budget.Update(MemoryOf(device), (*ledgers_)[SlotOf(device)].extra_bytes(),
                 wanted_budget_, in_optimizer_);
   if (budget.squeezed()) {
-    coverage_->Miss("times the window shrank to leave the program its memory",
-                    "the run was slower, and slices may be shorter");
+    coverage_->Miss(Gap::kWindowShrank);
   }
 }
 

@@ -12,7 +12,7 @@
 #include "tracer/base/device.h"
 #include "tracer/record/scan_queue.h"
 #include "tracer/record/window_budget.h"
-#include "tracer/tape/storage_version.h"
+#include "tracer/tape/memory_ledger.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {
@@ -33,11 +33,13 @@ class Window {
     virtual bool HoldsSome() const = 0;
     // Lets go of some ops that it holds. False if it holds none.
     virtual bool ReleaseSome() = 0;
+    // A settled op is about to be evicted for want of room.
+    virtual void OnCrowdedOut(const Shared<Op>&) {}
   };
 
   // The pointees must outlive it. With no `budget`, each device gets
   // WindowBudget's default.
-  Window(std::optional<int64_t> budget, Ledgers* ledgers, ScanQueue* verdicts,
+  Window(std::optional<int64_t> budget, Ledgers* ledgers, ScanQueue* scans,
          Listener* listener, Coverage* coverage);
 
   // Takes an op that has run. It waits only if the window is over its budget,

@@ -4,20 +4,20 @@
 #include <cstdint>
 #include <optional>
 
-namespace nanhound {
+#include "tracer/base/device_memory.h"
 
-struct DeviceMemory {
-  int64_t total = 0;  // That this process may use.
-  int64_t used = 0;   // By this process, with what the window holds.
-  int64_t spare = 0;  // What it could still allocate.
-};
+namespace nanhound {
 
 // How many bytes the window may hold on one device. Not thread-safe.
 //
-// By default that is a tenth of the device, and never more than half of what
-// the program leaves free at its peak. While the optimizer runs, the window may
-// also borrow what the activations took: that adds nothing to the peak, and
-// without it the host would wait for the device at each large in-place op.
+// By default that is a tenth of the device. A block that the window frees late
+// leaves a hole among the program's own, which no larger tensor can use, so
+// giving the window back does not undo its cost. It therefore takes no more
+// than a quarter of what the program will leave free at its peak.
+//
+// While the optimizer runs, the window may also borrow what the activations
+// took: that adds nothing to the peak, and without it the host would wait for
+// the device at each large in-place op.
 class WindowBudget {
  public:
   // `wanted` replaces the default, and rules out borrowing. `held` is the part
@@ -36,8 +36,10 @@ class WindowBudget {
   int64_t base_ = 0;
   int64_t borrowed_ = 0;
   bool squeezed_ = false;
-  int64_t peak_ = 0;  // Of the program's own memory, in this step.
-  int64_t last_peak_ = 0;
+  int64_t peak_ = 0;  // Of `own_`, in this step.
+  int64_t own_ = 0;   // The program's own memory, as last seen.
+  std::optional<int64_t> before_optimizer_;  // `own_`, in this step.
+  int64_t expected_peak_ = 0;
 };
 
 }  // namespace nanhound

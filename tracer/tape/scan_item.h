@@ -1,6 +1,7 @@
 #ifndef NANHOUND_TRACER_TAPE_SCAN_ITEM_H_
 #define NANHOUND_TRACER_TAPE_SCAN_ITEM_H_
 
+#include <ATen/core/Tensor.h>
 #include <c10/core/ScalarType.h>
 
 #include <optional>
@@ -49,6 +50,14 @@ inline ScanItem ScanItemOf(const void* data, const Region& region) {
     item.dims.push_back({2, 1});
   }
   return item;
+}
+
+// For the memory of a dense tensor, read as floats of `dtype`.
+inline ScanItem ScanItemOf(const at::Tensor& dense, c10::ScalarType dtype) {
+  return ScanItemOf(dense.const_data_ptr(),
+                    {{0, static_cast<int64_t>(dense.nbytes())},
+                     static_cast<int16_t>(dense.element_size()),
+                     static_cast<int16_t>(dtype)});
 }
 
 inline pb::Census ToProto(const Census& census) {

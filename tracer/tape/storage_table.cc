@@ -1,15 +1,17 @@
 #include "tracer/tape/storage_table.h"
 
 #include <algorithm>
+#include <vector>
 
-#include "tracer/tape/storage_version.h"
+#include "absl/algorithm/container.h"
+#include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
 namespace {
 
 constexpr size_t kMaxReads = 8;
 constexpr size_t kMaxCleanWrites = 32;
-constexpr size_t kMaxWrites = 2048;
+constexpr size_t kMaxWrites = 1024;
 
 using Extents = absl::InlinedVector<Extent, 4>;
 
@@ -39,7 +41,7 @@ void StorageState::Forget() {
 Shared<Value> StorageState::Find(const Region& region) const {
   for (auto write = writes_.rbegin(); write != writes_.rend(); ++write) {
     if ((*write)->region == region) return *write;
-    if ((*write)->region.extent.Overlaps(region.extent)) break;
+    if ((*write)->region.Overlaps(region)) break;
   }
   for (const auto& read : reads_) {
     if (read->region == region) return read;
@@ -53,9 +55,10 @@ void StorageState::AddRead(const Shared<Value>& value, bool trusted) {
   for (auto it = writes_.rbegin(); it != writes_.rend() && !uncovered.empty();
        ++it) {
     const Value& write = **it;
-    if (std::none_of(uncovered.begin(), uncovered.end(), [&](const Extent& e) {
-          return e.Overlaps(write.region.extent);
-        })) {
+    if (std::none_of(
+            uncovered.begin(), uncovered.end(),
+            [&](const Extent& e) { return e.Overlaps(write.region.extent); }) ||
+        !write.region.Overlaps(value->region)) {
       continue;
     }
     if (value->sources.empty()) {
@@ -83,30 +86,43 @@ void StorageState::AddWrite(Shared<Value> value) {
   if (reads_.empty() && writes_.empty()) {
     return writes_.push_back(std::move(value));
   }
-  EraseIf(reads_, [&](const auto& read) {
-    return read->region.extent.Overlaps(region.extent);
-  });
+  EraseIf(reads_,
+          [&](const auto& read) { return read->region.Overlaps(region); });
   EraseIf(writes_,
           [&](const auto& write) { return region.Covers(write->region); });
-  // A read that misses a forgotten write is scanned rather than trusted. One
-  // that may hide part of a chain has to stay.
-  size_t excess = writes_.size() - std::min(writes_.size(), kMaxCleanWrites);
-  EraseIf(writes_, [&](const auto& write) {
-    if (write->taint) excess = 0;
-    const bool forget = excess > 0 && write->judged;
-    excess -= forget ? 1 : 0;
-    return forget;
-  });
-  if (writes_.size() == kMaxWrites) writes_.erase(writes_.begin());
+  if (writes_.size() >= std::max<size_t>(thin_out_at_, kMaxCleanWrites)) {
+    ThinOutWrites();
+  }
   writes_.push_back(std::move(value));
 }
 
-bool StorageState::IsOnTape(const Extent& extent) const {
+void StorageState::ThinOutWrites() {
+  // A read that misses a forgotten write is scanned rather than trusted. But a
+  // write that is on a chain has to stay, as does one that hides part of it.
+  std::vector<const Region*> on_chains;
+  size_t excess = writes_.size() - kMaxCleanWrites / 2;
+  EraseIf(writes_, [&](const Shared<Value>& write) {
+    if (write->taint) on_chains.push_back(&write->region);
+    if (excess == 0 || write->taint || !write->judged) return false;
+    const bool hides_chain = absl::c_any_of(
+        on_chains,
+        [&](const Region* other) { return other->Overlaps(write->region); });
+    excess -= hides_chain ? 0 : 1;
+    return !hides_chain;
+  });
+  // The oldest are the most to blame, and the newest the likeliest to be read.
+  if (writes_.size() > kMaxWrites) {
+    writes_.erase(writes_.begin() + kMaxWrites / 2,
+                  writes_.end() - kMaxWrites / 2);
+  }
+  thin_out_at_ = writes_.size() * 5 / 4;
+}
+
+bool StorageState::IsOnTape(const Region& region) const {
   const auto held = [&](const Shared<Value>& value) {
-    return value.use_count() > 1 && value->region.extent.Overlaps(extent);
+    return value.use_count() > 1 && value->region.Overlaps(region);
   };
-  return std::any_of(writes_.begin(), writes_.end(), held) ||
-         std::any_of(reads_.begin(), reads_.end(), held);
+  return absl::c_any_of(writes_, held) || absl::c_any_of(reads_, held);
 }
 
 void StorageState::SetRole(const Extent& extent, Role role) {

@@ -1,3 +1,5 @@
+// Views and in-place ops make many tensors of one storage, so the tape follows
+// regions of storages. This table says which write each read sees.
 #ifndef NANHOUND_TRACER_TAPE_STORAGE_TABLE_H_
 #define NANHOUND_TRACER_TAPE_STORAGE_TABLE_H_
 
@@ -38,16 +40,20 @@ class StorageState {
   // change only through ops, later reads find it.
   void AddRead(const Shared<Value>& value, bool trusted);
   void AddWrite(Shared<Value> value);
-  // Whether an op on the tape refers to a value in `extent`.
-  bool IsOnTape(const Extent& extent) const;
+  // Whether an op on the tape refers to a value in `region`.
+  bool IsOnTape(const Region& region) const;
 
   void SetRole(const Extent& extent, Role role);
   Role RoleOf(const Extent& extent) const;
 
   Weak<StorageVersion> version;  // The newest, while the tape holds it.
+  // Its memory, or its stream, may be given up while its tensors live.
+  bool must_not_hold = false;
 
  private:
   friend class StorageTable;
+
+  void ThinOutWrites();
 
   StorageTable* table_;
   // Also stops the storage's address from being used for another.
@@ -55,6 +61,7 @@ class StorageState {
   uint64_t id_;
   Values writes_;  // Oldest first. Later ones may hide parts of earlier ones.
   Values reads_;
+  uint32_t thin_out_at_ = 0;
   absl::InlinedVector<std::pair<Extent, Role>, 1> roles_;
 };
 

@@ -23,6 +23,7 @@
 
 namespace nanhound {
 
+class Selection;
 class StorageVersion;
 
 // The contents of one region of a storage, from one write to the next.
@@ -56,8 +57,8 @@ struct Value {
   bool unknown = false;   // It was lost before it could be scanned.
   bool judged = false;    // `taint` is final.
   bool read = false;      // By an op that has run.
-  bool covered_by_writes =
-      false;  // Its sources hold all its bytes, and can be trusted.
+  // Its sources hold all its bytes, and can be trusted.
+  bool covered_by_writes = false;
   bool from_float = false;  // An integer that descends from a cast float.
   bool gradient = false;    // It scales with the loss given to backward().
   bool dtype_by_autocast = false;
@@ -71,6 +72,9 @@ struct Value {
   Weak<Op> producer;
   // Another value that would be dirty if this one were.
   Shared<Value> witness;
+  // If an op wrote only some rows, and only those are scanned: the value that
+  // the other rows belong to. Null again once the op has settled.
+  Shared<Value> other_rows;
   // For a read that matches no single write: the writes that it overlaps.
   PoolVector<Shared<Value>> sources;
   // Null if it is clean. Until a lazy value is judged, what it may hold.
@@ -113,7 +117,8 @@ struct Operand {
   bool opaque = false;  // It is not a plain strided tensor.
   bool in_place = false;
   bool passed_on = false;
-  bool borrowed = false;  // Its memory belongs to NumPy, a file or a process.
+  // Its memory can change or vanish with no op, as NumPy's can. It is not held.
+  bool borrowed = false;
   // For an output with a role: what it overwrote.
   Shared<Value> replaced;
 };
@@ -160,6 +165,8 @@ struct Op {
   bool partly_traced = false;  // Some argument could not be kept.
   uint8_t pin_depth = 0;
   at::Tensor generator_state;
+  // The few rows that it writes in its first argument, if that is large.
+  std::shared_ptr<const Selection> written_rows;
   std::string error;
   // Autocast's state, if the op raised.
   bool autocast_enabled = false;

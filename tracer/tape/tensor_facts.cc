@@ -21,14 +21,27 @@ Region RegionOf(const c10::TensorImpl& impl) {
 std::optional<Region> RegionIfAny(const c10::TensorImpl& impl) {
   if (impl.numel() == 0) return std::nullopt;
   Region region = RegionOf(impl);
-  if (region.extent.end >
-      static_cast<int64_t>(impl.unsafe_storage().nbytes())) {
+  // FSDP frees a storage under its tensors, and torch.jit.load builds a meta
+  // tensor from a CPU one whose storage has a size but no memory.
+  c10::StorageImpl& storage = *impl.unsafe_storage().unsafeGetStorageImpl();
+  if (region.extent.end > static_cast<int64_t>(storage.nbytes()) ||
+      storage._mutable_data_ptr_no_checks().get() == nullptr ||
+      storage.device_type() != impl.device_type()) {
     return std::nullopt;
   }
   return region;
 }
 
 }  // namespace
+
+size_t HolderCount(const c10::StorageImpl& storage) {
+  // A Python object for the storage holds it too, but dies with the last
+  // tensor.
+  const bool wrapped = storage.pyobj_slot()->load_pyobj() != nullptr;
+  return c10::raw::intrusive_ptr::use_count(
+             const_cast<c10::StorageImpl*>(&storage)) -
+         (wrapped ? 1 : 0);
+}
 
 bool IsPlain(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;

@@ -19,6 +19,16 @@ inline const c10::Storage& StorageOf(const at::Tensor& plain) {
   return plain.unsafeGetTensorImpl()->unsafe_storage();
 }
 
+// The tensor of a TensorImpl*, which Python gives as `Tensor._cdata`.
+inline at::Tensor TensorFromHandle(void* handle) {
+  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+  return at::Tensor(
+      Pointer::reclaim_copy(static_cast<c10::TensorImpl*>(handle)));
+}
+
+// How many references to `storage` are tensors' or the tracer's.
+size_t HolderCount(const c10::StorageImpl& storage);
+
 // Nothing if there are no elements to trace.
 std::optional<Region> TracedRegionOf(const at::Tensor& tensor);
 

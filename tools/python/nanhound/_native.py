@@ -39,6 +39,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "miss": (None, c_char_p, c_char_p, c_uint64),
     "release_memory": (None,),
     "pause": (None, c_int),
+    "count_user_pools": (None, c_int),
     "become_worker": (None,),
     "leave_cupti": (None,),
     "report_exception": (None, c_char_p, c_char_p),

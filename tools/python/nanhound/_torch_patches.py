@@ -28,6 +28,9 @@ def install(tracer: Library) -> None:
     for name in {"_cuda_emptyCache", "_accelerator_emptyCache", "_host_emptyCache"} & vars(torch._C).keys():
         before(torch._C, name, tracer.release_memory)
     _let_storages_change(tracer)
+    # The two ends of `with torch.cuda.use_mem_pool()`.
+    before(torch.cuda.memory, "_cuda_beginAllocateCurrentThreadToPool", lambda: tracer.count_user_pools(1))
+    before(torch.cuda.memory, "_cuda_endAllocateToPool", lambda: tracer.count_user_pools(-1))
     # The first thing that a DataLoader worker does.
     before(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", tracer.become_worker)
     graph = torch.cuda.CUDAGraph
