@@ -1,9 +1,5 @@
 #include "replay/commands.h"
 
-#include <unistd.h>
-
-#include <cstdio>
-#include <cstdlib>
 #include <memory>
 #include <utility>
 
@@ -11,7 +7,6 @@
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
-#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
@@ -32,19 +27,6 @@ namespace {
 
 using Action =
     absl::FunctionRef<absl::StatusOr<Outcome>(const RunFinding&, Replayer&)>;
-
-// The result holds values from the trace, so only its owner may read it. A
-// rename replaces a link that a stranger left at `path`, rather than follow it.
-void TryToSave(const std::string& path, absl::string_view bytes) {
-  std::string draft = path + ".XXXXXX";
-  const int fd = mkstemp(draft.data());
-  if (fd < 0) return;
-  if (!WriteAt(fd, 0, bytes).ok() ||
-      std::rename(draft.c_str(), path.c_str()) != 0) {
-    unlink(draft.c_str());
-  }
-  close(fd);
-}
 
 absl::StatusOr<Outcome> OpenAndAct(const Flags& flags, Action action,
                                    std::string* problems) {
@@ -82,9 +64,8 @@ absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
   const pb::Replay& replay = *answer.mutable_replay() =
       ReplayMessage(replayer.slice(), diagnosis);
   const std::string json = Dump(ReplayJson(replay));
-  const std::string json_path = ReplayResultPath(found);
-  TryToSave(json_path, json);
-  TryToSave(SavedReplayPath(json_path), replay.SerializeAsString());
+  // The trace may lie in a folder that is not ours to write.
+  SaveReplay(replay, json, ReplayResultPath(found)).IgnoreError();
   if (flags.format == Format::kMessage) {
     return Outcome{.out = answer.SerializeAsString()};
   }

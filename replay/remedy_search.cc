@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/status_macros.h"
 #include "proto/print/phrases.h"
@@ -92,6 +93,7 @@ class RemedySearch {
   absl::StatusOr<std::optional<CuredRun>> Try(const Candidate& candidate,
                                               PrecisionPlan plan = {});
   double Growth(const CuredRun& run) const;
+  double AllowedError() const;
   std::optional<Graded> Judge(const Candidate& candidate,
                               const CuredRun& run) const;
   absl::StatusOr<std::optional<Graded>> BestOf(const Variants& variants);
@@ -224,6 +226,20 @@ double RemedySearch::Growth(const CuredRun& run) const {
   return Measure(run.partly_bad).max_abs / usual_magnitude_;
 }
 
+// How far from the reference a result may be. Rounding to fp8 can by itself
+// cost more than kTolerance, as the elements that were finite already show.
+double RemedySearch::AllowedError() const {
+  const auto is_fp8 = [](const pb::Tensor* tensor) {
+    return absl::StartsWith(tensor->dtype(), "float8");
+  };
+  if (!reference_ || !recorded_partly_bad_.defined() ||
+      absl::c_none_of(AllTensors(OriginOf(slice_)), is_fp8)) {
+    return kTolerance;
+  }
+  return kTolerance +
+         Measure(recorded_partly_bad_, reference_->partly_bad).relative_error;
+}
+
 std::optional<Graded> RemedySearch::Judge(const Candidate& candidate,
                                           const CuredRun& run) const {
   std::optional<double> change;
@@ -236,7 +252,7 @@ std::optional<Graded> RemedySearch::Judge(const Candidate& candidate,
       reference_ && (fp32_cures_ || Growth(*reference_) <= kExcessiveGrowth);
   const double error =
       reference_ ? Measure(run.end, reference_->end).relative_error : INFINITY;
-  const bool agrees = error <= kTolerance;
+  const bool agrees = error <= AllowedError();
   const bool stays_huge =
       growth > kExcessiveGrowth &&
       Measure(run.end).max_abs >

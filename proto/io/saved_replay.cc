@@ -1,5 +1,10 @@
 #include "proto/io/saved_replay.h"
 
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
 #include <filesystem>
 #include <system_error>
 
@@ -8,9 +13,34 @@
 #include "proto/base/status_macros.h"
 
 namespace nanhound {
+namespace {
+
+// The folder may have come from a stranger. If it has a link at `path`, this
+// replaces the link, where ReplaceFile() would overwrite the link's target.
+absl::Status ReplaceEntry(const std::string& path, absl::string_view bytes) {
+  std::string draft = path + ".XXXXXX";
+  const int fd = mkstemp(draft.data());
+  if (fd < 0) return absl::ErrnoToStatus(errno, path);
+  absl::Status status = WriteAt(fd, 0, bytes);
+  if (status.ok() && std::rename(draft.c_str(), path.c_str()) != 0) {
+    status = absl::ErrnoToStatus(errno, path);
+  }
+  close(fd);
+  if (!status.ok()) unlink(draft.c_str());
+  return status;
+}
+
+}  // namespace
 
 std::string SavedReplayPath(const std::string& json_path) {
   return std::filesystem::path(json_path).replace_extension(".pb");
+}
+
+absl::Status SaveReplay(const pb::Replay& replay, absl::string_view json,
+                        const std::string& json_path) {
+  NANHOUND_RETURN_IF_ERROR(
+      ReplaceEntry(SavedReplayPath(json_path), replay.SerializeAsString()));
+  return ReplaceEntry(json_path, json);
 }
 
 absl::StatusOr<pb::Replay> ReadSavedReplay(const std::string& json_path) {

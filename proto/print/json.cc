@@ -137,10 +137,4 @@ std::string TextAt(const Json& object, const std::string& key) {
   return member.is_string() ? member.get<std::string>() : "";
 }
 
-const Json& ListAt(const Json& object, const std::string& key) {
-  static const Json& empty = *new Json(Json::array());
-  const Json& member = At(object, key);
-  return member.is_array() ? member : empty;
-}
-
 }  // namespace nanhound

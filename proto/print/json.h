@@ -33,10 +33,9 @@ std::string ErrorJson(const std::string& message);
 // Fails unless the file holds an object of modest depth.
 absl::StatusOr<Json> ReadJson(const std::string& path);
 
-// For JSON of unknown shape: null, "" or [] if `object` has no such member.
+// For JSON of unknown shape: null or "" if `object` has no such member.
 const Json& At(const Json& object, const std::string& key);
 std::string TextAt(const Json& object, const std::string& key);
-const Json& ListAt(const Json& object, const std::string& key);
 
 }  // namespace nanhound
 

@@ -134,7 +134,8 @@ def test_a_stale_fp8_scale_is_an_overflow_that_fp32_or_a_larger_scale_cures(tmp_
         def forward(self, x, scale):
             # e5m2 has an infinity. Not every version of torch makes NaN of what e4m3fn cannot hold.
             x8 = (x / scale).to(torch.float8_e5m2)
-            return torch._scaled_mm(x8, weight, scale, one, out_dtype=torch.bfloat16).softmax(-1)
+            out = torch._scaled_mm(x8, weight, scale, one, out_dtype=torch.bfloat16)
+            return out - out.mean(-1, keepdim=True)
 
     stale = one / 64
     with traced(tmp_path / "out") as result:
