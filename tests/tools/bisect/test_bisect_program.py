@@ -18,6 +18,10 @@ print("program output, limit", options.get("max_steps"))
 def record(**body):
     subprocess.run([os.environ["COMMAND"], "record"], input=json.dumps(body), text=True, check=True)
 
+def note_losses(losses):
+    with open(options["trial"]["folder"] + "/losses", "w") as notes:
+        notes.writelines(f"{loss}\\n" for loss in losses)
+
 if fix.get("everything"):
     if story.get("reference_overflows"):
         record(finding={"severity": "INCIDENT", "kind": "KIND_OVERFLOW", "site": {"op": "later"}})
@@ -28,11 +32,13 @@ for severity in ("INCIDENT", "WARNING"):
         if op not in promoted or op == "stubborn":
             fault = story.get("fault", {"kind": "KIND_OVERFLOW"})
             record(finding={"severity": severity, "site": {"op": op}, "slice": {"ops": [{}]}, **fault})
+            if "early_losses" in story:
+                note_losses(story["early_losses"])
+                record(summary={"steps": len(story["early_losses"])})
             if severity == "INCIDENT":
                 sys.exit(1)
 losses = story.get("losses", [])
-with open(options["trial"]["folder"] + "/losses", "w") as notes:
-    notes.writelines(f"{loss}\\n" for loss in losses)
+note_losses(losses)
 record(summary={"last_loss": story.get("loss", 1.1), "promoted_ops": story.get("promoted", 1), "steps": len(losses)})
 sys.exit(story.get("status", 0))
 """
@@ -131,6 +137,7 @@ def test_a_failed_reference_leaves_the_cure_standing(bisect):
         ({"INCIDENT": ["a"], "status": 4}, "status 4"),
         ({"INCIDENT": ["a"], "reference_overflows": True}, "only puts the fault off"),
         ({"INCIDENT": ["a"], "losses": [2.0] * 10 + [0.4] * 30 + [1.1] * 20}, "left its course at about step 40"),
+        ({"INCIDENT": ["a"], "early_losses": [0.4] * 30 + [2.0] * 9, "fault": {"step": 39}}, "before any value was"),
     ],
 )
 def test_is_not_verified(bisect, story, reason):

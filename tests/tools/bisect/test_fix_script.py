@@ -44,7 +44,8 @@ for step in range(start, int(sys.argv[1])):
 
 
 def losses_without_nanhound(folder, *arguments):
-    program = "import runpy, sys; sys.modules['nanhound'] = None; del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    program = "import runpy, sys; sys.modules['nanhound'] = None; del sys.argv[0]; "
+    program += "runpy.run_path(sys.argv[0], run_name='__main__')"
     output = subprocess.check_output([sys.executable, "-c", program, *arguments], cwd=folder, text=True)
     return [float(loss) for loss in re.findall(r"loss (\S+)", output)]
 
@@ -66,6 +67,25 @@ def test_a_job_that_resumes_is_fixed_and_keeps_its_checkpoint(nanhound, tmp_path
     losses = losses_without_nanhound(tmp_path, "job.py", "28", "--fix")
     assert losses[-1] == pytest.approx(answer["script_last_loss"], abs=1e-4)
     assert losses[-1] == pytest.approx(answer["fp32_last_loss"], rel=0.02, abs=1e-3)
+
+
+def test_a_run_that_diverges_first_is_not_called_cured(nanhound, tmp_path):
+    program = """
+import torch
+weight = torch.nn.Parameter(torch.ones(4))
+optimizer = torch.optim.SGD([weight], lr=0.1)
+for step in range(200):
+    optimizer.param_groups[0]["lr"] = 0.1 if step < 30 else 4.3
+    loss = (weight - 0.5).half().square().float().mean() + 1
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+    (tmp_path / "job.py").write_text(program)
+    answer = json.loads(nanhound("bisect", "--json", "--", sys.executable, "job.py").stdout)
+    assert (answer["verified"], answer["fp32_cures"], answer["script"]) == (False, False, None)
+    assert "left its course" in answer["reason"]
+    assert answer["fp32_sites"]
 
 
 def test_a_fix_that_matches_no_site_is_an_error(nanhound, tmp_path):

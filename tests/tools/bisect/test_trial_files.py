@@ -9,7 +9,7 @@ import sys
 import pytest
 
 PRELUDE = """
-import ctypes, os, shutil, subprocess
+import ctypes, os, shutil
 from pathlib import Path
 os.chdir("job")
 model, old = Path("model.pt"), Path("old")
@@ -32,8 +32,9 @@ HABITS = {
     'assert (Path("older/a").read_text(), Path("old/a").read_text()) == ("mine", "new")',
     "symbolic link": 'Path("latest").write_text("new"); assert model.read_text() == "new"',
     "hard link": 'os.link(model, "same"); Path("same").write_text("new")',
-    "shell": 'subprocess.run("echo new > model.pt && mv model.pt b && rm -r old && grep -q new b", shell=True, check=True)',
-    "C library": 'libc = ctypes.CDLL(None); os.write(libc.creat(b"model.pt", 0), b"new"); assert model.read_text() == "new"',
+    "shell": 'assert os.system("echo new > model.pt && mv model.pt b && rm -r old && grep -q new b") == 0',
+    "C library": 'os.write(ctypes.CDLL(None).creat(b"model.pt", 0), b"new"); assert model.read_text() == "new"',
+    "safetensors": 'import numpy, safetensors.numpy as s; s.save_file({"a": numpy.ones(1)}, model); s.load_file(model)',
     "own stderr": 'open("/dev/stderr", "a").write("text"); open("/dev/null", "w").write("text")',
 }
 

@@ -1,5 +1,6 @@
 #include "tools/cli/bisect/program_bisection.h"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 #include <utility>
@@ -32,6 +33,19 @@ std::optional<std::string> TrialLeftCourse(const TrialResult& trial) {
   // The losses of an evaluation come in no meaningful order.
   if (trial.total.steps() == 0) return std::nullopt;
   return LeftCourse(trial.losses, trial.total.steps());
+}
+
+// The same, up to the first finding, whose own effect on the loss is no evidence.
+std::optional<std::string> LeftCourseBeforeFault(const TrialResult& trial) {
+  const int64_t steps = trial.total.steps();
+  if (steps == 0) return std::nullopt;
+  int64_t first = steps;
+  for (const RunFinding& found : trial.run.findings) {
+    first = std::clamp<int64_t>(found.finding.step(), 0, first);
+  }
+  std::vector<double> losses = trial.losses;
+  losses.resize(losses.size() * first / steps);
+  return LeftCourse(losses, first);
 }
 
 std::optional<std::string> OriginKeepsGrowing(const RunFinding& found) {
@@ -71,6 +85,7 @@ class Search {
       const std::optional<std::string> departure = TrialLeftCourse(trial);
       if (departure && HasSites())
         return Diverges(*departure + ", with the fix too");
+      if (!HasSites()) early_departure_ = LeftCourseBeforeFault(trial);
       if (runner_.trials() < flags_.max_runs) {
         NANHOUND_ASSIGN_OR_RETURN(const bool extended, ExtendFix(trial));
         if (extended) continue;
@@ -81,6 +96,10 @@ class Search {
       if (auto objection = Objection(trial)) {
         if (departure) absl::StrAppend(&*objection, "; ", *departure);
         return GiveUp(trial, *objection);
+      }
+      if (early_departure_) {
+        return absl::StrCat("before any value was non-finite, ", *early_departure_,
+        ". With the fix it did not, but that may be chance: any change of rounding moves an unstable run");
       }
       if (growth_ && trial.cut_short) {
         return Diverges(
@@ -338,6 +357,7 @@ class Search {
   // vanish once its result really is float32.
   google::protobuf::RepeatedPtrField<std::string> first_modules_;
   std::optional<std::string> growth_;  // Of one of those origins.
+  std::optional<std::string> early_departure_;  // Of the program as it is.
   std::string obstacle_;  // Why the last trial's first finding got no site.
 };
 

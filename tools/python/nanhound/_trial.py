@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.jit import ScriptModule
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -61,6 +62,9 @@ def meet_model(model: nn.Module) -> None:
     with torch.inference_mode(False):
         if _trial.get("fp32_models"):
             _changed[id(model)] = model.float()
+            for layer in model.modules():
+                if next(layer.parameters(recurse=False), None) is not None and not isinstance(layer, ScriptModule):
+                    layer.register_forward_pre_hook(_widen_inputs)
         elif _is_meant(model):
             _changed[id(model)] = model
             _note("models", type(model).__name__)
@@ -99,6 +103,10 @@ def _is_meant(model: nn.Module) -> bool:
     return any(parameter.dtype in _LOW_PRECISION for parameter in model.parameters())
 
 
+def _widen_inputs(_layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.float() if isinstance(x, torch.Tensor) and x.dtype in _LOW_PRECISION else x for x in args)
+
+
 @uncompiled
 def _widen_state(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
     """A user calls apply() before the optimizer loads a checkpoint, and loading then does this."""
@@ -114,6 +122,7 @@ def _widen_state(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
 def _stop_before_saving() -> None:
     """For a system on which the command cannot guard the user's files. It sees only what Python code does."""
     started = time.time()
+    temporary: list[str] = []  # Folders that the trial made for itself.
 
     def stop(path: object) -> NoReturn:
         _note("stopped", str(path))
@@ -136,6 +145,8 @@ def _stop_before_saving() -> None:
         if event == "open":
             if arguments[2] & (os.O_WRONLY | os.O_RDWR) and arguments[2] & (os.O_APPEND | os.O_TRUNC) != os.O_APPEND:
                 check(arguments[0])
+        elif event == "tempfile.mkdtemp":
+            temporary.append(os.path.join(os.fsdecode(arguments[0]), ""))
         elif event == "os.remove":
             check(*arguments)
         elif event == "os.truncate":
@@ -147,7 +158,7 @@ def _stop_before_saving() -> None:
     # These write from native code. Even a new checkpoint does harm, since the next trial would resume from it.
     def save(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
-        if isinstance(target, str | os.PathLike):
+        if isinstance(target, str | os.PathLike) and not str(target).startswith(tuple(temporary)):
             stop(target)
         return original(*args, **kwargs)
 
