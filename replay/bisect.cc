@@ -13,10 +13,10 @@
 #include "proto/base/status_macros.h"
 #include "proto/io/fix.h"
 #include "proto/print/fix_advice.h"
+#include "proto/slice.h"
 #include "replay/cause.h"
 #include "replay/delta_debug.h"
 #include "replay/plain_fix.h"
-#include "replay/slice.h"
 
 namespace nanhound::replay {
 namespace {

@@ -15,7 +15,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/strip.h"
 #include "proto/io/fix.h"
-#include "replay/slice.h"
+#include "proto/slice.h"
 
 namespace nanhound::replay {
 namespace {
@@ -68,6 +68,15 @@ std::vector<const pb::Tensor*> WideningInputs(const pb::Op& op) {
   return inputs;
 }
 
+// Only an edit removes a cast to fp8, or an op that takes nothing else: to keep
+// its module in float32 would change neither.
+bool NeedsFp8(const pb::Op& op) {
+  return op.site().op() == "aten::_scaled_mm" ||
+         absl::c_any_of(op.arguments(), [](const pb::Argument& argument) {
+           return absl::StartsWith(argument.dtype(), "float8");
+         });
+}
+
 class PlainPlanner {
  public:
   PlainPlanner(const pb::Slice& slice, int first, pb::Fix& fix)
@@ -103,7 +112,7 @@ class PlainPlanner {
       if (!TouchesLowPrecision(op) || IsWide(index)) continue;
       std::string module = ModuleOf(op.site());
       if (!IsLayer(module)) module = FeedingLayer(index).value_or(module);
-      Cover(op.site(), module, op.autocast());
+      Cover(op.site(), NeedsFp8(op) ? "" : module, op.autocast());
     }
   }
 
@@ -177,7 +186,7 @@ class PlainPlanner {
       plain_.add_fp32_modules(module);
       plain_.set_autocast(plain_.autocast() || autocast);
     }
-    if (ModuleOf(site).empty() || site.frame().user()) {
+    if (module.empty() || ModuleOf(site).empty() || site.frame().user()) {
       AddEdit(site, autocast, module.empty());
     }
   }

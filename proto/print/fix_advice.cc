@@ -54,10 +54,6 @@ std::string Ranges(const std::vector<int>& numbers) {
   return absl::StrJoin(ranges, ",");
 }
 
-bool IsTorchLine(const pb::Frame& frame) {
-  return !frame.user() && absl::StrContains(frame.file(), "/torch/");
-}
-
 // The line that a person would look up; none for a layer of torch.nn, which its
 // module's name identifies better.
 pb::Frame LineToShow(const pb::Site& site) {
@@ -102,7 +98,11 @@ std::string EditSentence(LineSites sites) {
   }
   const bool casts = std::erase(sites.ops, "cast") > 0;
   const std::string ops = absl::StrJoin(sites.ops, ", ");
-  if (sites.in_library) {
+  if (absl::c_linear_search(sites.ops, "_scaled_mm")) {
+    text +=
+        ", multiply in float32, as in (a.float() * scale_a) @ (b.float() * "
+        "scale_b), with no cast to fp8 before it";
+  } else if (sites.in_library) {
     absl::StrAppend(&text, ", the call must compute ",
                     ops.empty() ? "its result" : ops,
                     " in float32: call .float() on the tensors that you pass, "
@@ -121,6 +121,10 @@ std::string EditSentence(LineSites sites) {
 }
 
 }  // namespace
+
+bool IsTorchLine(const pb::Frame& frame) {
+  return !frame.user() && absl::StrContains(frame.file(), "/torch/");
+}
 
 std::vector<ModuleSeries> InSeries(const std::vector<std::string>& modules) {
   using Around = std::pair<std::string, std::string>;

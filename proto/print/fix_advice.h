@@ -11,6 +11,9 @@
 
 namespace nanhound {
 
+// Such a line is never the one to edit.
+bool IsTorchLine(const pb::Frame& frame);
+
 // Module names that differ only in one number, as the layers of a stack do.
 struct ModuleSeries {
   std::string before;  // The whole name, if `numbers` is empty.

@@ -101,7 +101,7 @@ CLI::App* AddReplay(CLI::App& app) {
   replay->add_flag("--json")->description(kJsonHelp);
   replay->add_option("--finding")->description(kFindingHelp)->check(AtLeast(0));
   replay->add_option("--dtype")
-      ->description("Also run in bf16 or fp64")
+      ->description("Also run in fp8_e4m3fn, fp8_e5m2, fp16, bf16 or fp64")
       ->take_all();
   replay->add_option("--device")->description("Where to run, as in cpu");
   replay->add_option("--load")

@@ -61,7 +61,8 @@ def test_a_job_that_resumes_is_fixed_and_keeps_its_checkpoint(nanhound, tmp_path
         pytest.skip("this system has no seccomp notification")
     answer = json.loads(result.stdout)
     assert answer["verified"] and answer["script"]["proved"], answer
-    assert "step 27 " in result.stderr and "step 28 " not in result.stderr
+    # Ten steps after step 17, and the trial ends inside the last of them.
+    assert "step 26 " in result.stderr and "step 27 " not in result.stderr
     assert re.search(r"trial 2 \(at most \d+ left\)", result.stderr)
     assert "job.py:11, `return self.out(" in " ".join(answer["advice"])
     losses = losses_without_nanhound(tmp_path, "job.py", "28", "--fix")

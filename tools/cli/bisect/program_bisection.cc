@@ -35,7 +35,8 @@ std::optional<std::string> TrialLeftCourse(const TrialResult& trial) {
   return LeftCourse(trial.losses, trial.total.steps());
 }
 
-// The same, up to the first finding, whose own effect on the loss is no evidence.
+// The same, up to the first finding, whose own effect on the loss is no
+// evidence.
 std::optional<std::string> LeftCourseBeforeFault(const TrialResult& trial) {
   const int64_t steps = trial.total.steps();
   if (steps == 0) return std::nullopt;
@@ -98,8 +99,10 @@ class Search {
         return GiveUp(trial, *objection);
       }
       if (early_departure_) {
-        return absl::StrCat("before any value was non-finite, ", *early_departure_,
-        ". With the fix it did not, but that may be chance: any change of rounding moves an unstable run");
+        return absl::StrCat(
+            "before any value was non-finite, ", *early_departure_,
+            ". With the fix it did not, but that may be chance: any change of "
+            "rounding moves an unstable run");
       }
       if (growth_ && trial.cut_short) {
         return Diverges(
@@ -356,7 +359,7 @@ class Search {
   // fix.py starts from these. Later warnings often follow from the first, and
   // vanish once its result really is float32.
   google::protobuf::RepeatedPtrField<std::string> first_modules_;
-  std::optional<std::string> growth_;  // Of one of those origins.
+  std::optional<std::string> growth_;           // Of one of those origins.
   std::optional<std::string> early_departure_;  // Of the program as it is.
   std::string obstacle_;  // Why the last trial's first finding got no site.
 };
