@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 #include "proto/names.h"
+#include "proto/print/fix_advice.h"
 #include "proto/print/phrases.h"
 
 namespace nanhound::replay {
@@ -17,10 +17,7 @@ bool SameFrame(const pb::Frame& a, const pb::Frame& b) {
 
 }  // namespace
 
-bool IsInTorch(const pb::Site& site) {
-  return !site.frame().user() &&
-         absl::StrContains(site.frame().file(), "/torch/");
-}
+bool IsInTorch(const pb::Site& site) { return IsTorchLine(site.frame()); }
 
 std::string AtLine(const pb::Site& site) {
   if (site.frame().user()) return "At " + Place(site.frame());

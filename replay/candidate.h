@@ -40,6 +40,8 @@ struct Candidate {
   std::function<void(const at::Tensor&)> change_result;
   // It corrects a value that others depend on, so they are meant to change.
   bool corrects_data = false;
+  // It puts huge negative values where a mask had -inf, which is no growth.
+  bool changes_mask = false;
 };
 
 // Variants of one candidate, the mildest first. Only one of them is advised.

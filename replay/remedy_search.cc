@@ -25,6 +25,8 @@ constexpr size_t kMaxRemedies = 4;
 // before that is worth a remark, and before it counts against the remedy.
 constexpr double kNotableGrowth = 10;
 constexpr double kExcessiveGrowth = 100;
+// A value whose square fp32 cannot hold.
+constexpr double kRunawayMagnitude = 0x1p64;
 
 // An output of an op, just after that op ran.
 struct Probe {
@@ -96,6 +98,7 @@ class RemedySearch {
   double AllowedError() const;
   std::optional<Graded> Judge(const Candidate& candidate,
                               const CuredRun& run) const;
+  std::optional<Graded> JudgeFp64() const;
   absl::StatusOr<std::optional<Graded>> BestOf(const Variants& variants);
 
   LoadedSlice& loaded_;
@@ -246,7 +249,7 @@ std::optional<Graded> RemedySearch::Judge(const Candidate& candidate,
   if (recorded_partly_bad_.defined()) {
     change = Measure(run.partly_bad, recorded_partly_bad_).relative_error;
   }
-  const double growth = Growth(run);
+  const double growth = candidate.changes_mask ? 1 : Growth(run);
   // fp64 also holds a gradient that has exploded, and that is no standard.
   const bool has_standard =
       reference_ && (fp32_cures_ || Growth(*reference_) <= kExcessiveGrowth);
@@ -291,7 +294,24 @@ std::optional<Graded> RemedySearch::Judge(const Candidate& candidate,
   *graded.remedy.mutable_site() = candidate.site;
   graded.remedy.set_text(text);
   graded.remedy.set_tested(true);
-  graded.remedy.set_last_resort(graded.grade == Grade::kLastResort);
+  return graded;
+}
+
+std::optional<Graded> RemedySearch::JudgeFp64() const {
+  std::optional<Graded> graded =
+      Judge({.kind = "precision",
+             .site = OriginOf(slice_).site(),
+             .text = "Run the whole step in float64, as with `model.double()` "
+                     "and float64 data."},
+            *reference_);
+  if (!graded) return std::nullopt;
+  graded->grade = std::max(graded->grade, Grade::kSecondBest);
+  if (std::max(Measure(reference_->partly_bad).max_abs,
+               Measure(reference_->end).max_abs) > kRunawayMagnitude) {
+    graded->grade = Grade::kLastResort;
+    *graded->remedy.mutable_text() +=
+        " If the values keep growing, it only postpones the fault.";
+  }
   return graded;
 }
 
@@ -334,16 +354,7 @@ absl::StatusOr<std::vector<pb::Remedy>> RemedySearch::Run() {
     if (best) passed.push_back(*std::move(best));
   }
   if (reference_ && !fp32_cures_) {
-    const Candidate wider = {
-        .kind = "precision",
-        .site = OriginOf(slice_).site(),
-        .text =
-            "Run the whole step in float64, as with `model.double()` and "
-            "float64 data."};
-    if (std::optional<Graded> graded = Judge(wider, *reference_)) {
-      graded->grade = std::max(graded->grade, Grade::kSecondBest);
-      passed.push_back(*std::move(graded));
-    }
+    if (auto wider = JudgeFp64()) passed.push_back(*std::move(wider));
   }
 
   absl::c_stable_sort(passed, [](const Graded& a, const Graded& b) {
@@ -352,6 +363,7 @@ absl::StatusOr<std::vector<pb::Remedy>> RemedySearch::Run() {
   for (Graded& graded : passed) {
     const bool has_better = fp32_cures_ || passed[0].grade < Grade::kLastResort;
     if (graded.grade == Grade::kLastResort && has_better) break;
+    graded.remedy.set_last_resort(graded.grade == Grade::kLastResort);
     remedies.push_back(std::move(graded.remedy));
     if (remedies.size() == kMaxRemedies) break;
   }

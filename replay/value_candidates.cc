@@ -80,33 +80,40 @@ Candidate OtherConstant(const Evidence& evidence, Use use, std::string kind,
   return candidate;
 }
 
+// Whether the argument is a tensor with -inf in it that the op adds to scores.
+// Such a mask may have been made long before the slice began.
+bool IsAddedMask(const Evidence& evidence, Use use) {
+  const pb::Op& op = evidence.op(use.op);
+  const pb::Census& census = op.arguments(use.argument).tensor().census();
+  const OpInfo& info = evidence.slice.info(use.op);
+  return census.neg_inf() > 0 && census.nan() == 0 && info.Has(OpFact::kAdds) &&
+         !info.Has(OpFact::kDiscards) && TensorArguments(op).size() > 1 &&
+         UserCanReach(evidence, use);
+}
+
 Variants MaskConstants(const Evidence& evidence, Use use) {
   const pb::Op& op = evidence.op(use.op);
-  const pb::Argument& argument = op.arguments(use.argument);
   const Dtype& dtype = WorkingDtype(op);
-  // A mask that was made before the slice began.
-  const bool loaded = argument.tensor().census().neg_inf() > 0 &&
-                      argument.tensor().census().nan() == 0 &&
-                      evidence.finding.kind() != pb::KIND_BAD_INPUT &&
-                      !evidence.flow.Producer(use.op, argument.tensor());
-  if (dtype.largest == 0 || (!loaded && IsInTorch(op.site()))) return {};
-  const double old = loaded ? -INFINITY : argument.real();
+  const bool is_tensor = IsAddedMask(evidence, use);
+  if (dtype.largest == 0 || (!is_tensor && IsInTorch(op.site()))) return {};
+  const double old = is_tensor ? -INFINITY : op.arguments(use.argument).real();
   Variants variants;
   for (const double number : {-dtype.largest, kModestMask}) {
     if (!(old < number)) continue;
-    const std::string code = absl::StrCat(
-        "`",
+    const std::string code =
         number == kModestMask
             ? "-1e4"
-            : absl::StrCat("torch.finfo(torch.", dtype.name, ").min"),
-        "`");
+            : absl::StrCat("torch.finfo(torch.", dtype.name, ").min");
     Candidate& candidate = variants.emplace_back(OtherConstant(
         evidence, use, "mask_constant",
-        absl::StrCat(loaded ? "make the mask that comes in" : "mask", " with ",
-                     code, " in place of ", Number(old)),
+        is_tensor
+            ? absl::StrCat("take -inf out of the mask x that is added: "
+                           "`x.clamp(min=",
+                           code, ")`")
+            : absl::StrCat("mask with `", code, "` in place of ", Number(old)),
         number));
-    if (!loaded) continue;
-    candidate.uses = UsesOfValue(evidence, use);
+    candidate.changes_mask = true;
+    if (!is_tensor) continue;
     candidate.change = [=](const c10::IValue& mask) {
       return c10::IValue(mask.toTensor().clamp_min(number));
     };

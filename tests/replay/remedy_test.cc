@@ -98,6 +98,25 @@ TEST_F(RemedyTest, AFullyMaskedRowGetsAnotherMaskConstant) {
                   "`torch.finfo(torch.float16).min` in place of -inf")));
 }
 
+TEST_F(RemedyTest, AMaskFromBeforeTheSliceIsClampedWhereItIsAdded) {
+  const at::Tensor scores =
+      Op("aten::add.Tensor", {Half({-20, -30}), Half({-INFINITY, -INFINITY})});
+  Origin(pb::KIND_NAN, "aten::_softmax", {scores, 0, false});
+  // The lowest finite value would overflow with these scores.
+  EXPECT_THAT(Texts(), ElementsAre(HasSubstr("`x.clamp(min=-1e4)`")));
+}
+
+TEST_F(RemedyTest, AMaskInALaterLayerIsNotTakenForAHugeResult) {
+  const at::Tensor mask = Floats({-INFINITY, -INFINITY, 0, 0}).view({2, 2});
+  at::Tensor x =
+      Op("aten::add.Tensor", {Floats({1, 2, 3, 4}).view({2, 2}), mask});
+  x = Origin(pb::KIND_NAN, "aten::_softmax", {x, 1, false});
+  Op("aten::add.Tensor", {x, mask});
+  *op(2).mutable_site() = op(0).site();
+  EXPECT_THAT(Texts(),
+              ElementsAre(AllOf(HasSubstr("finfo"), Not(HasSubstr("But")))));
+}
+
 TEST_F(RemedyTest, AMaskConstantOfTorchsOwnIsNotToBeEdited) {
   const at::Tensor scores =
       Op("aten::masked_fill.Scalar",
@@ -160,6 +179,14 @@ TEST_F(RemedyTest, AnOverflowOfFloat32LateInARunPointsAtTheLearningRate) {
   Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor", {x, x});
   finding().set_step(9);
   EXPECT_THAT(Texts(), ElementsAre(HasSubstr("outgrow even float32")));
+}
+
+TEST_F(RemedyTest, Float64IsALastResortForValuesThatAreAllHuge) {
+  const at::Tensor x = Floats({1e19, 3e19});
+  Op("aten::sum", {Origin(pb::KIND_OVERFLOW, "aten::mul.Tensor", {x, x})});
+  finding().set_step(9);
+  EXPECT_THAT(Texts(), ElementsAre(HasSubstr("only postpones"),
+                                   HasSubstr("lower the learning rate")));
 }
 
 TEST_F(RemedyTest, AnOriginThatFitsFloat32IsNotSaidToOutgrowIt) {
