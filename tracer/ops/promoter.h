@@ -12,10 +12,6 @@
 
 namespace nanhound {
 
-inline bool HasOnlyHalfKernels(const OpInfo& op) {
-  return !op.can_change_dtype();
-}
-
 // fp16, bf16 and the fp8 dtypes.
 inline bool IsLowPrecision(c10::ScalarType dtype) {
   return dtype == at::kHalf || dtype == at::kBFloat16 ||
