@@ -40,7 +40,9 @@ class DamageDetector : public Window::Listener {
   void OnSettled(const Shared<Op>& op) override;
   bool HoldsSome() const override { return !birth_ops_.empty(); }
   bool ReleaseSome() override { return birth_ops_.ReleaseSome(); }
-  void OnCrowdedOut(const Shared<Op>& op) { birth_ops_.KeepIfLarge(op); }
+  void OnCrowdedOut(const Shared<Op>& op) override {
+    birth_ops_.KeepIfLarge(op);
+  }
 
   // The program is ending, and every op has settled.
   void Finish();

@@ -11,6 +11,7 @@
 #include "proto/dtype.h"
 #include "proto/names.h"
 #include "tracer/base/device.h"
+#include "tracer/base/log.h"
 #include "tracer/finding/failure_facts.h"
 #include "tracer/finding/slice_selector.h"
 #include "tracer/ops/argument_codec.h"

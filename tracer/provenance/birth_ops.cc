@@ -10,6 +10,7 @@
 #include "tracer/site/site_table.h"
 #include "tracer/tape/op_part.h"
 #include "tracer/tape/restore.h"
+#include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
 namespace {
@@ -46,10 +47,9 @@ bool IsOnChain(const Operand& operand, const Birth* birth) {
 }
 
 bool IsHeldByProgram(const Operand& operand) {
-  if (AddressIfIntact(operand) == nullptr) return false;
-  const absl::StatusOr<at::Tensor> view = Restore(operand, operand.stream);
-  // The tape is one holder, and this view another.
-  return view.ok() && HolderCount(*view->storage().unsafeGetStorageImpl()) > 2;
+  const c10::Storage* storage = StorageIfIntact(operand);
+  return storage != nullptr &&
+         HolderCount(*storage->unsafeGetStorageImpl()) > 1;
 }
 
 // Lets go of the data of the operands that `test` picks. True if there were

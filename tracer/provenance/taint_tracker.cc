@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tracer/tape/op_part.h"
+
 namespace nanhound {
 namespace {
 
@@ -42,10 +44,9 @@ bool EndsHarmlessly(const Op& op, const Operand& input, const Link& link) {
 
 Taint TaintOfInputs(const Op& op, int position, std::optional<size_t> except) {
   Taint taint;
-  for (const Operand& input : op.inputs) {
-    if (input.slot == except) continue;
-    if (input.value && input.value->chains() && op.Joins(input, position)) {
-      taint.Merge(*input.value->chains());
+  for (const Operand* input : JoinedOperands(op, op.inputs, position)) {
+    if (input->slot != except && input->value && input->value->chains()) {
+      taint.Merge(*input->value->chains());
     }
   }
   return taint;
@@ -186,11 +187,10 @@ void TaintTracker::NoteVanishing(const Shared<Op>& op) {
     if (!input.value || !input.value->chains()) continue;
     std::optional<size_t> finite;
     bool travels_on = false;
-    for (size_t i = 0; i < op->outputs.size(); ++i) {
-      const Operand& output = op->outputs[i];
-      if (!op->Joins(output, op->PositionOf(input))) continue;
-      travels_on |= output.value->taint || output.value->unknown;
-      if (!finite && output.value->is_float) finite = i;
+    for (const Operand* output :
+         JoinedOperands(*op, op->outputs, op->PositionOf(input))) {
+      travels_on |= output->value->taint || output->value->unknown;
+      if (!finite && output->value->is_float) finite = output->value->output;
     }
     if (travels_on || !finite) continue;
     for (const Chain& chain : input.value->taint->chains) {

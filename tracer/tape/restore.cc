@@ -201,6 +201,13 @@ absl::StatusOr<at::Tensor> Restore(const Operand& operand) {
   }
 }
 
+const c10::Storage* StorageIfIntact(const Operand& operand) {
+  if (!operand.value) return nullptr;
+  const StorageVersion* version =
+      NextToTouch(operand.version.get(), operand.value->region);
+  return version != nullptr && version->held() ? &version->held() : nullptr;
+}
+
 absl::StatusOr<Scannable> RestoreForScan(const Operand& operand) {
   if (IsLost(operand.device)) return Lost();
   const Region& region = operand.value->region;

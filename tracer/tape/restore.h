@@ -18,6 +18,10 @@ namespace nanhound {
 // tensors, so it must not be written or kept. Between its elements lies junk.
 absl::StatusOr<at::Tensor> Restore(const Operand& operand);
 
+// The program's own storage, if the tape holds it and the operand still lies in
+// it unchanged. Else null.
+const c10::Storage* StorageIfIntact(const Operand& operand);
+
 // The elements of a float operand, in any order, for a scan on its stream.
 struct Scannable {
   ScanItem item;
