@@ -73,7 +73,7 @@ def objection(root: Path, source: str, target: str) -> str | None:
     if folder_of(source) not in LAYERS:
         return f"{folder_of(source)}/ has no place in the LAYERS of tools/check_layers.py"
     if not is_ours(root, target):
-        needs_torch = target.startswith(("ATen/", "c10/", "torch/"))
+        needs_torch = target.startswith(("ATen/", "c10/", "torch/")) and not target.startswith("torch/headeronly/")
         return "this folder must not need LibTorch" if needs_torch and source.startswith(WITHOUT_TORCH) else None
     if folder_of(target) not in LAYERS[: LAYERS.index(folder_of(source)) + 1]:
         return f"{folder_of(target)}/ is not below {folder_of(source)}/"

@@ -14,6 +14,7 @@ TREE = {
     "tracer/tape/restore.h": '#include "tracer/tape/taint.h"',
     "tracer/hook/install.h": '#include "tracer/tape/tape.h"',
     "replay/main.cc": '#include "tracer/ops/op_info.h"',
+    "tools/cli/main.cc": "#include <torch/headeronly/util/Half.h>",
     "tests/helper.h": "",
 }
 
