@@ -1,7 +1,7 @@
 # The install tree is the Python package:
 #
 #   nanhound/bin/     nanhound, nanhound-replay
-#   nanhound/lib/     the tracer, and copies of the shared libraries it needs
+#   nanhound/lib/     the tracer, and private copies of the shared libraries it needs
 #   nanhound/include/, nanhound/lib/cmake/     for C++ programs
 
 # RPATH rather than RUNPATH, because it also serves the bundled libraries'
@@ -16,8 +16,12 @@ file(CONFIGURE OUTPUT build_facts.json CONTENT [[
 install(FILES ${PROJECT_BINARY_DIR}/build_facts.json DESTINATION nanhound)
 
 # Debian's static protobuf and Abseil are not position-independent, so their
-# shared builds travel with the package.
+# shared builds travel with the package, under names that nothing else uses.
 function(nanhound_bundle_dependencies)
+  cmake_path(GET Python_EXECUTABLE PARENT_PATH python_folder)
+  find_program(PATCHELF patchelf HINTS ${python_folder} NO_CACHE REQUIRED)
+  install(CODE "set(make_private [[${Python_EXECUTABLE}]] [[${PROJECT_SOURCE_DIR}/cmake/make_private.py]]
+    [[${PATCHELF}]] [[${CMAKE_NM}]])")
   install(CODE [[
     file(GET_RUNTIME_DEPENDENCIES
       EXECUTABLES $<TARGET_FILE:nanhound_command> $<TARGET_FILE:nanhound_replay_command>
@@ -25,10 +29,7 @@ function(nanhound_bundle_dependencies)
       PRE_INCLUDE_REGEXES "^libabsl_" "^libprotobuf" "^libutf8_" "^libxxhash"
       PRE_EXCLUDE_REGEXES ".*"
       RESOLVED_DEPENDENCIES_VAR libraries)
-    foreach(library IN LISTS libraries)
-      cmake_path(GET library FILENAME name)
-      file(REAL_PATH ${library} real)
-      file(INSTALL ${real} DESTINATION ${CMAKE_INSTALL_PREFIX}/nanhound/lib RENAME ${name})
-    endforeach()
+    execute_process(COMMAND ${make_private} "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/nanhound" ${libraries}
+      COMMAND_ERROR_IS_FATAL ANY)
   ]])
 endfunction()
