@@ -1,6 +1,5 @@
 """`nanhound run` on whole programs: start-up, exit, and child processes."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -10,7 +9,7 @@ from pathlib import Path
 import nanhound
 import pytest
 import torch
-from support import ROOT, command, gaps, marks_origin, only, run_script
+from support import ROOT, command, marks_origin, only, run_script
 
 OVERFLOW = """
 import torch
@@ -83,17 +82,20 @@ def test_odd_paths_line_ends_and_encodings(tmp_path):
     assert (Path(finding.source.file).name, finding.source.text[-6:]) == ("mön train.py", "# café")
 
 
-def test_under_another_torch_it_says_how_to_rebuild_and_the_program_runs(tmp_path):
-    copy = tmp_path / "nanhound"
-    shutil.copytree(Path(nanhound.__file__).parent, copy)
-    facts = json.loads((copy / "build_facts.json").read_text())
-    (copy / "build_facts.json").write_text(json.dumps({**facts, "torch": "1.0.0"}))
-    program = [sys.executable, "-c", "import torch; print(torch.ones(1).item())"]
-    process = command("run", "-o", tmp_path / "out", "--", *program, executable=copy / "bin" / "nanhound")
-    assert (process.returncode, process.stdout) == (0, "1.0\n")
-    assert "built for torch 1.0.0" in process.stderr
-    assert "pip install" in process.stderr
-    assert "could not start" in gaps(nanhound.load(tmp_path / "out"))
+def other_pythons():
+    found = [*Path.home().glob(".pyenv/versions/*/bin/python"), *filter(None, [shutil.which("python3", path="/usr/bin")])]
+    return [sys.executable, *sorted(map(str, found))]
+
+
+@pytest.mark.parametrize("python", other_pythons())
+@pytest.mark.parametrize("ending", ["import torch", "raise KeyError"])
+def test_a_child_with_another_python_and_no_pytorch_runs_as_if_nanhound_were_absent(tmp_path, python, ending):
+    (tmp_path / "torch.py").write_text("print('a module of the same name')")
+    (tmp_path / "child.py").write_text(f"import sys\nprint(sys.path, 'sitecustomize' in sys.modules)\n{ending}\n")
+    program = ["sh", "-c", '"$0" child.py 2>&1; echo $?', python]
+    bare = subprocess.run(program, cwd=tmp_path, capture_output=True, text=True, check=True)
+    process = command("run", "--", *program, cwd=tmp_path)
+    assert (process.returncode, process.stdout) == (0, bare.stdout)
 
 
 def test_a_killed_run_keeps_its_finding(tmp_path):

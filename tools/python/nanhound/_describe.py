@@ -12,8 +12,13 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from nanhound._inspect import attribute, is_a, type_name
+
 # These only say that a child process failed, and the child has its own trace.
 _ECHOES = ("ChildFailedError", "ProcessExitedException", "ProcessRaisedException", "SignalException")
+
+# That of the process in which this interpreter started. Any other is a fork.
+first_pid = os.getpid()
 
 
 def text(value: object) -> str:
@@ -34,14 +39,11 @@ def library_folders() -> list[str]:
 def _packages(_module_count: int) -> dict[str, str]:
     found = {}
     for name, module in list(sys.modules.items()):
-        if "." in name or name.startswith("_") or name in sys.stdlib_module_names:
-            continue
-        if not issubclass(type(module), ModuleType):
+        if type(name) is not str or "." in name or name.startswith("_") or name in sys.stdlib_module_names:
             continue
         # Not getattr, which a lazy module would answer with imports or warnings.
-        version = object.__getattribute__(module, "__dict__").get("__version__")
-        if isinstance(version, str):
-            found[text(name)] = text(version)
+        if is_a(module, ModuleType) and is_a(version := attribute(module, "__version__"), str):
+            found[text(name)] = text(str.__str__(version))
     return found
 
 
@@ -55,6 +57,7 @@ def environment() -> dict[str, Any]:
 
 def header() -> dict[str, Any]:
     result: dict[str, Any] = {"program": text(sys.argv[0] if sys.argv else ""), "environment": environment()}
+    result["helper"] = os.getpid() != first_pid or "--multiprocessing-fork" in sys.orig_argv
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         result.update(rank=distributed.get_rank(), world_size=distributed.get_world_size())
@@ -67,19 +70,24 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None and id(error) not in seen:
         seen.add(id(error))
         yield error
-        error = error.__cause__ or error.__context__
+        error = error.__context__ if error.__cause__ is None else error.__cause__
 
 
 def message(error: BaseException) -> str:
+    """The one place that runs the program's code: the `__str__` of an error that has already ended it."""
     try:
         return text(error)
     except Exception:
         return ""
 
 
+def summary(error: BaseException) -> str:
+    return f"{type_name(error)}: {message(error)}"
+
+
 def exception(error: BaseException | None) -> dict[str, Any] | None:
     """A finding with only its stack and failure; None if the error is no fault of this process."""
-    if not isinstance(error, Exception) or type(error).__name__ in _ECHOES:
+    if not isinstance(error, Exception) or type_name(error) in _ECHOES:
         return None
     places = [
         (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
@@ -96,7 +104,7 @@ def exception(error: BaseException | None) -> dict[str, Any] | None:
         for file, line, function in reversed(places[-256:])
         if os.path.join("nanhound", "_") not in file
     ]
-    return {"stack": stack, "failure": {"message": message(error)[:4000], "exception_type": type(error).__name__}}
+    return {"stack": stack, "failure": {"message": message(error)[:4000], "exception_type": type_name(error)}}
 
 
 def lone_finding(error: Exception) -> dict[str, Any] | None:

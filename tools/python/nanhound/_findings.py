@@ -32,11 +32,12 @@ class Source:
 
 @dataclass(frozen=True)
 class Gap:
-    """Something that was not checked."""
+    """Something that was not checked. If it is `blinding`, it may hide a finding."""
 
     what: str
     count: int
     remedy: str
+    blinding: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,13 +88,21 @@ class Finding:
 
 @dataclass(frozen=True)
 class Run:
-    """The traces of one run. `raw` is all of `nanhound show --json`."""
+    """The traces of one run. `raw` is all of `nanhound show --json`.
+
+    With no findings, the run is clean only if it is `complete`. If not, `blind_spots` has the causes and remedies.
+    """
 
     findings: tuple[Finding, ...]
     coverage: Coverage
     finished: bool
     problems: tuple[str, ...]
     raw: dict[str, Any] = field(repr=False, compare=False)
+    blind_spots: tuple[str, ...] = ()
+
+    @property
+    def complete(self) -> bool:
+        return not self.blind_spots
 
 
 def load(path: str | os.PathLike[str] = "nanhound-out", *more: str | os.PathLike[str]) -> Run:
@@ -101,12 +110,13 @@ def load(path: str | os.PathLike[str] = "nanhound-out", *more: str | os.PathLike
     raw = json.loads(_ask("show", "--json", *map(os.path.abspath, (path, *more))))
     # The files, not the folder, which would stand for a later run once there is one.
     traces = tuple(trace["path"] for trace in raw["traces"])
-    gaps = tuple(Gap(gap["what"], gap["count"], gap["remedy"]) for gap in raw["coverage"]["unchecked"])
+    gaps = tuple(Gap(gap["what"], gap["count"], gap["remedy"], gap["blinding"]) for gap in raw["coverage"]["unchecked"])
     return Run(
         findings=tuple(_finding(entry, traces) for entry in raw["findings"]),
         coverage=Coverage(raw["coverage"]["ops"], gaps),
         finished=raw["finished"],
         problems=tuple(raw["problems"]),
+        blind_spots=tuple(raw["blind_spots"]),
         raw=raw,
     )
 

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
+
+# Each is told the name of a module whose action raised, and the error.
+failure_listeners: list[Callable[[str, Exception], None]] = []
 _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
@@ -24,7 +29,8 @@ def _attempt(action: Callable[[ModuleType], None], module: ModuleType) -> None:
     try:
         action(module)
     except Exception as error:
-        print(f"nanhound: warning: could not hook {module.__name__} ({error!r}).", file=sys.stderr)
+        for listener in failure_listeners:
+            listener(module.__name__, error)
 
 
 class _Finder:
@@ -33,7 +39,7 @@ class _Finder:
             return None
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is None or spec.loader is None:
+        if spec is None or spec.loader is None or not hasattr(spec.loader, "exec_module"):
             return spec
         execute = spec.loader.exec_module
 

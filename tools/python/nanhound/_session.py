@@ -2,34 +2,55 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import sys
 from dataclasses import dataclass
 from typing import Any
 
-from nanhound import _describe, _native, _torch_patches, _trial
-from nanhound._imports import after_import
+from nanhound import _describe, _imports, _native, _patching, _torch_patches, _trial
 from nanhound._training import TrainingHooks
 
 
 @dataclass
 class _State:
     options: dict[str, Any] | None = None
+    hooks: TrainingHooks | None = None
+    hooks_problem: str = ""  # Some may be in already, so there is no second attempt.
 
 
 _state = _State()
 
 
-@functools.cache
-def _hooks() -> TrainingHooks:
-    tracer = _native.tracer()
-    _torch_patches.install(tracer)
-    hooks = TrainingHooks(tracer)
-    # Under `nanhound run`, torch has only just been imported.
-    if "runner_pid" not in (_state.options or {}):
-        hooks.adopt_existing()
-    return hooks
+def _hooks(chosen: dict[str, Any]) -> TrainingHooks:
+    if _state.hooks is None and not _state.hooks_problem:
+        tracer = _native.tracer()
+        _patching.failure_listeners.append(_count_failed_call)
+        _imports.failure_listeners.append(_note_unhooked_module)
+        try:
+            _torch_patches.install(tracer)
+            hooks = TrainingHooks(tracer)
+            # Under `nanhound run`, torch has only just been imported.
+            if "runner_pid" not in chosen:
+                hooks.adopt_existing()
+            _state.hooks = hooks
+        except Exception as error:
+            _state.hooks_problem = f"its hooks do not fit this torch ({_describe.summary(error)}); try nanhound doctor"
+    if _state.hooks is None:
+        raise _native.Unavailable(_state.hooks_problem)
+    return _state.hooks
+
+
+def _count_failed_call(cause: str) -> None:
+    remedy = f"a loss, a step or a name may have been missed (first: {cause})"
+    _native.tracer().miss(b"calls of nanhound's Python hooks that failed", _native.encode(remedy), 1)
+
+
+def _note_unhooked_module(name: str, error: Exception) -> None:
+    if _state.options is not None:
+        from nanhound import _record
+
+        remedy = f"nanhound could not hook it ({_describe.summary(error)}); try nanhound doctor"
+        _record.blind_spot(_state.options, f"what {name} does", remedy)
 
 
 def options() -> dict[str, Any] | None:
@@ -38,16 +59,21 @@ def options() -> dict[str, Any] | None:
 
 
 def start(chosen: dict[str, Any]) -> str:
-    """Returns the id of the run."""
+    """Returns the id of the run. If it raises Unavailable, nothing is being traced."""
     tracer = _native.tracer()
     if problem := tracer.start(json.dumps(chosen).encode()):
         raise _native.Unavailable(problem.decode(errors="replace"))
     run_id: str = tracer.run_id().decode()
     _state.options = {**chosen, "run_id": run_id}
-    _hooks().begin(max_steps=int(chosen.get("max_steps", 0)), keep_last_loss=chosen.get("keep_last_loss", False))
-    _trial.start(chosen.get("trial"))
+    try:
+        hooks = _hooks(chosen)
+        hooks.begin(max_steps=int(chosen.get("max_steps", 0)), keep_last_loss=chosen.get("keep_last_loss", False))
+        _trial.start(chosen.get("trial"))
+    except BaseException:
+        stop()
+        raise
     if chosen.get("eager"):
-        after_import("torch._dynamo", lambda dynamo: dynamo.set_stance("force_eager"))
+        _imports.after_import("torch._dynamo", lambda dynamo: dynamo.set_stance("force_eager"))
     return run_id
 
 
@@ -56,19 +82,39 @@ def stop(error: BaseException | None = None) -> None:
     if _state.options is None:
         return
     _state.options = None
-    tracer = _native.tracer()
-    _hooks().end()
+    try:
+        if _state.hooks is not None:
+            _state.hooks.end()
+        _report_exception(error)
+        _count_compiled_graphs()
+    finally:
+        _native.tracer().stop()
+
+
+@_patching.guarded
+def _report_exception(error: BaseException | None) -> None:
     if finding := _describe.exception(error):
         messages = "\n".join(map(_describe.message, _describe.causes(error)))
-        tracer.report_exception(json.dumps(finding).encode(), _native.encode(messages))
+        _native.tracer().report_exception(json.dumps(finding).encode(), _native.encode(messages))
+
+
+@_patching.guarded
+def _count_compiled_graphs() -> None:
     dynamo = sys.modules.get("torch._dynamo.utils")
-    if dynamo and (graphs := dynamo.counters["stats"]["unique_graphs"]):
+    if dynamo and (graphs := dynamo.counters.get("stats", {}).get("unique_graphs")):
         remedy = b"a NaN in one is found where it comes out; --eager checks each op"
-        tracer.miss(b"graphs compiled by torch.compile", remedy, graphs)
-    tracer.stop()
+        _native.tracer().miss(b"graphs compiled by torch.compile", remedy, graphs)
 
 
 def restart_in_child() -> None:
     """After fork(), which leaves the parent's tracer behind."""
-    if _state.options is not None:
-        start(_state.options)
+    chosen = _state.options
+    if chosen is None:
+        return
+    try:
+        start(chosen)
+    except Exception as error:
+        from nanhound import _record
+
+        stop()
+        _record.not_started(chosen, _describe.message(error))

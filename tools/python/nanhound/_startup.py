@@ -1,16 +1,26 @@
-"""The life of a process under `nanhound run`: tracing starts with `import torch` and ends at exit."""
+"""The life of a process under `nanhound run`: tracing starts with `import torch` and ends at exit.
+
+Every Python process of the run imports this, whatever its version from 3.7 on. One that never imports torch must run
+as if nanhound were absent, so nothing more is imported until then.
+"""
 
 from __future__ import annotations
 
 import atexit
 import os
 import sys
-from collections.abc import Callable
-from types import ModuleType
-from typing import Any
 
 from nanhound._imports import after_import
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+    from typing import Any
+
+# Read now, since the program may change its environment.
+_OPTIONS = os.environ.get("NANHOUND_OPTIONS", "{}")
+_FIRST_PID = os.getpid()
+_tried = False
 _started = False
 
 
@@ -20,55 +30,47 @@ def arm() -> None:
     atexit.register(_finish_at_exit)
 
 
-def _start(_torch: ModuleType) -> None:
-    global _started
+def _options() -> dict[str, Any]:
     import json
 
-    from nanhound import _native, _session
+    options: dict[str, Any] = json.loads(_OPTIONS)
+    return options
 
-    try:
-        _session.start(json.loads(os.environ["NANHOUND_OPTIONS"]))
-    except _native.Unavailable as problem:
-        print(f"nanhound: not tracing: {problem}", file=sys.stderr)
-        gap = {"what": "every op: the tracer could not start", "count": 1, "remedy": str(problem)}
-        _record({"summary": {"finished": True, "coverage": {"unchecked": [gap]}}})
+
+def _has_pytorch() -> bool:
+    """A module of the program's own, or a mock, may be called torch too."""
+    return type(sys.modules.get("torch._C")) is type(sys)
+
+
+def _start(_torch: ModuleType) -> None:
+    global _tried, _started
+    if not _has_pytorch():
         return
-    _started = True
-    os.register_at_fork(after_in_child=_session.restart_in_child)
-    after_import("multiprocessing.process", _finish_children)
+    _tried = True
+    if sys.version_info < (3, 10):  # noqa: UP036 - a child may have any Python
+        _give_up(f"nanhound needs Python 3.10 or later, and this is {sys.version.split()[0]}")
+        return
+    try:
+        from nanhound import _native
+
+        # This comes first, since the other modules may not even import under another torch.
+        if _native.tracer().run_id():
+            return  # A LibTorch program that embeds Python has been traced from its start.
+        from nanhound import _children, _describe, _session
+
+        _describe.first_pid = _FIRST_PID
+        _session.start(_options())
+        _started = True
+        _children.follow()
+    except Exception as error:
+        known = type(error).__name__ == "Unavailable"
+        _give_up(str(error) if known else f"{type(error).__name__}: {error}; try nanhound doctor")
 
 
-def _finish_children(process: ModuleType) -> None:
-    """A multiprocessing child catches its own exceptions, and skips atexit if it was forked."""
-    from nanhound import _session
-    from nanhound._patching import wrap
+def _give_up(cause: str) -> None:
+    from nanhound import _record
 
-    @wrap(process.BaseProcess, "_bootstrap")
-    def bootstrap(original: Callable[..., int], self: Any, /, *args: Any, **kwargs: Any) -> int:
-        run = self.run
-        own_run = {"run": run} if "run" in vars(self) else {}
-        failure: BaseException | None = None
-
-        def watched_run() -> None:
-            nonlocal failure
-            # The process must stay fit to be pickled.
-            del self.run
-            vars(self).update(own_run)
-            try:
-                run()
-            except SystemExit as leaving:
-                # torch.multiprocessing exits from the handler of the real exception.
-                failure = leaving.__context__ if leaving.code else None
-                raise
-            except Exception as error:
-                failure = error
-                raise
-
-        self.run = watched_run
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            _session.stop(failure)
+    _record.not_started(_options(), cause)
 
 
 def _finish_at_exit() -> None:
@@ -79,26 +81,17 @@ def _finish_at_exit() -> None:
         from nanhound import _session
 
         _session.stop(error)
-    elif isinstance(error, Exception):
+        return
+    if not _tried and "torch" in sys.modules and _has_pytorch():
+        _give_up("another import hook loaded torch past nanhound's; import torch before installing that hook")
+    if isinstance(error, Exception) and sys.version_info >= (3, 10):
         _record_early_error(error)
 
 
 def _record_early_error(error: Exception) -> None:
-    import json
-
-    from nanhound import _describe
+    from nanhound import _describe, _record
 
     # A helper script that fails before importing torch is the program's own business.
-    if json.loads(os.environ.get("NANHOUND_OPTIONS", "{}")).get("runner_pid") not in (os.getppid(), str(os.getppid())):
-        return
-    if finding := _describe.lone_finding(error):
-        _record({"finding": finding})
-
-
-def _record(record: dict[str, object]) -> None:
-    import json
-    import subprocess
-
-    from nanhound._launch import COMMAND
-
-    subprocess.run([COMMAND, "record"], input=json.dumps(record).encode(), check=False)
+    finding = _describe.lone_finding(error) if _record.is_main_process(_options()) else None
+    if finding is not None:
+        _record.write(_options(), {"finding": finding})

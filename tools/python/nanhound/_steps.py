@@ -17,7 +17,7 @@ class StepCounter:
 
     def expect(self, optimizers: set[Hashable]) -> None:
         """For the first iteration, which has no last one to go by."""
-        self._expected = optimizers
+        self._expected |= optimizers
 
     def enter(self, optimizer: Hashable) -> None:
         """Calls nest, as when a GradScaler or a subclass calls the real step."""

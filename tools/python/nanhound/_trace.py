@@ -57,7 +57,14 @@ def trace(
 
     A numeric incident raises Incident, unless `keep_going`. Any other exception passes through, and is saved as
     a finding. A block inside another, or under `nanhound run`, takes over until it ends.
+
+    If tracing cannot start, a RuntimeError says why and the block does not run. If the block was not fully checked,
+    or `fix` changed no op, there is a warning.
     """
+    from nanhound import _native
+
+    # Under another torch this says how to rebuild, where the next import might fail obscurely.
+    _native.tracer()
     from nanhound import _session
 
     if stop_at not in ("damage", "first") or scan not in ("fast", "every"):
@@ -93,6 +100,11 @@ def trace(
             _session.start(outer)
 
     _read(result, folder, run_id)
+    if result.run and not result.run.complete:
+        missed = ". Also: ".join(result.run.blind_spots)
+        warnings.warn(f"nanhound: the block was not fully checked. Missed: {missed}.", stacklevel=3)
+    elif fix is not None and result.run and error is None and not result.run.raw["promoted_ops"]:
+        warnings.warn(f"nanhound: the fix {os.fspath(fix)} matches no site of the block.", stacklevel=3)
     first = result.findings[0] if result.findings else None
     stops = first and not keep_going and first.severity == "incident" and first.kind in _NUMERIC_KINDS
     if first and stops and (error is None or isinstance(error, Exception)):

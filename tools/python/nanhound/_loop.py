@@ -1,0 +1,113 @@
+"""Where the training loop is: what the hooks of _training.py and _scaler.py share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from nanhound import _trial
+from nanhound._inspect import WeakIdentityMap
+from nanhound._native import Activity, Damage, Library
+from nanhound._patching import guarded
+from nanhound._steps import StepCounter
+from nanhound._tensors import first_parameter, float_tensors, handle, is_single, plain_float, single_value
+
+
+def identity(optimizer: object) -> int:
+    """The same for an optimizer and its wrappers."""
+    parameter = first_parameter(optimizer)
+    return id(optimizer if parameter is None else parameter)
+
+
+class TrainingLoop:
+    """Its methods raise the incident, once there is one, and SystemExit after the last step of --max-steps."""
+
+    def __init__(self, tracer: Library) -> None:
+        self._tracer = tracer
+        # How many sessions had ended when each was made. One from an earlier notebook cell is not waited for.
+        self._optimizers: WeakIdentityMap[object, int] = WeakIdentityMap()
+        self._sessions_ended = 0
+        self.begin(max_steps=0, keep_last_loss=False)
+        self.active = False
+
+    def begin(self, max_steps: int, keep_last_loss: bool) -> None:
+        self.active = True
+        self.saw_backward = False
+        self.counter = StepCounter(self._end_step)
+        self._max_steps = max_steps
+        self._keep_last_loss = keep_last_loss
+        self._loss_was_scaled = False
+        self._steps = 0
+        # The optimizers that the counter has yet to hear of, and the session whose optimizers it waits for.
+        self._unannounced = self._optimizers
+        self._awaited_session: int | None = None
+
+    def end(self) -> None:
+        self.active = False
+        self._sessions_ended += 1
+        self._tracer.set_activity(Activity.NONE)
+
+    def doing(self, activity: Activity, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._tracer.set_activity(activity)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            self._tracer.set_activity(outer)
+
+    @guarded
+    def note_optimizer(self, optimizer: object) -> None:
+        self._optimizers.set(optimizer, self._sessions_ended)
+        if self._steps == 0:
+            self._unannounced.set(optimizer, self._sessions_ended)
+
+    @guarded
+    def enter_step(self, optimizer: object) -> None:
+        key = identity(optimizer)
+        if self._steps == 0:
+            sessions = {identity(known): session for known, session in self._unannounced.items()}
+            self._unannounced = WeakIdentityMap()
+            if self._awaited_session is None:
+                self._awaited_session = sessions.get(key)
+            self.counter.expect({known for known, session in sessions.items() if session == self._awaited_session})
+        self.counter.enter(key)
+
+    @guarded
+    def leave_step(self, optimizer: object) -> None:
+        self.counter.leave(identity(optimizer))
+
+    @guarded
+    def note_scaling(self, loss: object) -> None:
+        self._loss_was_scaled = True
+        self._note_loss(loss)
+
+    @guarded
+    def check_losses(self, tensors: object) -> None:
+        self.saw_backward = True
+        was_scaled, self._loss_was_scaled = self._loss_was_scaled, False
+        for tensor in float_tensors(tensors):
+            # Anything larger comes with a gradient, as in a pipeline stage, and is no loss.
+            if is_single(tensor):
+                self._tracer.check(handle(tensor), Damage.LOSS, b"", None)
+                if not was_scaled:
+                    self._note_loss(tensor)
+        self._raise_incident()
+
+    def _note_loss(self, loss: object) -> None:
+        if self._keep_last_loss and (tensor := plain_float(loss)) is not None and is_single(tensor):
+            value = single_value(tensor)
+            self._tracer.note_loss(value)
+            _trial.note_loss(value)
+
+    def _raise_incident(self) -> None:
+        if (interruption := self._tracer.interruption) is not None:
+            self._tracer.interruption = None
+            raise interruption
+        if message := self._tracer.take_incident():
+            raise RuntimeError(message.decode(errors="replace"))
+
+    def _end_step(self) -> None:
+        self._tracer.end_step()
+        self._steps += 1
+        self._raise_incident()
+        if self._steps == self._max_steps:
+            raise SystemExit(0)

@@ -1,0 +1,118 @@
+"""Reads the program's tensors, modules and optimizers without running its code; see _inspect.py.
+
+For a tensor, that also rules out `__torch_function__` and `__torch_dispatch__`, of a subclass or of a mode.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import DisableTorchFunction, TensorBase
+from torch.jit._script import OrderedDictWrapper, OrderedModuleDict
+from torch.optim import Optimizer
+
+from nanhound._inspect import attribute, attributes, class_attributes, class_bases, entries, is_a, items
+
+_cdata = vars(TensorBase)["_cdata"].__get__
+_dtype = vars(TensorBase)["dtype"].__get__
+
+
+def plain(value: Any) -> torch.Tensor | None:
+    """The tensor that holds the value's elements, such as a DTensor's local shard. None if there is no such tensor."""
+    if type(value) is torch.Tensor or type(value) is nn.Parameter:
+        return value
+    if not is_a(value, torch.Tensor):
+        return None
+    if (local := attribute(value, "_local_tensor")) is not None:
+        return plain(local)
+    return None if torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python) else value
+
+
+def plain_float(value: object) -> torch.Tensor | None:
+    """Like plain(), but None too unless the elements are real or complex floats."""
+    if (tensor := plain(value)) is None:
+        return None
+    with DisableTorchFunction():
+        dtype = _dtype(tensor)
+    return tensor if dtype.is_floating_point or dtype.is_complex else None
+
+
+def handle(tensor: torch.Tensor) -> int:
+    """What the C API takes for a plain tensor."""
+    with DisableTorchFunction():
+        return int(_cdata(tensor))
+
+
+def is_single(tensor: torch.Tensor) -> bool:
+    with DisableTorchFunction():
+        return TensorBase.numel(tensor) == 1
+
+
+def single_value(tensor: torch.Tensor) -> float:
+    """Of a plain tensor with one element. It waits for the device."""
+    with DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return float(TensorBase.item(tensor).real)
+
+
+def addresses(values: list[Any]) -> list[int]:
+    """Of the ordinary parameters among the values."""
+    with DisableTorchFunction():
+        return [
+            TensorBase.data_ptr(value)
+            for value in values
+            if type(value) is nn.Parameter and torch._C._has_storage(value)
+        ]
+
+
+def float_tensors(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
+    """The plain float tensors in a value, and in the lists, tuples and mappings nested in it."""
+    if is_a(value, torch.Tensor):
+        if (tensor := plain_float(value)) is not None:
+            yield tensor
+    elif depth:
+        for item in _contents(value):
+            yield from float_tensors(item, depth - 1)
+
+
+def _contents(value: object) -> list[Any]:
+    if is_a(value, dict) or not _is_mapping(value):
+        return items(value)
+    # Such as a UserDict, which keeps its values in an ordinary container.
+    return [item for held in items(attributes(value)) for item in items(held)]
+
+
+def _is_mapping(value: object) -> bool:
+    return any("keys" in class_attributes(base) for base in class_bases(type(value)))
+
+
+def members(module: nn.Module, table: str) -> dict[str, Any]:
+    """The module's `_modules`, `_parameters` or `_buffers`. Only read it, through dict's own methods."""
+    found = attribute(module, table)
+    if type(found) is OrderedDictWrapper or type(found) is OrderedModuleDict:
+        return dict(found.items())
+    return found if is_a(found, dict) else {}
+
+
+def innermost(optimizer: object, depth: int = 4) -> object:
+    """Accelerate and Lightning wrap an optimizer in an object that only forwards to it."""
+    if depth == 0 or attribute(optimizer, "param_groups") is not None:
+        return optimizer
+    inner = next((held for held in items(attributes(optimizer)) if is_a(held, Optimizer)), None)
+    return optimizer if inner is None else innermost(inner, depth - 1)
+
+
+def parameter_groups(optimizer: object) -> list[list[Any]]:
+    groups = items(attribute(innermost(optimizer), "param_groups"))
+    return [items(dict.get(group, "params")) if is_a(group, dict) else [] for group in groups]
+
+
+def first_parameter(optimizer: object) -> object:
+    return next((group[0] for group in parameter_groups(optimizer) if group), None)
+
+
+def states(optimizer: object) -> dict[int, Any]:
+    """By the id() of each parameter."""
+    return {id(parameter): state for parameter, state in entries(attribute(innermost(optimizer), "state"))}
