@@ -21,9 +21,10 @@ struct Draft {
   std::vector<at::Tensor> blobs;  // Blob n is blobs[n - 1].
 };
 
-// This process's trace file. It is made at the first write, when the rank is
-// likelier to be known. A write that fails is only recorded as a loss. Guarded
-// by the Tracer's lock.
+// This process's trace file, which is made at the first write. No failure
+// reaches the program: it is told once on stderr, and noted in the trace so
+// that the run is not called clean. Not thread-safe; the Tracer's lock guards
+// it.
 class TraceOutput {
  public:
   TraceOutput(const pb::Options& options, Coverage* coverage);
@@ -38,17 +39,24 @@ class TraceOutput {
   bool used() const { return tried_; }
 
  private:
-  bool Open();
+  // Makes sure that `writer_` has a file in the folder that starts with a true
+  // header. False if it has none at all.
+  bool Open(pb::Header header);
+  absl::Status StartFile(pb::Header header);
   void WriteBlobs(Draft& draft);
-  void WriteRecord(const pb::Record& record);
+  void NoteLoss(absl::string_view cause);
 
   const std::string folder_;
   const std::string run_id_;
   const int64_t start_time_ns_;
-  Coverage* const coverage_;
   std::optional<c10::Device> gpu_;
   std::unique_ptr<TraceWriter> writer_;
+  pb::Header header_;  // The file's.
+  std::string
+      empty_file_;    // Left in place of a trace that could not be started.
+  std::string loss_;  // Why something was lost, if anything was.
   bool tried_ = false;
+  bool wrote_finding_ = false;
   uint64_t blob_bytes_ = 0;
 };
 

@@ -19,7 +19,8 @@ TEST(JsonReportTest, HoldsTheFixedFields) {
   EXPECT_EQ(json["finished"], true);
   EXPECT_EQ(json["coverage"]["ops"], 48210);
   EXPECT_EQ(json["coverage"]["unchecked"].dump(),
-            R"([{"what":"a","count":2,"remedy":"b"}])");
+            R"([{"what":"a","count":2,"remedy":"b","blinding":false}])");
+  EXPECT_EQ(json["complete"], true);
   Json& finding = json["findings"][0];
   EXPECT_EQ(finding["severity"], "incident");
   EXPECT_EQ(finding["kind"], "overflow");

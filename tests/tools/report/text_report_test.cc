@@ -61,6 +61,17 @@ TEST(TextReportTest, NamesGapsAndAnUnfinishedTrace) {
                     HasSubstr("is unfinished: process 42 was killed")));
 }
 
+TEST(TextReportTest, ABlindingGapIsTheLastLineWithOrWithoutFindings) {
+  for (const bool has_finding : {false, true}) {
+    SampleRun run(/*rank=*/1, /*world_size=*/2);
+    if (has_finding) run.Add(LlamaOverflow());
+    run.Add(ParseSummary(R"(finished: true coverage { ops: 5 unchecked {
+        what: "all later ops" remedy: "do this" blinding: true } })"));
+    EXPECT_THAT(run.Text(), AllOf(testing::EndsWith("nanhound: the run was not fully checked. Missed: on rank 1, all later ops; do this.\n"),
+                      testing::Not(HasSubstr("no findings"))));
+  }
+}
+
 TEST(HeadlineTest, NamesEachDamage) {
   for (const auto& [damage, phrase] : {
            std::pair("type: NONE", "a non-finite value appeared"),

@@ -8,6 +8,7 @@
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
 #include "proto/names.h"
+#include "proto/run/blind_spots.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/process/traced_program.h"
 #include "tools/cli/report/text_report.h"
@@ -15,6 +16,7 @@
 namespace nanhound {
 namespace {
 
+constexpr int kNotCheckedStatus = 2;
 constexpr int kNumericIncidentStatus = 3;
 
 absl::StatusOr<pb::Options> ToOptions(const RunFlags& flags) {
@@ -61,15 +63,19 @@ absl::StatusOr<int> RunCommand(const RunFlags& flags) {
   const std::vector<RunFinding>& findings = traced.run.findings;
   if (!findings.empty()) std::cerr << "\n";
   std::cerr << TextReport(traced.run, {.paths = {flags.folder}});
+  // If the tracer was blind, that is why the fix matched nothing.
+  const bool blind = !BlindSpots(traced.run).empty();
   const absl::Status fix_used =
-      flags.fix ? CheckFixWasUsed(*flags.fix, TotalSummary(traced.run))
-                : absl::OkStatus();
+      flags.fix && !blind
+          ? CheckFixWasUsed(*flags.fix, TotalSummary(traced.run))
+          : absl::OkStatus();
   if (!fix_used.ok()) std::cerr << "nanhound: " << fix_used.message() << "\n";
   if (std::any_of(findings.begin(), findings.end(), IsNumericIncident)) {
     return kNumericIncidentStatus;
   }
   if (traced.exit.signal != 0) DieBy(traced.exit.signal);
-  return traced.exit.status == 0 && !fix_used.ok() ? 2 : traced.exit.status;
+  if (traced.exit.status != 0) return traced.exit.status;
+  return blind || !fix_used.ok() ? kNotCheckedStatus : 0;
 }
 
 }  // namespace nanhound

@@ -9,6 +9,7 @@
 #include "proto/run/run.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/report/json_report.h"
+#include "tools/cli/report/tensor_part.h"
 #include "tools/cli/report/text_report.h"
 #include "tools/cli/tensors/saved_tensors.h"
 #include "tools/cli/tensors/tensor_values.h"
@@ -29,15 +30,18 @@ std::vector<int64_t> Unflatten(size_t position, std::vector<int64_t> sizes) {
 void PrintValues(const SavedTensor& saved, const TensorValues& values) {
   constexpr size_t kValuesPerLine = 8;
   const std::vector<int64_t> stored = StoredSizes(saved.tensor);
+  const TensorPart part(saved.tensor);
   std::cout << Printable(saved.name) << ": " << values.dtype().name << " "
-            << Brackets(saved.tensor.sizes());
+            << Brackets(part.whole_sizes());
+  if (part.is_partial()) std::cout << ", only " << part.Ranges() << " saved";
   if (Brackets(stored) != Brackets(saved.tensor.sizes())) {
     std::cout << ", expanded from " << Brackets(stored);
   }
   const size_t row = stored.empty() ? 1 : stored.back();
   for (size_t i = 0; i < values.size(); ++i) {
     if (i % row % kValuesPerLine == 0) {
-      std::cout << "\n" << Brackets(Unflatten(i, stored)) << " ";
+      std::cout << "\n"
+                << Brackets(part.WholeIndex(Unflatten(i, stored))) << " ";
     }
     std::cout << " " << ValueText(values.dtype(), values[i]);
   }

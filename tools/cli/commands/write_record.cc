@@ -1,3 +1,5 @@
+// The hidden `nanhound record`. A traced process whose tracer cannot run has no
+// way to write a trace, so it pipes the JSON of one pb::Record to this.
 #include <unistd.h>
 
 #include <filesystem>
@@ -53,9 +55,9 @@ absl::StatusOr<int> RecordCommand() {
   NANHOUND_RETURN_IF_ERROR(
       Parse(Variable(kOptionsVariable), kOptionsVariable, options));
   pb::Record record;
-  NANHOUND_RETURN_IF_ERROR(
-      Parse(std::string(std::istreambuf_iterator<char>(std::cin), {}),
-            "the record", record));
+  NANHOUND_RETURN_IF_ERROR(Parse(
+      ValidUtf8(std::string(std::istreambuf_iterator<char>(std::cin), {})),
+      "the record", record));
   if (!record.has_finding() && !record.has_summary()) {
     return absl::InvalidArgumentError(
         "the record must hold a finding or a summary");
@@ -63,6 +65,7 @@ absl::StatusOr<int> RecordCommand() {
   if (record.has_finding() && record.finding().time_ns() == 0) {
     record.mutable_finding()->set_time_ns(absl::GetCurrentTimeNanos());
   }
+  if (record.has_summary()) record.mutable_summary()->set_finished(true);
   NANHOUND_RETURN_IF_ERROR(WriteLoneRecord(options, ParentHeader(), record));
   return 0;
 }

@@ -40,7 +40,11 @@ class HeldSignals {
     std::signal(SIGCHLD, old_child_handler_);
     sigprocmask(SIG_SETMASK, &old_mask_, nullptr);
   }
-  int Wait() const { return sigwaitinfo(&held_, nullptr); }
+  // Negative if none came in a fifth of a second.
+  int Wait() const {
+    constexpr timespec kTimeout = {.tv_sec = 0, .tv_nsec = 200'000'000};
+    return sigtimedwait(&held_, nullptr, &kTimeout);
+  }
   int Poll() const {
     constexpr timespec kNow = {};
     return sigtimedwait(&held_, nullptr, &kNow);
@@ -57,7 +61,7 @@ bool AsksToEnd(int signal) {
       signal != SIGQUIT) {
     return false;
   }
-  // Under nohup, SIGHUP asks nothing.
+  // An ignored signal, such as SIGHUP under nohup, is no request to end.
   struct sigaction action = {};
   sigaction(signal, nullptr, &action);
   return action.sa_handler != SIG_IGN;
@@ -88,11 +92,13 @@ std::string StartError(const Launch& launch, int error) {
 }
 
 Exit RelaySignalsUntilExit(pid_t child, const HeldSignals& signals,
-                           const SignalWitness& witness) {
-  Exit exit;
+                           const SignalWitness& witness,
+                           const std::function<void()>& poll) {
+  Exit exit = {.pid = child};
   int status = 0;
   while (waitpid(child, &status, WNOHANG) == 0) {
     const int signal = signals.Wait();
+    if (signal < 0 && poll) poll();
     if (signal < 0 || signal == SIGCHLD) continue;
     if (AsksToEnd(signal)) exit.interrupt = signal;
     if (!witness.AlsoReceived(signal) || getpgid(child) != getpgrp()) {
@@ -134,7 +140,7 @@ absl::StatusOr<Exit> RunToEnd(const Launch& launch) {
   close(error_pipe[0]);
   if (child < 0) return absl::InternalError(StartError(launch, error));
 
-  Exit exit = RelaySignalsUntilExit(child, signals, witness);
+  Exit exit = RelaySignalsUntilExit(child, signals, witness, launch.poll);
   if (!started) exit.start_error = StartError(launch, error);
   return exit;
 }

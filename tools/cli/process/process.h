@@ -1,6 +1,9 @@
 #ifndef NANHOUND_TOOLS_CLI_PROCESS_PROCESS_H_
 #define NANHOUND_TOOLS_CLI_PROCESS_PROCESS_H_
 
+#include <sys/types.h>
+
+#include <functional>
 #include <map>
 #include <string>
 #include <vector>
@@ -17,10 +20,13 @@ struct Launch {
   std::map<std::string, std::string> variables;
   int stdout_fd = -1;  // Inherited if negative, as is stderr.
   int stderr_fd = -1;
+  // If set, RunToEnd() calls it about five times a second while it waits.
+  std::function<void()> poll;
 };
 
 // How a child process ended.
 struct Exit {
+  pid_t pid = 0;
   int status = 0;     // As a shell gives it.
   int signal = 0;     // The signal that killed it.
   int interrupt = 0;  // A signal that asked this process to end meanwhile.

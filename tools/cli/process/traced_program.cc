@@ -6,6 +6,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -19,7 +20,9 @@
 #include "proto/base/text.h"
 #include "proto/io/trace_folder.h"
 #include "proto/io/trace_writer.h"
+#include "proto/print/phrases.h"
 #include "tools/cli/process/install.h"
+#include "tools/cli/process/untraced_processes.h"
 
 namespace nanhound {
 namespace {
@@ -37,10 +40,40 @@ fs::path FindProgram(const std::string& name) {
   return name;
 }
 
+std::string FirstBytes(const fs::path& file) {
+  std::string start(512, '\0');
+  std::ifstream(file, std::ios::binary).read(start.data(), start.size());
+  return start;
+}
+
+// The system's own error would not name the cause, and execvp() would even hand
+// an executable script with no #! line to the shell.
+std::optional<Exit> RefuseBareScript(const std::string& name) {
+  if (!absl::EndsWithIgnoreCase(name, ".py")) return std::nullopt;
+  const fs::path program = FindProgram(name);
+  const bool found =
+      program.has_parent_path() && access(program.c_str(), F_OK) == 0;
+  if (found && access(program.c_str(), X_OK) == 0 &&
+      absl::StartsWith(FirstBytes(program), "#!")) {
+    return std::nullopt;
+  }
+  const bool exists = found || access(name.c_str(), F_OK) == 0;
+  std::string advice =
+      absl::StrCat("a Python script needs its interpreter, as in: -- python ",
+                   ShellWord(name));
+  if (!exists) {
+    advice = absl::StrContains(name, ' ')
+                 ? "there is no such file; give the interpreter and the script "
+                   "as separate words"
+                 : "there is no such file, and " + advice;
+  }
+  return Exit{.status = found ? 126 : 127,
+              .start_error = absl::StrCat("cannot run ", name, ": ", advice)};
+}
+
 bool IsPython(const std::string& name) {
   const fs::path program = FindProgram(name);
-  std::string start(512, '\0');
-  std::ifstream(program, std::ios::binary).read(start.data(), start.size());
+  const std::string start = FirstBytes(program);
   if (absl::StartsWith(program.filename().string(), "python")) return true;
   if (!absl::StartsWith(start, "#!")) return false;
   // Where the interpreter's path is long or has spaces, pip starts a script
@@ -78,26 +111,54 @@ absl::Status AddTracer(const pb::Options& options, Launch& launch) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Run> CollectTraces(const pb::Options& options,
-                                  const std::string& program) {
-  NANHOUND_ASSIGN_OR_RETURN(
-      Run run, OpenRunById(options.output_dir(), options.run_id()));
-  if (!run.traces.empty()) return run;
-
-  // Without a trace of its own, the folder would stand for an earlier run.
-  pb::Header header;
-  header.set_pid(getpid());
-  header.set_program(ValidUtf8(program));
+pb::Record WholeProcessGap(const std::string& what, const std::string& remedy,
+                           bool blinding) {
   pb::Record record;
+  record.mutable_summary()->set_finished(true);
   pb::Coverage::Gap& gap =
       *record.mutable_summary()->mutable_coverage()->add_unchecked();
-  gap.set_what("the whole program: no PyTorch op was seen");
+  gap.set_what(what);
   gap.set_count(1);
-  gap.set_remedy(
-      "if it uses PyTorch, keep PYTHONPATH intact, avoid python -I, -E and -S, "
-      "and try nanhound doctor");
-  NANHOUND_RETURN_IF_ERROR(WriteLoneRecord(options, header, record));
-  return OpenRunById(options.output_dir(), options.run_id());
+  gap.set_remedy(remedy);
+  gap.set_blinding(blinding);
+  return record;
+}
+
+// What only this process knows goes into traces too, so that `show` agrees with
+// `run`, and so that the folder never stands for an earlier run.
+absl::StatusOr<Run> CollectTraces(const pb::Options& options,
+                                  const std::string& program, const Exit& exit,
+                                  const UntracedProcesses& untraced) {
+  // The program may have removed the folder.
+  std::error_code reported_below;
+  fs::create_directories(options.output_dir(), reported_below);
+  NANHOUND_ASSIGN_OR_RETURN(
+      Run run, OpenRunById(options.output_dir(), options.run_id()));
+  const std::vector<UntracedProcess> missing = untraced.MissingFrom(run);
+  absl::Status written;
+  if (!missing.empty()) {
+    for (const UntracedProcess& process : missing) {
+      written.Update(WriteLoneRecord(
+          options, process.header,
+          WholeProcessGap("every op of a process that used PyTorch untraced",
+                          process.remedy, /*blinding=*/true)));
+    }
+  } else if (run.traces.empty()) {
+    pb::Header header;
+    header.set_pid(exit.pid);
+    header.set_program(ValidUtf8(program));
+    pb::Record record = WholeProcessGap(
+        "the whole program: no PyTorch op was seen",
+        "if it uses PyTorch, try nanhound doctor", /*blinding=*/false);
+    record.mutable_summary()->set_finished(exit.signal == 0);
+    written = WriteLoneRecord(options, header, record);
+  } else {
+    return run;
+  }
+  NANHOUND_ASSIGN_OR_RETURN(
+      run, OpenRunById(options.output_dir(), options.run_id()));
+  if (!written.ok()) run.problems.emplace_back(written.message());
+  return run;
 }
 
 }  // namespace
@@ -117,15 +178,22 @@ absl::StatusOr<TracedRun> RunTraced(pb::Options options, Launch launch) {
     return absl::InvalidArgumentError(
         "give the program after --, as in: -- python train.py");
   }
+  if (std::optional<Exit> refusal = RefuseBareScript(launch.command.front())) {
+    return TracedRun{.exit = *std::move(refusal)};
+  }
   NANHOUND_RETURN_IF_ERROR(PrepareFolder(options.output_dir()));
   options.set_run_id(NewRunId(options.output_dir()));
   options.set_runner_pid(getpid());
   NANHOUND_RETURN_IF_ERROR(AddTracer(options, launch));
 
+  UntracedProcesses untraced(PackageFolder() / "_site");
+  launch.poll = [&] { untraced.Poll(); };
+
   TracedRun traced;
   NANHOUND_ASSIGN_OR_RETURN(traced.exit, RunToEnd(launch));
   if (!traced.exit.start_error.empty()) return traced;
-  absl::StatusOr<Run> run = CollectTraces(options, launch.command.front());
+  absl::StatusOr<Run> run =
+      CollectTraces(options, launch.command.front(), traced.exit, untraced);
   if (run.ok()) {
     traced.run = *std::move(run);
   } else {
@@ -147,7 +215,7 @@ absl::Status WriteLoneRecord(const pb::Options& options, pb::Header header,
   *first.mutable_header() = std::move(header);
   pb::Record last;
   *last.mutable_summary() = record.summary();
-  last.mutable_summary()->set_finished(true);
+  if (!record.has_summary()) last.mutable_summary()->set_finished(true);
 
   NANHOUND_ASSIGN_OR_RETURN(
       const auto writer, TraceWriter::Create(NewTracePath(options.output_dir(),

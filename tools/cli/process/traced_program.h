@@ -28,8 +28,8 @@ absl::StatusOr<TracedRun> RunTraced(pb::Options options, Launch launch);
 // The absolute form of `path`, for a field of pb::Options.
 absl::StatusOr<std::string> OptionPath(const std::string& path);
 
-// Writes a finished trace that holds just `record`, a finding or a summary, on
-// behalf of a process that has no tracer. `header` needs no run id or host.
+// Writes a trace that holds just `record`, a finding or a summary, on behalf of
+// a process that has no tracer. `header` needs no run id or host.
 absl::Status WriteLoneRecord(const pb::Options& options, pb::Header header,
                              const pb::Record& record);
 

@@ -8,6 +8,7 @@
 #include "nlohmann/json.hpp"
 #include "proto/names.h"
 #include "proto/print/json.h"
+#include "proto/run/blind_spots.h"
 #include "proto/run/run.h"
 #include "tools/cli/report/headline.h"
 
@@ -40,6 +41,7 @@ Json SliceJson(const pb::Slice& slice) {
   json["ops"] = slice.ops_size();
   json["ancestors_cut"] = slice.ancestors_cut();
   json["chain_cut"] = slice.chain_cut();
+  json["batch_cut"] = slice.batch_cut();
   json["inputs_lost"] = slice.inputs_lost();
   json["cuts"] = Json::array();
   for (const std::string& cut : slice.cuts()) json["cuts"].push_back(cut);
@@ -90,6 +92,9 @@ std::string JsonReport(const Run& run, const RunFinding* only) {
   Json json = Json::object();
   json["schema"] = 1;
   json["finished"] = total.finished();
+  const std::vector<std::string> blind_spots = BlindSpots(run);
+  json["complete"] = blind_spots.empty();
+  json["blind_spots"] = blind_spots;
   json["steps"] = total.steps();
   json["last_loss"] =
       total.has_last_loss() ? NumberJson(total.last_loss()) : Json();

@@ -200,17 +200,25 @@ std::vector<Section> ExplainCoverage(const Run& run) {
   const pb::Summary total = TotalSummary(run);
   Lines gaps;
   for (const pb::Coverage::Gap& gap : total.coverage().unchecked()) {
+    if (gap.blinding()) continue;  // BlindPhrase() has it.
     gaps.push_back(absl::StrCat(
         gap.what(),
         gap.count() > 1 ? absl::StrCat(" (", gap.count(), " times)") : "",
         gap.remedy().empty() ? "" : "; ", gap.remedy()));
   }
   Lines problems = run.problems;
+  constexpr int kMaxUnfinishedListed = 4;
+  int unfinished = 0;
   for (const auto& trace : run.traces) {
-    if (trace->summary().finished()) continue;
-    problems.push_back(absl::StrCat(trace->path(), " is unfinished: process ",
-                                    trace->header().pid(),
-                                    " was killed, or is still running."));
+    if (trace->summary().finished() || ++unfinished > kMaxUnfinishedListed)
+      continue;
+    problems.push_back(absl::StrCat(
+        trace->path(), " is unfinished: process ", trace->header().pid(),
+        " was killed, could not write, or is still running."));
+  }
+  if (unfinished > kMaxUnfinishedListed) {
+    problems.push_back(
+        absl::StrCat("In all, ", unfinished, " traces are unfinished."));
   }
   return WithoutEmpty({{"missed", WrapSentences(gaps)}, {"traces", problems}});
 }

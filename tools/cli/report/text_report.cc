@@ -3,14 +3,15 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "proto/base/text.h"
 #include "proto/names.h"
 #include "proto/print/phrases.h"
 #include "proto/run/run.h"
 #include "tools/cli/report/headline.h"
+#include "tools/cli/report/outcome.h"
 #include "tools/cli/report/sections.h"
+#include "tools/cli/report/tensor_part.h"
 #include "tools/cli/tensors/saved_tensors.h"
 
 namespace nanhound {
@@ -45,8 +46,11 @@ Lines TensorLines(const pb::Finding& finding) {
       if (count > 0) facts.push_back(absl::StrCat(count, name));
     }
     if (saved.tensor.blob() == 0) facts.emplace_back("values not saved");
+    const TensorPart part(saved.tensor);
+    if (part.is_partial())
+      facts.push_back(absl::StrCat("only ", part.Ranges(), " saved"));
     rows.push_back({saved.name, ShortOp(saved.op->site().op()),
-                    saved.tensor.dtype(), Brackets(saved.tensor.sizes()),
+                    saved.tensor.dtype(), Brackets(part.whole_sizes()),
                     absl::StrJoin(facts, ", ")});
   }
   return rows.empty() ? Lines{"none were saved"} : Columns(rows);
@@ -105,42 +109,25 @@ std::string FurtherFindingsText(const Run& run) {
 std::string SectionsText(const std::vector<Section>& sections) {
   std::string text;
   for (const Section& section : sections) {
-    absl::string_view label = section.label;
-    for (const std::string& line : section.lines) {
-      absl::StrAppendFormat(&text, "  %-8s %s\n", label, Printable(line));
-      label = "";
-    }
+    text += Labelled(section.label, section.lines);
   }
   return text;
 }
 
-std::string CleanRunPhrase(const Run& run) {
-  const pb::Summary total = TotalSummary(run);
-  const uint64_t ops = total.coverage().ops();
-  if (ops == 0) return "no findings, but no PyTorch op was counted.";
-  std::string phrase = "no findings in " + Count(ops, "op");
-  if (total.steps() > 0) {
-    absl::StrAppend(&phrase, " over ", Count(total.steps(), "step"));
-  }
-  if (run.traces.size() > 1) {
-    absl::StrAppend(&phrase, ", in ", run.traces.size(), " processes");
-  }
-  if (total.promoted_ops() > 0) {
-    absl::StrAppend(&phrase, "; the fix ran ",
-                    Count(total.promoted_ops(), "op"), " in fp32");
-  }
-  return phrase + ".";
-}
-
 std::string TextReport(const Run& run, const ReportScope& scope) {
   const std::string coverage = SectionsText(ExplainCoverage(run));
+  const std::string blind = BlindPhrase(run);
+  const std::string last_line =
+      blind.empty() ? "" : absl::StrCat("nanhound: ", Printable(blind), "\n");
   if (run.findings.empty()) {
     std::string text =
-        absl::StrCat("nanhound: ", CleanRunPhrase(run), "\n", coverage);
+        blind.empty()
+            ? absl::StrCat("nanhound: ", QuietPhrase(run), "\n", coverage)
+            : coverage;
     if (scope.environment && !run.traces.empty()) {
       text += EnvironmentText(*run.traces.front(), nullptr);
     }
-    return text;
+    return text + last_line;
   }
   Lines blocks;
   if (scope.only != nullptr) {
@@ -155,6 +142,7 @@ std::string TextReport(const Run& run, const ReportScope& scope) {
     }
   }
   if (!coverage.empty()) blocks.push_back(coverage);
+  if (!blind.empty()) blocks.push_back(last_line);
   return absl::StrJoin(blocks, "\n");
 }
 

@@ -18,13 +18,11 @@ struct ReportScope {
 };
 
 // The report for a terminal. It holds no control character but line ends.
+// If the run has blind spots, its last line gives them.
 std::string TextReport(const Run& run, const ReportScope& scope);
 
 // Indented lines, each section's label before its first.
 std::string SectionsText(const std::vector<Section>& sections);
-
-// "no findings in 48210 ops over 40 steps."
-std::string CleanRunPhrase(const Run& run);
 
 }  // namespace nanhound
 

@@ -11,6 +11,7 @@
 #include "proto/run/run.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"
+#include "tools/cli/report/tensor_part.h"
 #include "tools/cli/tensors/saved_tensors.h"
 #include "tools/cli/tensors/tensor_values.h"
 
@@ -66,9 +67,14 @@ std::string Draw(const SavedTensor& saved, const TensorValues& values,
         kClasses[static_cast<int>(cells[i])], i % columns * cell_width,
         i / columns * cell_height, cell_width - 1, cell_height - 1);
   }
+  const TensorPart part(saved.tensor);
   const std::string caption = absl::StrCat(
       " ", bad, " of ", Count(values.size(), "element"), " in ", role, " ",
-      saved.name, ", ", Brackets(sizes), ". The last dimension runs across",
+      saved.name, ", ",
+      part.is_partial() ? absl::StrCat("the saved part ", part.Ranges(), " of ",
+                                       Brackets(part.whole_sizes()))
+                        : Brackets(sizes),
+      ". The last dimension runs across",
       across * down == 1
           ? "."
           : absl::StrCat("; a cell is ", down, " × ", across, " elements."));

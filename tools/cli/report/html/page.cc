@@ -10,8 +10,8 @@
 #include "tools/cli/report/headline.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"
+#include "tools/cli/report/outcome.h"
 #include "tools/cli/report/sections.h"
-#include "tools/cli/report/text_report.h"
 #include "tools/cli/report/value_sections.h"
 
 namespace nanhound {
@@ -91,14 +91,14 @@ std::string FindingArticle(const Run& run, const RunFinding& found,
   return Around("article", html);
 }
 
-std::string CleanArticle(const Run& run) {
+std::string QuietArticle(const Run& run) {
   std::string headroom = HeadroomTable(run);
   if (headroom.empty()) {
     headroom = Tag("p", "No magnitudes were sampled; see run --history-every.",
                    "note");
   }
   return Around("article",
-                Tag("h1", Capitalised(CleanRunPhrase(run))) +
+                Tag("h1", Capitalised(QuietPhrase(run))) +
                     Card("The sites with the least fp16 headroom", headroom));
 }
 
@@ -122,15 +122,20 @@ std::string Masthead(const Run& run) {
 
 std::string HtmlReport(const Run& run, const std::vector<std::string>& paths) {
   std::string html = Masthead(run);
-  if (run.findings.empty()) html += CleanArticle(run);
+  std::string title;
+  if (const std::string blind = BlindPhrase(run); !blind.empty()) {
+    title = "not fully checked";
+    html += Card("Incomplete", Tag("p", Capitalised(blind), "nan"));
+  } else if (run.findings.empty()) {
+    title = QuietPhrase(run);
+    html += QuietArticle(run);
+  }
+  if (!run.findings.empty()) title = DamagePhrase(run.findings[0].finding);
   for (const RunFinding& found : run.findings) {
     html += FindingArticle(run, found, paths);
   }
   html += Card("Coverage", Definitions(ExplainCoverage(run)));
-  return Page("nanhound: " + (run.findings.empty()
-                                  ? "no findings"
-                                  : DamagePhrase(run.findings[0].finding)),
-              html);
+  return Page("nanhound: " + title, html);
 }
 
 }  // namespace nanhound

@@ -1,5 +1,6 @@
 import json
 import os
+import resource
 import signal
 import sys
 
@@ -80,6 +81,37 @@ def test_missing_program_gives_127(nanhound):
     result = nanhound("run", "--", "no-such-program")
     assert result.returncode == 127
     assert "no-such-program" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("word", "mode", "status"), [("train.py", 0o755, 127), ("./train.py", 0o644, 126), ("./train.py", 0o755, 126)]
+)
+def test_a_script_with_no_interpreter_is_told_to_name_one(nanhound, word, mode, status):
+    (nanhound.folder / "train.py").write_text("echo a shell ran it\n")
+    (nanhound.folder / "train.py").chmod(mode)
+    result = nanhound("run", "--", word)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert f"needs its interpreter, as in: -- python {word}" in result.stderr
+
+
+def test_a_script_that_names_its_interpreter_runs(nanhound):
+    (nanhound.folder / "train.py").write_text(f"#!{sys.executable}\nprint('ran')\n")
+    (nanhound.folder / "train.py").chmod(0o755)
+    assert nanhound("run", "--", "./train.py").stdout == "ran\n"
+
+
+def test_a_folder_that_takes_no_data_is_refused_before_the_program_starts(nanhound):
+    result = nanhound.python("print('started')", preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0)))
+    assert (result.returncode, result.stdout, "takes no data" in result.stderr) == (2, "", True)
+
+
+def test_a_report_is_private_even_if_its_file_was_not(nanhound):
+    page = nanhound.folder / "page.html"
+    page.write_text("x" * 100_000)
+    page.chmod(0o644)
+    nanhound.python("pass")
+    assert nanhound("report", "-o", page).returncode == 0
+    assert (page.stat().st_mode & 0o777, page.read_text().strip().endswith("</html>")) == (0o600, True)
 
 
 def test_options_reach_the_program(bare_package):
