@@ -80,7 +80,7 @@ LineSites& AddSite(const pb::Site& site, const pb::Frame& line,
   auto found = absl::c_find_if(
       lines, [&](const LineSites& other) { return other.key == key; });
   if (found == lines.end()) found = lines.insert(found, {key, line});
-  const std::string op = BareOp(site.op());
+  const std::string op = StemOf(site.op());
   AddOnce(op == "_to_copy" ? "cast" : op, found->ops);
   if (!site.module().empty()) AddOnce(site.module(), found->modules);
   return *found;

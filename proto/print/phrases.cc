@@ -52,10 +52,6 @@ std::string ShortOp(absl::string_view op) {
   return std::string(absl::StripPrefix(op, "aten::"));
 }
 
-std::string BareOp(absl::string_view op) {
-  return std::string(absl::StripPrefix(ShortOp(OpFamily(op)), "_foreach_"));
-}
-
 std::string OpInModule(const pb::Site& site) {
   std::string text = site.op().empty() ? "an unnamed op" : site.op();
   if (!site.module().empty()) {

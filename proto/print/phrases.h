@@ -32,9 +32,6 @@ std::string ShortDtype(absl::string_view dtype);
 // "mul" for "aten::mul"; other namespaces stay.
 std::string ShortOp(absl::string_view op);
 
-// "add" for "aten::add_" and "aten::_foreach_add_".
-std::string BareOp(absl::string_view op);
-
 // "aten::mul in model.layers.2.mlp (LlamaMLP)".
 std::string OpInModule(const pb::Site& site);
 

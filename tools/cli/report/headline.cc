@@ -1,6 +1,7 @@
 #include "tools/cli/report/headline.h"
 
 #include "absl/strings/str_cat.h"
+#include "proto/names.h"
 #include "proto/print/phrases.h"
 
 namespace nanhound {
@@ -27,7 +28,7 @@ absl::string_view During(pb::Phase phase) {
 }
 
 std::string Pole(const std::string& op) {
-  const std::string name = BareOp(op);
+  const std::string name = StemOf(op);
   if (name == "div" || name == "addcdiv" || name == "reciprocal" ||
       name == "rsqrt") {
     return "a division by zero";

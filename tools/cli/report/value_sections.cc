@@ -30,7 +30,7 @@ std::string Expression(const pb::Finding& finding) {
     }
   }
   if (operands.empty()) return "";
-  const std::string op = BareOp(finding.site().op());
+  const std::string op = StemOf(finding.site().op());
   if (operands.size() == 2 && !Infix(op).empty()) {
     const std::string left = Number(operands[0].value());
     const bool needs_brackets = op == "pow" && operands[0].value() < 0;
@@ -142,7 +142,7 @@ std::vector<PathStep> PathSteps(const pb::Finding& finding) {
       if (hop.hops_left_out_before() == 0 && hop.census().nan() > 0 &&
           before->census().nan() == 0 &&
           !WorstValue(before->census()).empty()) {
-        absl::StrAppend(&step.what, HowInfBecameNan(BareOp(hop.site().op())));
+        absl::StrAppend(&step.what, HowInfBecameNan(StemOf(hop.site().op())));
       }
       if (hop.site().phase() != before->site().phase()) {
         absl::StrAppend(&step.what, ", ", Name(hop.site().phase()));

@@ -1,2 +1,0 @@
-// Merged into file.h.
-#include "proto/base/file.h"

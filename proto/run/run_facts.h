@@ -1,2 +1,0 @@
-// Merged into run.h.
-#include "proto/run/run.h"
