@@ -143,7 +143,9 @@ def test_a_rank_that_is_set_after_the_first_op_reaches_the_trace(tmp_path):
     assert (only(run).rank, len(run.raw["traces"]), run.complete) == (1, 1, True)
 
 
-@pytest.mark.parametrize(("before", "words"), [(HEALTHY, ["size limit", "make room"]), ("import torch\n", ["is empty"])])
+@pytest.mark.parametrize(
+    ("before", "words"), [(HEALTHY, ["size limit", "make room"]), ("import torch\n", ["is empty"])]
+)
 def test_a_disk_that_fills_up(tmp_path, before, words):
     source = f"""{before}
 import glob, os, resource
@@ -162,7 +164,10 @@ def test_a_program_that_deletes_the_folder_with_a_finding_in_it(tmp_path):
 
 
 def test_a_block_that_could_not_be_saved_warns(tmp_path):
-    with pytest.warns(UserWarning, match="not fully checked"), nanhound.trace(tmp_path / "out", keep_going=True) as block:
+    with (
+        pytest.warns(UserWarning, match="not fully checked"),
+        nanhound.trace(tmp_path / "out", keep_going=True) as block,
+    ):
         torch.zeros(1, requires_grad=True).log().sum().backward()
         shutil.rmtree(tmp_path / "out")
     assert not block.run.complete

@@ -29,7 +29,9 @@ def test_the_package_carries_its_own_protobuf_and_abseil():
 
 
 def test_no_symbol_of_protobuf_or_abseil_keeps_its_usual_name():
-    symbols = [name for name in dynamic_symbols(*PACKAGE.glob("lib/libnanhound*")) if re.search("protobuf|(?i:absl)", name)]
+    symbols = [
+        name for name in dynamic_symbols(*PACKAGE.glob("lib/libnanhound*")) if re.search("protobuf|(?i:absl)", name)
+    ]
     assert len(symbols) > 1000
     assert [name for name in symbols if not name.startswith("nanhound_")] == []
 

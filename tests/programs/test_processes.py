@@ -83,7 +83,10 @@ def test_odd_paths_line_ends_and_encodings(tmp_path):
 
 
 def other_pythons():
-    found = [*Path.home().glob(".pyenv/versions/*/bin/python"), *filter(None, [shutil.which("python3", path="/usr/bin")])]
+    found = [
+        *Path.home().glob(".pyenv/versions/*/bin/python"),
+        *filter(None, [shutil.which("python3", path="/usr/bin")]),
+    ]
     return [sys.executable, *sorted(map(str, found))]
 
 

@@ -26,13 +26,15 @@ void* Loaded(const char* library) {
   return dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
 }
 
-// Has `nanhound record` save a blinding gap, so that the run is not called clean.
+// Has `nanhound record` save a blinding gap, so that the run is not called
+// clean.
 void RecordNotStarted(const char* cause) {
   char text[1024];
   std::snprintf(text, sizeof text, "%s", cause);
   // What is left needs no escaping in JSON.
   for (char* c = text; *c != '\0'; ++c) {
-    if (*c == '"' || *c == '\\' || static_cast<unsigned char>(*c) < ' ') *c = ' ';
+    if (*c == '"' || *c == '\\' || static_cast<unsigned char>(*c) < ' ')
+      *c = ' ';
   }
   Dl_info self = {};
   char command[PATH_MAX];
@@ -44,17 +46,19 @@ void RecordNotStarted(const char* cause) {
 
   int record[2];
   if (pipe2(record, O_CLOEXEC) != 0) return;
-  dprintf(record[1],
-          R"({"summary": {"coverage": {"unchecked": [{"count": 1, "blinding": true, )"
-          R"("what": "every op, since the tracer could not start", "remedy": "%s"}]}}})",
-          text);
+  dprintf(
+      record[1],
+      R"({"summary": {"coverage": {"unchecked": [{"count": 1, "blinding": true, )"
+      R"("what": "every op, since the tracer could not start", "remedy": "%s"}]}}})",
+      text);
   close(record[1]);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, record[0], STDIN_FILENO);
   char verb[] = "record";
   char* arguments[] = {command, verb, nullptr};
-  if (pid_t child = 0; posix_spawn(&child, command, &actions, nullptr, arguments, environ) == 0) {
+  if (pid_t child = 0; posix_spawn(&child, command, &actions, nullptr,
+                                   arguments, environ) == 0) {
     waitpid(child, nullptr, 0);
   }
   posix_spawn_file_actions_destroy(&actions);
@@ -89,7 +93,8 @@ const char* StartTracer(void* c10, const char* options) {
   void* start = tracer ? dlsym(tracer, "nanhound_start_native") : nullptr;
   if (start == nullptr) {
     static char problem[1024];
-    std::snprintf(problem, sizeof problem, "%s; try nanhound doctor", dlerror());
+    std::snprintf(problem, sizeof problem, "%s; try nanhound doctor",
+                  dlerror());
     return problem;
   }
   return reinterpret_cast<const char* (*)(const char*)>(start)(options);
@@ -109,10 +114,12 @@ __attribute__((constructor)) void StartIfLibTorch() {
 
 // Python loads LibTorch late too, but has a start-up hook of its own.
 __attribute__((destructor)) void RecordIfLibTorchCameLate() {
-  if (waiting_for_libtorch && dlsym(RTLD_DEFAULT, "Py_IsInitialized") == nullptr &&
+  if (waiting_for_libtorch &&
+      dlsym(RTLD_DEFAULT, "Py_IsInitialized") == nullptr &&
       Loaded("libc10.so") != nullptr && Loaded("libnanhound.so") == nullptr) {
     RecordNotStarted(
-        "the program loaded LibTorch after it had started; link it with LibTorch");
+        "the program loaded LibTorch after it had started; link it with "
+        "LibTorch");
   }
 }
 

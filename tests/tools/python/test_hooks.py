@@ -97,7 +97,11 @@ def test_an_unhashable_module_is_named_and_its_output_checked(tmp_path, containe
 
     with traced(tmp_path) as block:
         nn.Sequential(Log(-2.0))(torch.ones(2))
-    assert (only(block).op, only(block).module, only(block).raw["damage"]["type"]) == ("aten::log", "0", "module_output")
+    assert (only(block).op, only(block).module, only(block).raw["damage"]["type"]) == (
+        "aten::log",
+        "0",
+        "module_output",
+    )
 
 
 def calls_backward(x):

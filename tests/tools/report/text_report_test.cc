@@ -67,8 +67,11 @@ TEST(TextReportTest, ABlindingGapIsTheLastLineWithOrWithoutFindings) {
     if (has_finding) run.Add(LlamaOverflow());
     run.Add(ParseSummary(R"(finished: true coverage { ops: 5 unchecked {
         what: "all later ops" remedy: "do this" blinding: true } })"));
-    EXPECT_THAT(run.Text(), AllOf(testing::EndsWith("nanhound: the run was not fully checked. Missed: on rank 1, all later ops; do this.\n"),
-                      testing::Not(HasSubstr("no findings"))));
+    EXPECT_THAT(
+        run.Text(),
+        AllOf(testing::EndsWith("nanhound: the run was not fully checked. "
+                                "Missed: on rank 1, all later ops; do this.\n"),
+              testing::Not(HasSubstr("no findings"))));
   }
 }
 
