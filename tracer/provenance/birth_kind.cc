@@ -87,8 +87,13 @@ void AddOperands(const Op& op, const Operand& output, pb::Element* element) {
   }
 }
 
-std::optional<ForeignLaunch> Writer(const Operand& operand, uint64_t after,
-                                    uint64_t before) {
+// The last kernel outside any op that was given the operand before this place
+// on the tape. One that ran before the op that made the value does not count.
+std::optional<ForeignLaunch> Writer(const Operand& operand, uint64_t before) {
+  const Shared<Op> producer = operand.value->entry == ValueSource::kComputed
+                                  ? operand.value->producer.lock()
+                                  : nullptr;
+  const uint64_t after = producer ? producer->sequence : 0;
   // A kernel is usually given the start of the storage, not of the view.
   const Extent& extent = operand.value->region.extent;
   const auto first = reinterpret_cast<int64_t>(operand.address);
@@ -107,7 +112,7 @@ void BlameOutside(const Birth& birth, std::optional<ForeignLaunch> launch,
 void DiagnoseInput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   const Operand& input = op.inputs[birth.operand];
   if (birth.entry != ValueSource::kReceived) {
-    if (auto launch = Writer(input, 0, op.sequence)) {
+    if (auto launch = Writer(input, op.sequence)) {
       BlameOutside(birth, std::move(launch), diagnosis);
     }
   }
@@ -131,13 +136,13 @@ bool WasWrittenOutside(const Birth& birth, const Op& op,
     reads_floats = true;
     if (input.value->dirty()) continue;
     if (const auto tensor = Restore(input); tensor.ok() && !IsFinite(*tensor)) {
-      BlameOutside(birth, Writer(input, 0, op.sequence), diagnosis);
+      BlameOutside(birth, Writer(input, op.sequence), diagnosis);
       return true;
     }
   }
   if (op.promoted) return false;
   auto launch =
-      Writer(output, op.sequence, std::numeric_limits<uint64_t>::max());
+      Writer(output, std::numeric_limits<uint64_t>::max());
   if (reads_floats && !op.kind()->repeatable && !launch) return false;
   auto again = Rerun(*around.op, around.output, std::nullopt);
   // A kernel for another shape may round differently, so only the whole op can
@@ -174,7 +179,9 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   }
 
   auto wide = Rerun(*around.op, around.output, at::kDouble);
-  if (!wide.ok()) wide = Rerun(*around.op, around.output, at::kFloat);
+  if (!wide.ok() && c10::elementSize(output.dtype) < sizeof(float)) {
+    wide = Rerun(*around.op, around.output, at::kFloat);
+  }
   if (!wide.ok() ||
       wide->sizes() != around.op->outputs[around.output].sizes()) {
     return;
