@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "proto/names.h"
 #include "tracer/finding/batch_cut.h"
@@ -240,10 +241,11 @@ class SliceFiller::Attempt {
         for (const OpPosition& producer : recomputed_) {
           AddProducers(producer, of_origin, &frontier);
         }
-      } else if (of_origin ||
-                 absl::c_any_of(dims.outputs(), [](const Operand* output) {
-                   return IsRealFault(*output->value);
-                 })) {
+      } else if (!makes_weights_.contains(at.op.get()) &&
+                 (of_origin ||
+                  absl::c_any_of(dims.outputs(), [](const Operand* output) {
+                    return IsRealFault(*output->value);
+                  }))) {
         NoteCut(*at.op, refusal);
       }
     }
@@ -262,6 +264,10 @@ class SliceFiller::Attempt {
         if (ref.op && CanReplay(*ref.op)) {
           const OpPosition producer = OpPosition::Of(ref);
           frontier->try_emplace(producer.key(), producer);
+          if (input->role.type != pb::Damage::NONE &&
+              ref.op->context.phase != pb::OPTIMIZER) {
+            makes_weights_.insert(ref.op.get());
+          }
         } else if (!ref.op && input->role.type == pb::Damage::NONE &&
                    (of_origin || IsRealFault(write))) {
           NoteCut(*at.op, Refusal::kNotHeld);
@@ -300,6 +306,9 @@ class SliceFiller::Attempt {
   std::vector<OpPosition> on_chain_;  // The origin first.
   OpPositions::const_iterator next_on_chain_;
   Refusal chain_refusal_ = Refusal::kNone;
+  // Ops such as those of model.half(). A step begins with its weights as they
+  // are, so a slice that lacks these is not cut.
+  absl::flat_hash_set<const Op*> makes_weights_;
   std::vector<OpPosition> recomputed_;  // That joined with the latest ancestor.
 };
 

@@ -36,23 +36,26 @@ bool CopiesFromLargeTable(const Op& op, const OpDims& dims, int64_t budget) {
 std::optional<int64_t> BytesOfRowsRead(const OpDims& dims,
                                        const LabelRanges& ranges,
                                        int64_t budget) {
-  if (!LooksUpInLargeTable(dims, budget)) return std::nullopt;
+  const std::optional<Lookup>& lookup = dims.lookup();
+  if (!lookup || !LooksUpInLargeTable(dims, budget)) return std::nullopt;
   const Operand& table = *dims.inputs()[0];
-  const Operand& indices = *dims.inputs()[dims.lookup()->indices];
+  const Operand& indices = *dims.inputs()[lookup->indices];
   if (!indices.value) return std::nullopt;
   const int64_t rows =
       RegionOf(indices, dims.BoxOf(indices, ranges)).elements();
   Box row = dims.BoxOf(table, ranges);
-  row[dims.lookup()->dim] = {0, 1};
+  row[lookup->dim] = {0, 1};
   const int64_t bytes = rows * (RegionOf(table, row).bytes() + kBytesPerRun);
   if (rows > kMaxRuns || bytes >= table.bytes()) return std::nullopt;
   return bytes;
 }
 
 std::vector<Box> RowsRead(const OpDims& dims, const SliceChoice& choice) {
+  const std::optional<Lookup>& lookup = dims.lookup();
+  if (!lookup) return {};
   const Box whole = choice.BoxOf(*dims.inputs()[0]);
-  const int64_t dim = dims.lookup()->dim;
-  const Operand& operand = *dims.inputs()[dims.lookup()->indices];
+  const int64_t dim = lookup->dim;
+  const Operand& operand = *dims.inputs()[lookup->indices];
   const absl::StatusOr<at::Tensor> restored =
       Restore(Narrow(operand, choice.BoxOf(operand)));
   if (!restored.ok()) return {};

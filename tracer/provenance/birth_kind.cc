@@ -141,8 +141,7 @@ bool WasWrittenOutside(const Birth& birth, const Op& op,
     }
   }
   if (op.promoted) return false;
-  auto launch =
-      Writer(output, std::numeric_limits<uint64_t>::max());
+  auto launch = Writer(output, std::numeric_limits<uint64_t>::max());
   if (reads_floats && !op.kind()->repeatable && !launch) return false;
   auto again = Rerun(*around.op, around.output, std::nullopt);
   // A kernel for another shape may round differently, so only the whole op can

@@ -234,3 +234,16 @@ def test_classifies_a_birth_in_a_large_op_from_the_part_that_holds_it(trace, dev
     element = only(result).raw["element"]
     assert (only(result).kind, element["index"], element["bad"]) == ("overflow", [2, 2000, 5], 1)
     assert element["true_value"] == pytest.approx(2.6881171418161356e43)
+
+
+def test_replays_mapped_weights_that_were_cast_and_then_unmapped(trace, tmp_path):
+    path = tmp_path / "table.bin"
+    torch.full((5 << 20,), 300.0).numpy().tofile(path)
+    with trace(slice_bytes=64 * MIB) as result:
+        table = nn.Embedding.from_pretrained(torch.from_file(str(path), size=5 << 20).view(-1, 64)).half()
+        y = table(torch.tensor([7, 70000])).square()  # origin
+        (y.float().log().mean() * leaf(1.0, device="cpu", dtype=torch.float32)).backward()
+    held = slice_of(result, 8 * KIB)
+    assert not held["inputs_lost"]
+    assert not held["ancestors_cut"]
+    assert replayed(result)["fp32_cures"]
