@@ -42,7 +42,8 @@ std::string Preamble() {
 
 absl::Status CheckPreamble(absl::string_view start) {
   if (start.empty())
-    return absl::DataLossError("is empty, as when the disk was full");
+    return absl::DataLossError(
+        "is empty; if the disk was full, make room and run again");
   if (!absl::StartsWith(kTraceMagic, start.substr(0, kTraceMagic.size()))) {
     return absl::InvalidArgumentError("is not a nanhound trace");
   }

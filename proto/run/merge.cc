@@ -66,7 +66,8 @@ class Timeline {
       events_.push_back({entry.finding.step(), &entry});
       events_.push_back({entry.last_step, &entry});
     }
-    // Lookups go backwards, and within a step should meet the earliest first.
+    // A lookup takes the last event of a step, so a step's earliest entry is
+    // sorted last.
     std::sort(events_.begin(), events_.end(),
               [](const Event& a, const Event& b) {
                 return std::tie(a.step, b.entry) < std::tie(b.step, a.entry);
@@ -165,7 +166,8 @@ void NoteWorkerSources(std::vector<Entry>& entries) {
   const auto pid = [](const Entry* entry) {
     return entry->trace->header().pid();
   };
-  // Of two senders with different pids, one is always another process.
+  // The source must be another process than the one with the bad input. Keeping
+  // two senders with different pids ensures that one of them is.
   absl::flat_hash_map<Family, std::vector<const Entry*>> senders;
   for (const Entry& entry : entries) {
     if (!entry.is_sent()) continue;

@@ -13,31 +13,11 @@
 #include "proto/base/file.h"
 #include "proto/base/text.h"
 #include "proto/io/trace_folder.h"
+#include "proto/slice.h"
 #include "tracer/base/log.h"
 #include "tracer/finding/environment.h"
 
 namespace nanhound {
-namespace {
-
-template <typename Visit>
-void ForEachTensorIn(pb::Slice& slice, Visit&& visit) {
-  for (pb::Op& op : *slice.mutable_ops()) {
-    for (pb::Tensor& load : *op.mutable_loads()) visit(load);
-    for (pb::Output& output : *op.mutable_outputs()) {
-      visit(*output.mutable_tensor());
-    }
-    for (pb::Argument& argument : *op.mutable_arguments()) {
-      if (argument.has_tensor()) visit(*argument.mutable_tensor());
-      if (!argument.has_list()) continue;
-      for (pb::Argument& item : *argument.mutable_list()->mutable_items()) {
-        if (item.has_tensor()) visit(*item.mutable_tensor());
-      }
-    }
-  }
-}
-
-}  // namespace
-
 TraceOutput::TraceOutput(const pb::Options& options, Coverage* /*coverage*/)
     : folder_(options.output_dir()),
       run_id_(options.run_id()),
@@ -133,8 +113,13 @@ void TraceOutput::WriteBlobs(Draft& draft) {
     blob.reset();
   }
   pb::Slice& slice = *draft.finding.mutable_slice();
-  ForEachTensorIn(
-      slice, [&](pb::Tensor& tensor) { tensor.set_blob(ids[tensor.blob()]); });
+  for (const pb::Op& op : slice.ops()) {
+    for (const pb::Tensor* tensor : AllTensors(op)) {
+      if (tensor->blob() == 0) continue;
+      // It is a part of `slice`, which is ours to change.
+      const_cast<pb::Tensor*>(tensor)->set_blob(ids[tensor->blob()]);
+    }
+  }
   if (failure.ok()) return;
   NoteLoss(failure.message());
   slice.set_inputs_lost(true);

@@ -157,7 +157,8 @@ absl::StatusOr<Run> CollectTraces(const pb::Options& options,
   }
   NANHOUND_ASSIGN_OR_RETURN(
       run, OpenRunById(options.output_dir(), options.run_id()));
-  if (!written.ok()) run.problems.emplace_back(written.message());
+  if (!written.ok() && run.problems.empty())
+    run.problems.emplace_back(written.message());
   return run;
 }
 

@@ -33,7 +33,8 @@ Lines ErrorLines(const pb::Finding& finding) {
     lines.push_back(
         absl::StrCat("... and ", Count(more, "more line"), " in show --json"));
   }
-  // Otherwise the origin is the failing op or line.
+  // For other kinds the origin section already gives the op or line that
+  // failed.
   if (IsNumeric(finding.kind()) && failure.has_site()) {
     const pb::Site& site = failure.site();
     if (!site.op().empty()) lines.push_back("from " + OpInModule(site));
@@ -75,8 +76,8 @@ Lines AutocastLines(const pb::Failure& failure) {
       failure.device_type().empty() ? "this device" : failure.device_type())};
 }
 
-// The others are to be cast to the widest dtype. Not to float64, though, which
-// mostly slips in with NumPy's arrays.
+// The advice is to cast the other arguments to the widest dtype among them. But
+// float64 is passed over, since it mostly slips in with NumPy's arrays.
 int Rank(const pb::Failure::DtypeSource& source) {
   const Dtype* dtype = FindDtype(source.dtype());
   return dtype == nullptr || source.dtype() == "float64" ? 0 : dtype->bytes;
@@ -91,7 +92,8 @@ Lines CastLines(const pb::Finding& finding) {
   if (failure.dtypes().empty()) return {};
   const std::string& op =
       (failure.has_site() ? failure.site() : finding.site()).op();
-  // A copy of an in-place op's target would take the write in its place.
+  // Never advise casting an in-place op's target: the write would go to the
+  // copy.
   const bool in_place = OpFamily(op) != op;
   const pb::Failure::DtypeSource& model =
       in_place

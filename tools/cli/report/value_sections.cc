@@ -92,7 +92,8 @@ std::string Whereabouts(const pb::Element& element) {
                       " inputs are finite");
 }
 
-// The only way for these ops to make a NaN of an infinity.
+// Each of these ops has only one way to turn an infinity into a NaN, so the
+// report can name it without seeing the operands.
 absl::string_view HowInfBecameNan(const std::string& op) {
   if (op == "mul") return " (inf * 0)";
   if (op == "div") return " (inf / inf)";

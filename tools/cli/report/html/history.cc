@@ -25,7 +25,7 @@ constexpr double kRight = 456;
 constexpr double kTop = 16;
 constexpr double kBottom = 170;
 
-// Those that a logarithmic axis can show.
+// The samples that a logarithmic axis can show.
 Samples OriginSamples(const RunFinding& found) {
   const pb::Site& origin = found.finding.site();
   Samples samples;
@@ -162,7 +162,7 @@ std::string HeadroomTable(const Run& run) {
     int64_t step = 0;
     const pb::History* history = nullptr;
   };
-  // Ranks run the same sites.
+  // Every rank has a history of the same site, which must be listed only once.
   std::map<std::string, Peak> by_site;
   for (const auto& trace : run.traces) {
     for (const pb::History& history : trace->summary().history()) {
