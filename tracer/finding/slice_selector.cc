@@ -151,6 +151,10 @@ std::string DescribeCut(const SliceRequest& request,
                          ? ":"
                          : absl::StrCat(box[dim].begin, ":", box[dim].end));
   }
+  // Scratch results, such as attention's seed, are partial but are no sums.
+  const bool has_sums = absl::c_any_of(
+      choice.partial,
+      [](const Operand* output) { return output->value->is_float; });
   const bool is_output =
       absl::c_any_of(request.origin->outputs,
                      [&](const Operand& output) { return &output == &faulty; });
@@ -158,8 +162,7 @@ std::string DescribeCut(const SliceRequest& request,
       "To fit --slice, the batch was cut to [", absl::StrJoin(ranges, ", "),
       "] of the origin's ", is_output ? "result" : "input", " of shape [",
       absl::StrJoin(faulty.sizes(), ", "), "].",
-      choice.partial.empty() ? ""
-                             : " Sums over what was cut cover only that part.");
+      !has_sums ? "" : " Sums over what was cut cover only that part.");
 }
 
 }  // namespace

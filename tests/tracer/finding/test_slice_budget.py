@@ -112,6 +112,7 @@ def test_says_so_where_the_weights_up_to_the_loss_cannot_fit_and_still_gives_the
     result = overflow_in_second_block(trace, device, **sizes, slice_bytes=MIB, window_bytes=8 * MIB)
     held = slice_of(result, MIB)
     assert held["chain_cut"]
+    assert not any("Sums over" in cut for cut in held["cuts"])
     assert any("before the damage" in cut and "--slice" in cut for cut in held["cuts"])
     assert fix_of(result, tmp_path) == {"2", "2.down"}
 
