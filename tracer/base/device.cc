@@ -157,6 +157,12 @@ absl::Status SynchronizeDevice(c10::Device device) {
   return ToStatus(cudaDeviceSynchronize());
 }
 
+c10::Allocator* AllocatorOf(c10::Device device) {
+  // c10::GetAllocator() does not learn of a pluggable allocator.
+  return device.is_cuda() ? c10::cuda::CUDACachingAllocator::get()
+                          : c10::GetAllocator(c10::kCPU);
+}
+
 DeviceMemory MemoryOf(c10::Device device) {
   if (!device.is_cuda()) return HostMemory();
   namespace allocator = c10::cuda::CUDACachingAllocator;
@@ -219,6 +225,9 @@ bool OnExternalStream(c10::Device) { return false; }
 bool IsCapturing(Stream) { return false; }
 absl::Status Synchronize(c10::Device, Stream) { return absl::OkStatus(); }
 absl::Status SynchronizeDevice(c10::Device) { return absl::OkStatus(); }
+c10::Allocator* AllocatorOf(c10::Device) {
+  return c10::GetAllocator(c10::kCPU);
+}
 DeviceMemory MemoryOf(c10::Device) { return HostMemory(); }
 void DescribeDevice(c10::Device, pb::Environment*) {}
 

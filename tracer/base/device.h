@@ -3,6 +3,7 @@
 #ifndef NANHOUND_TRACER_BASE_DEVICE_H_
 #define NANHOUND_TRACER_BASE_DEVICE_H_
 
+#include <c10/core/Allocator.h>
 #include <c10/core/Device.h>
 #include <c10/core/Stream.h>
 
@@ -64,6 +65,9 @@ bool IsOutOfMemory(const std::exception& error);
 // After this, no GPU tensor is touched again: the context is gone.
 void MarkGpuLost();
 bool IsLost(c10::Device device);
+
+// The one that the program's tensors come from.
+c10::Allocator* AllocatorOf(c10::Device device);
 
 // Too slow to call for every op. Not thread-safe.
 DeviceMemory MemoryOf(c10::Device device);

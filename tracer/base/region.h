@@ -1,6 +1,7 @@
 #ifndef NANHOUND_TRACER_BASE_REGION_H_
 #define NANHOUND_TRACER_BASE_REGION_H_
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -20,6 +21,10 @@ struct Extent {
   }
   bool Contains(const Extent& other) const {
     return begin <= other.begin && other.end <= end;
+  }
+  // The least that contains both.
+  Extent Hull(const Extent& other) const {
+    return {std::min(begin, other.begin), std::max(end, other.end)};
   }
   bool operator==(const Extent&) const = default;
 };

@@ -1,6 +1,7 @@
 #include "tracer/hook/redispatch.h"
 
 #include <ATen/Parallel.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pthread.h>
 
 #include "absl/strings/match.h"
@@ -20,12 +21,21 @@ bool FinishesCollective() {
   return is_gloo_thread && !ThreadRunsPython();
 }
 
+// torch.tensor() fills an empty tensor with no op, so its ops would seem to
+// read uninitialised memory. It marks them by excluding this key, and then
+// hands the result in with lift_fresh.
+bool BuildsTensorFromData() {
+  return c10::impl::tls_is_dispatch_key_excluded(
+      c10::DispatchKey::DeferredInit);
+}
+
 }  // namespace
 
 std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys) {
   // A kernel's worker threads make inner calls too. Ops on meta tensors only
   // work out shapes, as while torch.compile traces a function.
   if (at::in_parallel_region() || FinishesCollective() ||
+      BuildsTensorFromData() ||
       keys.has_backend(c10::BackendComponent::MetaBit)) {
     return nullptr;
   }

@@ -219,7 +219,8 @@ void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
     }
     targets.push_back({&state, &StorageOf(tensor), &input, *std::move(region)});
   });
-  if (!targets.empty()) undo_writer_->BeforeWrites(op, targets, may_copy);
+  if (!targets.empty())
+    undo_writer_->BeforeWrites(op, std::move(targets), may_copy);
 }
 
 void Recorder::RecordOutputs(const Shared<Op>& op, Arguments arguments,

@@ -4,6 +4,7 @@
 #include <exception>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
 #include "tracer/tape/scan_item.h"
 
 namespace nanhound {
@@ -125,8 +126,30 @@ Undo UndoWriter::UndoFor(const Op& op, const Target& target,
   return {region, std::make_shared<Selection>(region)};
 }
 
-void UndoWriter::BeforeWrites(Op& op, const std::vector<Target>& targets,
+std::vector<UndoWriter::Target> UndoWriter::JoinNeighbours(
+    const std::vector<Target>& targets) {
+  std::vector<Target> joined;
+  for (auto first = targets.begin(); first != targets.end();) {
+    Extent hull = first->region.extent;
+    int64_t bytes = 0;
+    auto end = first;
+    for (; end != targets.end() && end->state == first->state; ++end) {
+      hull = hull.Hull(end->region.extent);
+      bytes += end->region.bytes();
+    }
+    if (end - first > 1 && bytes * 2 >= hull.bytes()) {
+      joined.emplace_back(*first).region = DenseRegion(hull);
+    } else {
+      joined.insert(joined.end(), first, end);
+    }
+    first = end;
+  }
+  return joined;
+}
+
+void UndoWriter::BeforeWrites(Op& op, std::vector<Target> targets,
                               bool may_copy) {
+  if (targets.size() > 1) targets = JoinNeighbours(targets);
   std::vector<Plan> plans;
   plans.reserve(targets.size());
   for (const Target& target : targets) {
@@ -143,7 +166,19 @@ void UndoWriter::BeforeWrites(Op& op, const std::vector<Target>& targets,
     plans.push_back(std::move(plan));
   }
   MakeCopies(plans);
-  for (const Plan& plan : plans) ScanBeforeItIsGone(plan);
+  absl::flat_hash_set<uint64_t> without_undo;  // By storage.
+  for (const Plan& plan : plans) {
+    ScanBeforeItIsGone(plan);
+    if (!plan.undo.copy && plan.undo.recipe.expired()) {
+      without_undo.insert(plan.target->argument->storage);
+    }
+  }
+  // Not only the targets: an in-place all-gather's input lies in its output.
+  for (const Operand& input : op.inputs) {
+    if (input.value && without_undo.contains(input.storage)) {
+      scans_->Request(input);
+    }
+  }
   scans_->Submit();
   // Two targets may share a storage, and each must end its newest version.
   for (Plan& plan : plans) {
@@ -292,7 +327,6 @@ void UndoWriter::ScanBeforeItIsGone(const Plan& plan) {
     }
     scans_->Request(producer->outputs[value->output]);
   }
-  if (!undo.copy && !has_recipe && argument.value) scans_->Request(argument);
 }
 
 }  // namespace nanhound

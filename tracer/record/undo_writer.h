@@ -45,7 +45,7 @@ class UndoWriter {
   void ScanWrittenRows(Op& op, const c10::Storage& storage, Operand& output);
 
   // Call it before `op` runs. Unless `may_copy`, it allocates nothing.
-  void BeforeWrites(Op& op, const std::vector<Target>& targets, bool may_copy);
+  void BeforeWrites(Op& op, std::vector<Target> targets, bool may_copy);
 
   // Saves what the tape needs of a storage and stops holding it, since its
   // memory is about to change, or has changed hands, with no op.
@@ -61,6 +61,9 @@ class UndoWriter {
 
   void HoldBorrowed(const Op& op, const Target& target, Operand& operand,
                     bool is_input);
+  // A list op may write thousands of views of one flat buffer. They share an
+  // undo, or reading each back would walk through the undos of all the others.
+  static std::vector<Target> JoinNeighbours(const std::vector<Target>& targets);
   static Undo UndoFor(const Op& op, const Target& target,
                       const StorageVersion& version);
   void Gather(Plan& plan);

@@ -6,6 +6,7 @@
 #include <exception>
 #include <utility>
 
+#include "tracer/base/device.h"
 #include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
@@ -55,7 +56,7 @@ Shared<Copy> Copy::Allocate(MemoryLedger* ledger, c10::Device device,
     const c10::DeviceGuard guard(device);
     return MakeShared<Copy>(ledger,
                             c10::Storage(c10::Storage::use_byte_size_t(), bytes,
-                                         c10::GetAllocator(device.type())));
+                                         AllocatorOf(device)));
   } catch (const std::exception&) {
     return nullptr;
   }

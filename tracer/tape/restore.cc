@@ -110,9 +110,8 @@ absl::StatusOr<Bytes> PieceTogether(const Operand& operand,
   Extent room = region.extent;
   for (const StorageVersion* write : writes) {
     NANHOUND_RETURN_IF_ERROR(Prepare(*write, operand.device, stream));
-    if (!write->undo()->selection) continue;
-    const Extent& extent = write->undo()->region.extent;
-    room = {std::min(room.begin, extent.begin), std::max(room.end, extent.end)};
+    if (write->undo()->selection)
+      room = room.Hull(write->undo()->region.extent);
   }
   room.begin -= room.begin % 16;
   const Bytes whole{

@@ -91,7 +91,7 @@ def test_the_window_leaves_room_for_a_large_storage_that_the_program_drops(trace
 
 
 @pytest.mark.parametrize(
-    "view", [lambda x: x.view(5), lambda x: x[7], lambda x: x.transpose(0, 3), lambda x: x.expand(3, 3)]
+    "view", [lambda x: x.view(5), lambda x: x.select(0, 7), lambda x: x.transpose(0, 3), lambda x: x.expand(3, 3)]
 )
 def test_a_view_that_fails_raises_what_it_would_have(trace, device, view):
     x = torch.ones(2, 2, device=device)

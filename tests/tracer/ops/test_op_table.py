@@ -1,6 +1,7 @@
 """The table of ops is true, and the tracer and replay act on it."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.fsdp  # noqa: F401 (it registers its ops)
-from support import ask, leaf, marks_origin, only, traced
+from support import ask, leaf, marks_origin, only, run_script, traced
 
 HERE = Path(__file__).parent
 
@@ -113,3 +114,28 @@ def test_an_overflow_in_the_backward_op_of_an_lstm_replays_bit_for_bit(tmp_path,
     assert (only(result).kind, only(result).op) == ("overflow", op)
     replay = ask("replay", tmp_path)
     assert (replay["reproduced"], replay["origin"]["bit_exact"]) == (True, True)
+
+
+def test_an_overflow_in_fsdps_cast_is_born_on_its_rank_though_it_is_gathered_in_place(tmp_path):
+    source = """
+        import os
+        import sys
+        import torch
+        import torch.distributed as dist
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+        def train(rank):
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+            dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+            model = torch.nn.Linear(8, 8)
+            model.weight.data[0, 0] = 1e5
+            policy = MixedPrecisionPolicy(param_dtype=torch.float16)
+            fully_shard(model, mesh=dist.init_device_mesh("cpu", (2,)), mp_policy=policy)
+            loss = model(torch.ones(4, 8)).float().sum()
+            dist.barrier()
+            loss.backward()
+
+        torch.multiprocessing.start_processes(train, nprocs=2, start_method="fork")
+        """
+    _, run = run_script(tmp_path, source, tmp_path / "store", env={**os.environ, "CUDA_VISIBLE_DEVICES": ""})
+    assert (only(run).kind, only(run).rank) == ("overflow", 0)
