@@ -186,8 +186,8 @@ def finite_values_stay_finite(call):
 
 def a_vanished_infinity_acts_like_a_large_number(call):
     signs = (1, -1) if call.claims["discards"] else (-1,) if call.claims["takes_masks"] else ()
-    # fp16 has no number that is large enough.
-    if {tensor.dtype for tensor in floats(call.before)} != {torch.float32}:
+    # fp16 has no number that is large enough, and a sample with a mask of its own may end up wholly masked.
+    if {tensor.dtype for tensor in floats(call.before)} != {torch.float32} or not finite(call.before):
         return None
     slots = call.slots("reads")
     if not call.claims["discards"]:
