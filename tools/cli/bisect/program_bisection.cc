@@ -16,6 +16,7 @@
 #include "proto/print/fix_advice.h"
 #include "proto/print/fix_script.h"
 #include "proto/print/phrases.h"
+#include "proto/run/blind_spots.h"
 #include "tools/cli/bisect/course.h"
 #include "tools/cli/bisect/trial.h"
 
@@ -55,20 +56,6 @@ std::optional<std::string> OriginKeepsGrowing(const RunFinding& found) {
     if (history.site().phase() == found.finding.site().phase() &&
         FixKey(history.site()) == FixKey(found.finding.site())) {
       return KeepsGrowing(history);
-    }
-  }
-  return std::nullopt;
-}
-
-// Why the trial says nothing either way, if so.
-std::optional<std::string> Inconclusive(const TrialResult& trial) {
-  if (!trial.run.problems.empty()) {
-    return "a trace could not be read: " + trial.run.problems.front();
-  }
-  for (const pb::Coverage::Gap& gap : trial.total.coverage().unchecked()) {
-    if (gap.blinding()) {
-      return absl::StrCat("nanhound did not check ", gap.what(), "; ",
-                          gap.remedy());
     }
   }
   return std::nullopt;
@@ -236,7 +223,9 @@ class Search {
       return absl::StrCat(prefix, "the program ", Describe(trial.exit),
                           ", with no incident");
     }
-    if (auto why = Inconclusive(trial)) return why;
+    if (const auto spots = BlindSpots(trial.run); !spots.empty()) {
+      return "the trial was not fully checked: " + spots.front();
+    }
     if (!HasSites() && !trial.stopped_before.empty()) {
       return absl::StrCat("the trial was stopped before it saved ",
                           trial.stopped_before, ", with no finding until then");

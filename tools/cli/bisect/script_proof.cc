@@ -11,6 +11,7 @@
 #include "proto/names.h"
 #include "proto/print/fix_script.h"
 #include "proto/print/phrases.h"
+#include "proto/run/blind_spots.h"
 
 namespace nanhound {
 namespace {
@@ -26,6 +27,9 @@ std::optional<std::string> ScriptObjection(const TrialResult& trial,
     return BriefFinding(trial.run.findings.front().finding);
   }
   if (trial.exit.status != 0) return "the program " + Describe(trial.exit);
+  if (const auto spots = BlindSpots(trial.run); !spots.empty()) {
+    return "the trial was not fully checked: " + spots.front();
+  }
   if (trial.last_loss && fp32_loss &&
       !IsCloseLoss(*trial.last_loss, *fp32_loss)) {
     return absl::StrCat("the last loss is ", Number(*trial.last_loss),
