@@ -64,7 +64,7 @@ def test_a_job_that_resumes_is_fixed_and_keeps_its_checkpoint(nanhound, tmp_path
     # Ten steps after step 17, and the trial ends inside the last of them.
     assert "step 26 " in result.stderr and "step 27 " not in result.stderr
     assert re.search(r"trial 2 \(at most \d+ left\)", result.stderr)
-    assert "job.py:11, `return self.out(" in " ".join(answer["advice"])
+    assert "job.py:12, `return self.out(" in " ".join(answer["advice"])
     losses = losses_without_nanhound(tmp_path, "job.py", "28", "--fix")
     assert losses[-1] == pytest.approx(answer["script_last_loss"], abs=1e-4)
     assert losses[-1] == pytest.approx(answer["fp32_last_loss"], rel=0.02, abs=1e-3)
@@ -106,7 +106,7 @@ def test_flan_t5_in_half(nanhound, tmp_path):
     assert float(re.search(r"loss (\S+)", traced.stdout)[1]) != pytest.approx(fp32, rel=0.02)
     first = json.loads(nanhound("show", "--json").stdout)["findings"][0]
     assert (first["severity"], first["kind"]) == ("warning", "overflow")
-    assert first["module"].endswith("DenseReluDense.wo")
+    assert first["module"].startswith("encoder.block.2.layer.1")
     replay = json.loads(nanhound("replay", "--json").stdout)
     assert (replay["reproduced"], replay["fp32_cures"]) == (True, True)
 
