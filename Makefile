@@ -91,7 +91,7 @@ sweep: dev
 	$(RUN) tests/tracer/ops/check_op_table.py
 
 bench: dev
-	$(RUN) tools/bench/compare.py gpu kernels profile cpu host startup soak
+	$(RUN) tools/bench/compare.py gpu real kernels profile cpu host startup soak growth
 
 clean:
 	rm -rf build .venv .venv-oldest

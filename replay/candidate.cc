@@ -5,7 +5,6 @@
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 #include "proto/names.h"
-#include "proto/print/fix_advice.h"
 #include "proto/print/phrases.h"
 
 namespace nanhound::replay {
@@ -17,8 +16,6 @@ bool SameFrame(const pb::Frame& a, const pb::Frame& b) {
 
 }  // namespace
 
-bool IsInTorch(const pb::Site& site) { return IsTorchLine(site.frame()); }
-
 std::string AtLine(const pb::Site& site) {
   if (site.frame().user()) return "At " + Place(site.frame());
   if (!IsInTorch(site)) return "At " + FullPlace(site);
@@ -26,10 +23,6 @@ std::string AtLine(const pb::Site& site) {
   return absl::StrCat(
       "At ", line.empty() ? "the call of torch" : line,
       site.module().empty() ? "" : ", in module " + Printable(site.module()));
-}
-
-std::string ForwardStem(const pb::Site& site) {
-  return StemOf(site.forward_op().empty() ? site.op() : site.forward_op());
 }
 
 bool SameLine(const pb::Site& a, const pb::Site& b) {

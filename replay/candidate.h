@@ -56,14 +56,8 @@ std::vector<Variants> ValueCandidates(const Evidence& evidence);
 
 // ------------------------------------------------------ Shared by those two
 
-// Whether the op's line is in a file of torch, which the user cannot edit.
-bool IsInTorch(const pb::Site& site);
-
 // "At train.py:21". It never names a file of torch.
 std::string AtLine(const pb::Site& site);
-
-// "log" for aten::log, and for an op of its backward formula.
-std::string ForwardStem(const pb::Site& site);
 
 // Whether both are the same forward op on the same line, in whatever module.
 bool SameLine(const pb::Site& a, const pb::Site& b);

@@ -5,8 +5,9 @@
 #include <optional>
 
 #include "absl/algorithm/container.h"
+#include "proto/names.h"
+#include "proto/print/fix_advice.h"
 #include "proto/slice.h"
-#include "replay/candidate.h"
 #include "replay/measure.h"
 
 namespace nanhound::replay {
@@ -95,6 +96,12 @@ void Evidence::NoteResult(int index, Execution& run) {
   if (lookups.contains(index) && run.Visible(0).is_floating_point()) {
     looked_up[index] = RealParts(run.Visible(0)).clone();
   }
+}
+
+bool IsInTorch(const pb::Site& site) { return IsTorchLine(site.frame()); }
+
+std::string ForwardStem(const pb::Site& site) {
+  return StemOf(site.forward_op().empty() ? site.op() : site.forward_op());
 }
 
 }  // namespace nanhound::replay

@@ -9,6 +9,7 @@
 
 #include <map>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "proto/trace.pb.h"
@@ -17,6 +18,12 @@
 #include "replay/loaded_slice.h"
 
 namespace nanhound::replay {
+
+// Whether the op's line is in a file of torch, which the user cannot edit.
+bool IsInTorch(const pb::Site& site);
+
+// "log" for aten::log, and for an op of its backward formula.
+std::string ForwardStem(const pb::Site& site);
 
 // A tensor of zeros and ones that the user's code applies to other values.
 struct KnownMask {

@@ -2,7 +2,7 @@
 #ifndef NANHOUND_REPLAY_REMEDIES_H_
 #define NANHOUND_REPLAY_REMEDIES_H_
 
-#include "replay/cause.h"
+#include "replay/diagnosis.h"
 #include "replay/replayer.h"
 
 namespace nanhound::replay {

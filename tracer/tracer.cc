@@ -28,8 +28,9 @@ constexpr int64_t kWorkerWindowBytes = 32 << 20;
 // A killed program must leave a trace that says so. So a summary is written at
 // the first op, and each time the ops have grown by this factor.
 constexpr uint64_t kOpsGrowthPerSummary = 128;
-// Inference never ends its first step, so sampling stops after this many ops.
-constexpr uint64_t kMaxSampledInferenceOps = 20'000;
+// A program that has run this many ops with no backward pass and no step is
+// taken for inference.
+constexpr uint64_t kOpsBeforeInference = 20'000;
 
 std::shared_ptr<Tracer>* active ABSL_GUARDED_BY(TableMutex()) =
     new std::shared_ptr<Tracer>;
@@ -101,7 +102,7 @@ Tracer::Tracer(const pb::Options& options,
     : options_(options),
       fix_applier_(std::move(fix_applier)),
       scans_(options.verdict_delay(), &coverage_),
-      output_(options, &coverage_),
+      output_(options),
       findings_(options, &output_, &coverage_),
       history_(options),
       damage_(options, &storages_, &scans_, &findings_, &history_),
@@ -171,8 +172,11 @@ Shared<Op> Tracer::NewOp(const OpContext& context) {
   op->context = context;
   op->context.step = step_;
   saw_backward_ |= context.phase == pb::BACKWARD;
-  op->sampled = samples_step_ && !worker_ &&
-                (saw_backward_ || step_ > 0 || ops_ < kMaxSampledInferenceOps);
+  // Inference never ends its first step, which is a sampled one.
+  const bool inference =
+      !saw_backward_ && step_ == 0 && ops_ >= kOpsBeforeInference;
+  window_.SetInference(inference);
+  op->sampled = samples_step_ && !worker_ && !inference;
   op->scan_all = op->sampled || options_.scan_every() || options_.fp16_range();
   return op;
 }

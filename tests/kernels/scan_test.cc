@@ -184,6 +184,17 @@ TEST_P(ScannerTest, CountsABroadcastElementEachTimeItShows) {
       ElementsAre(Census{0, 0, 1ULL << 40, 2}));
 }
 
+TEST_P(ScannerTest, ReadsMisalignedDataOnTheCpuAndRefusesItOnAGpu) {
+  const Buffer buffer(GetParam(), "x" + BytesOf<uint16_t>({0xFC00, 0x4000}));
+  const ScanItem item = {buffer.data() + 1, Format::kFloat16, {{2, 1}}};
+  if (GetParam() == Backend::kCpu) {
+    EXPECT_THAT(Scan({item}), ElementsAre(Census{0, 0, 1, 2}));
+  } else {
+    EXPECT_EQ(scanner_->Scan({item}, nullptr).status().code(),
+              absl::StatusCode::kInvalidArgument);
+  }
+}
+
 TEST_P(ScannerTest, RefusesItemsThatWouldTrap) {
   const Buffer buffer(GetParam(), 64);
   const std::vector<ScanItem> items = {

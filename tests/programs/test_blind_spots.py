@@ -111,12 +111,19 @@ def test_a_program_without_torch_keeps_its_status(tmp_path, status):
     assert "no findings" not in process.stderr
 
 
-@pytest.mark.parametrize(("end", "status"), [("os.kill(os.getpid(), 9)", -9), ("os._exit(0)", 2)])
+@pytest.mark.parametrize(("end", "status"), [("os.kill(os.getpid(), 9)", -9), ("import posix; posix._exit(0)", 2)])
 def test_a_program_killed_in_its_first_step(tmp_path, end, status):
     process, run = run_script(tmp_path, HEALTHY + "import os\n" + end)
     assert not run.finished
     assert "no PyTorch op" not in process.stderr
     assert_blind(process, tmp_path / "out", "was killed", status=status)
+
+
+def test_a_program_that_skips_its_clean_up_is_checked_to_the_end(tmp_path):
+    process, run = run_script(tmp_path, HEALTHY + "import os\nos._exit(0)")
+    assert (process.returncode, run.finished) == (0, True)
+    assert "no findings" in process.stderr
+    assert run.coverage.ops == run_script(tmp_path, HEALTHY)[1].coverage.ops
 
 
 def test_a_killed_pool_worker_is_no_blind_spot(tmp_path):

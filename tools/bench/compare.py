@@ -1,12 +1,14 @@
 """Measure nanhound against a bare run and today's checkers, all in one go.
 
 python compare.py gpu       # step time and memory of train_step.py's workloads
+python compare.py real      # the same for real_settings.py's: compiled, generating, a full card, a large table
 python compare.py kernels   # the GPU's time in those steps, by whose kernels took it
 python compare.py profile   # the host's time in those steps, by the part of nanhound that took it
 python compare.py cpu       # ResNet-18, batch 32
 python compare.py host      # what the host spends on each op, with no GPU
 python compare.py startup   # time added to `import torch`
 python compare.py soak      # memory and step time over 100,000 steps
+python compare.py growth    # the time of growth.py's jobs, at one and ten times their size
 """
 
 import argparse
@@ -87,10 +89,23 @@ def compare_soak(options: argparse.Namespace) -> None:
         print(a["steps"], a["step_us"], b["step_us"], a["resident_mib"], b["resident_mib"], sep=" | ")
 
 
+def compare_growth(options: argparse.Namespace) -> None:
+    runs = [
+        execute([HERE / "growth.py", scale], traced, options.flags) for traced in (False, True) for scale in ("1", "10")
+    ]
+    print("job | bare s | times, at 10x | nanhound s | times, at 10x | extra MiB at 10x")
+    for bare, bare_10, traced, traced_10 in zip(*runs, strict=True):
+        times = [(one["seconds"], ten["seconds"]) for one, ten in ((bare, bare_10), (traced, traced_10))]
+        cells = (f"{one:.3f} | {ten / one:.1f}" for one, ten in times)
+        print(bare["job"], *cells, traced_10["grew_mib"] - bare_10["grew_mib"], sep=" | ")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("parts", nargs="+", choices=["gpu", "kernels", "profile", "cpu", "host", "startup", "soak"])
+    parts = ["gpu", "real", "kernels", "profile", "cpu", "host", "startup", "soak", "growth"]
+    parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--real", nargs="+", default=[], help="only these of real_settings.py's workloads")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
     parser.add_argument(
@@ -99,6 +114,8 @@ def main() -> None:
     options = parser.parse_args()
     if "gpu" in options.parts:
         compare_steps([HERE / "train_step.py", *options.workloads], options.peers, options)
+    if "real" in options.parts:
+        compare_steps([HERE / "real_settings.py", *options.real], [], options)
     if "kernels" in options.parts:
         compare_kernels(options)
     if "profile" in options.parts:
@@ -113,6 +130,8 @@ def main() -> None:
         compare_startup(options)
     if "soak" in options.parts:
         compare_soak(options)
+    if "growth" in options.parts:
+        compare_growth(options)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ PARTS = {
     "Waiting for a scan": r"Device::Wait",
     "Launching kernels": r"Device::Launch",
     "Freeing old ops with their tensors": r"Window::Evict|Ledger::Recount",
-    "Verdicts": r"Verdicts::|Judge::",
+    "Verdicts": r"ScanQueue::|DamageDetector::",
     "Saving what in-place ops overwrite": r"Recorder::PrepareWrites",
     "Recording arguments": r"Recorder::RecordArguments",
     "Recording results": r"Recorder::RecordOutputs",
@@ -38,7 +38,7 @@ PARTS = {
     "The rest of the tracer": r"Tracer::|TracerFor|OnLaunch",
 }
 # The program's ops run below these.
-HOOK = r"::Fallback\(|::Call::|ViewKernel<|redispatchBoxed"
+HOOK = r"BoxedKernel::|::Call::|UnboxedKernel<|NextKernel::|redispatchBoxed"
 
 
 class TracerSymbols:

@@ -24,8 +24,6 @@ GapText TextOf(Gap gap) {
       "the run was slower, and slices may be shorter";
   constexpr absl::string_view kReport =
       "please report this, with `nanhound show --env`";
-  constexpr absl::string_view kOtherFolder =
-      "free some space, or choose a folder with -o";
   switch (gap) {
     case Gap::kOpaqueResults:
       return {"results that are sparse, nested, quantized or on another device",
@@ -63,12 +61,6 @@ GapText TextOf(Gap gap) {
     case Gap::kDeviceSilent:
       return {"verdicts were given up on",
               "look for a stream that waits for a stuck peer", true};
-    case Gap::kTraceNotCreated:
-      return {"the trace could not be created", kOtherFolder, true};
-    case Gap::kRecordNotSaved:
-      return {"a record could not be saved", kOtherFolder, true};
-    case Gap::kTensorsNotSaved:
-      return {"tensors could not be saved", kOtherFolder};
   }
   return {};
 }

@@ -30,9 +30,6 @@ enum class Gap {
   kGpuNotScanned,
   kScanNotQueued,
   kDeviceSilent,
-  kTraceNotCreated,
-  kRecordNotSaved,
-  kTensorsNotSaved,
 };
 
 // Counts what was checked, and what was not. Guarded by the Tracer's lock.

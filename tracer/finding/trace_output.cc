@@ -18,7 +18,7 @@
 #include "tracer/finding/environment.h"
 
 namespace nanhound {
-TraceOutput::TraceOutput(const pb::Options& options, Coverage* /*coverage*/)
+TraceOutput::TraceOutput(const pb::Options& options)
     : folder_(options.output_dir()),
       run_id_(options.run_id()),
       start_time_ns_(absl::GetCurrentTimeNanos()) {}

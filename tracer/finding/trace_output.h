@@ -11,7 +11,6 @@
 
 #include "proto/io/trace_writer.h"
 #include "proto/options.pb.h"
-#include "tracer/base/coverage.h"
 
 namespace nanhound {
 
@@ -27,7 +26,7 @@ struct Draft {
 // it.
 class TraceOutput {
  public:
-  TraceOutput(const pb::Options& options, Coverage* coverage);
+  TraceOutput(const pb::Options& options);
 
   void UseGpu(c10::Device device) { gpu_ = device; }
   const std::optional<c10::Device>& gpu() const { return gpu_; }

@@ -11,6 +11,7 @@ namespace {
 constexpr size_t kMaxOpenOps = 256;
 constexpr size_t kMaxFlushedOps = 8192;
 constexpr size_t kMaxSettledOps = 4096;
+constexpr size_t kMaxSettledInferenceOps = 512;
 
 // For a flush. The sooner a scan is queued, the further the host is ahead of
 // the device when the window fills and it has to wait for that scan.
@@ -211,9 +212,11 @@ void Window::EvictSpent(int64_t weight) {
   const auto is_older_than = [&](int64_t limit) {
     return !settled_.empty() && settled_.front()->context.step < limit;
   };
-  weight_to_evict_ += is_older_than(step - 1) ? 2 * weight : weight;
+  const size_t most = inference_ ? kMaxSettledInferenceOps : kMaxSettledOps;
+  const bool behind = is_older_than(step - 1) || settled_.size() > 2 * most;
+  weight_to_evict_ += behind ? 2 * weight : weight;
   while (weight_to_evict_ >= 0 &&
-         (settled_.size() >= kMaxSettledOps || is_older_than(step))) {
+         (settled_.size() >= most || is_older_than(step))) {
     weight_to_evict_ -= Weight(*settled_.front());
     EvictOldest();
   }

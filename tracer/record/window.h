@@ -66,6 +66,10 @@ class Window {
   void SetPhase(pb::Phase phase);
   void EndStep();
 
+  // With no backward pass, no op reads what was made a whole pass ago, so fewer
+  // settled ops are kept. They are then freed while still in the cache.
+  void SetInference(bool inference) { inference_ = inference; }
+
   void LimitBudget(int64_t bytes) { wanted_budget_ = bytes; }
 
  private:
@@ -93,6 +97,7 @@ class Window {
   int64_t settled_bytes_ = 0;
   int64_t weight_to_evict_ = 0;  // Negative after a long op has left.
   bool in_optimizer_ = false;
+  bool inference_ = false;
 };
 
 }  // namespace nanhound

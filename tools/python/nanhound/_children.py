@@ -1,8 +1,9 @@
-"""Under `nanhound run`, traces the processes that fork and multiprocessing start."""
+"""Under `nanhound run`, traces the processes that fork and multiprocessing start, and those that skip atexit."""
 
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,10 +13,22 @@ from nanhound._imports import after_import
 from nanhound._inspect import attributes
 from nanhound._patching import wrap
 
+_SECONDS_TO_FINISH = 5
+
 
 def follow() -> None:
     os.register_at_fork(after_in_child=_session.restart_in_child)
     after_import("multiprocessing.process", _finish_children)
+    wrap(os, "_exit")(_finish_before_exit)
+
+
+def _finish_before_exit(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    """A watchdog calls os._exit() because the job hangs, and then the tracer may hang too."""
+    if _session.options() is not None:
+        closer = threading.Thread(target=_session.stop, daemon=True)
+        closer.start()
+        closer.join(_SECONDS_TO_FINISH)
+    original(*args, **kwargs)
 
 
 def _finish_children(process: ModuleType) -> None:

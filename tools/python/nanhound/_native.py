@@ -9,8 +9,6 @@ import gc
 import json
 import linecache
 import os
-import signal
-import traceback
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
@@ -103,7 +101,9 @@ class Library:
                 return ctypes.addressof(self._answer)
             except BaseException as error:
                 # ctypes would swallow what a signal handler raises in here.
-                if _comes_from_signal_handler(error):
+                from nanhound._patching import from_signal_handler  # It needs a torch that fits.
+
+                if from_signal_handler(error):
                     self.interruption = error
                 return None
             finally:
@@ -111,12 +111,6 @@ class Library:
                     gc.enable()
 
         return callback
-
-
-def _comes_from_signal_handler(error: BaseException) -> bool:
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
-    frames = traceback.walk_tb(error.__traceback__)
-    return not isinstance(error, Exception) or any(frame.f_code in handlers for frame, _ in frames)
 
 
 def encode(text: str) -> bytes:
