@@ -187,7 +187,7 @@ TEST_P(ScannerTest, CountsABroadcastElementEachTimeItShows) {
 TEST_P(ScannerTest, ReadsMisalignedDataOnTheCpuAndRefusesItOnAGpu) {
   const Buffer buffer(GetParam(), "x" + BytesOf<uint16_t>({0xFC00, 0x4000}));
   const ScanItem item = {buffer.data() + 1, Format::kFloat16, {{2, 1}}};
-  if (GetParam() == Backend::kCpu) {
+  if (GetParam() != Backend::kCuda) {
     EXPECT_THAT(Scan({item}), ElementsAre(Census{0, 0, 1, 2}));
   } else {
     EXPECT_EQ(scanner_->Scan({item}, nullptr).status().code(),

@@ -22,11 +22,14 @@ bool FinishesCollective() {
 }
 
 // torch.tensor() fills an empty tensor with no op, so its ops would seem to
-// read uninitialised memory. It marks them by excluding this key, and then
-// hands the result in with lift_fresh.
+// read uninitialised memory. It excludes DeferredInit meanwhile, and then hands
+// the result in with lift_fresh. A __torch_dispatch__ excludes that key too,
+// along with all others above Python.
 bool BuildsTensorFromData() {
-  return c10::impl::tls_is_dispatch_key_excluded(
-      c10::DispatchKey::DeferredInit);
+  const c10::DispatchKeySet excluded =
+      c10::impl::tls_local_dispatch_key_set().excluded_;
+  return excluded.has(c10::DispatchKey::DeferredInit) &&
+         !excluded.has(c10::DispatchKey::Conjugate);
 }
 
 }  // namespace

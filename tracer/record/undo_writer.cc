@@ -156,8 +156,9 @@ void UndoWriter::BeforeWrites(Op& op, std::vector<Target> targets,
     Plan plan{&target, target.state->version.lock()};
     if (!plan.version) continue;
     plan.undo = UndoFor(op, target, *plan.version);
-    const bool needed =
-        target.argument->value || target.state->IsOnTape(plan.undo.region);
+    // The table does not remember the reads of borrowed memory.
+    const bool needed = target.argument->value || plan.version->borrowed() ||
+                        target.state->IsOnTape(plan.undo.region);
     if (may_copy && needed && plan.undo.selection) {
       Gather(plan);
     } else {

@@ -45,7 +45,8 @@ TEST_F(TaintTrackerTest, DataThatNoOpWroteIsBlamedAsAnInput) {
 
 TEST_F(TaintTrackerTest, ABadRowKeepsItsOriginUnderThousandsOfLaterWrites) {
   for (const int dim : {0, 1}) {
-    const at::Tensor buffer = dim == 0 ? at::zeros({3000, 3}) : at::zeros({3, 3000});
+    const at::Tensor buffer =
+        dim == 0 ? at::zeros({3000, 3}) : at::zeros({3, 3000});
     Shared<Op> origin;
     for (int t = 0; t < 3000; ++t) {
       const Shared<Op> log =

@@ -27,12 +27,21 @@ TEST_F(BudgetTest, IsATenthOfTheDevice) {
 }
 
 TEST_F(BudgetTest, LeavesRoomForThePeakToComeAgain) {
-  EXPECT_EQ(At(74), 3);
+  // Of 17 GiB, 5 cannot be used, and the window takes a quarter of the rest.
+  EXPECT_EQ(At(63), 3);
   EXPECT_TRUE(budget_.squeezed());
   budget_.EndStep();
   EXPECT_EQ(At(20), 3);
   budget_.EndStep();
   EXPECT_EQ(At(20), 8);
+}
+
+TEST_F(BudgetTest, ExpectsTheOptimizersNewStateUnderTheNextPeak) {
+  EXPECT_EQ(At(63), 3);
+  At(10, /*in_optimizer=*/true);
+  At(18, /*in_optimizer=*/true);
+  budget_.EndStep();
+  EXPECT_EQ(At(18), 1);
 }
 
 TEST_F(BudgetTest, OnlyTheOptimizerBorrowsWhatTheActivationsTook) {
@@ -45,7 +54,7 @@ TEST_F(BudgetTest, OnlyTheOptimizerBorrowsWhatTheActivationsTook) {
 }
 
 TEST_F(BudgetTest, ThePeakOfAnEarlierStepIsNotBorrowed) {
-  At(50);
+  At(40);
   budget_.EndStep();
   EXPECT_EQ(At(20, /*in_optimizer=*/true), 8);
 }

@@ -52,7 +52,8 @@ TEST_F(RestoreTest, AWriteToAColumnCostsTheColumn) {
   const at::Tensor buffer = at::zeros({256, 500});
   Record("aten::zero_", "", {buffer});
   for (int column = 0; column < 500; ++column) {
-    Record("aten::copy_", "", {buffer.select(1, column), at::ones({256}), false});
+    Record("aten::copy_", "",
+           {buffer.select(1, column), at::ones({256}), false});
   }
   window_.Drain();
   EXPECT_LE(coverage_.copied_bytes, buffer.nbytes());
@@ -82,7 +83,8 @@ TEST_F(RestoreTest, ATableIsDirtyUntilItsBadRowIsOverwritten) {
   window_.Drain();
   std::vector<uint64_t> nans;
   nans.reserve(ops.size());
-  for (const Shared<Op>& op : ops) nans.push_back(op->outputs[0].value->census.nan);
+  for (const Shared<Op>& op : ops)
+    nans.push_back(op->outputs[0].value->census.nan);
   EXPECT_EQ(nans, (std::vector<uint64_t>{0, 128, 128, 0}));
 }
 
@@ -108,8 +110,8 @@ class BorrowedTest : public TapeTest {
 
   // It starts at an odd address.
   std::vector<char> memory_ = std::vector<char>(kRows * 4 + 1);
-  at::Tensor weights_ =
-      at::from_blob(memory_.data() + 1, {kRows}, [](void*) {}, at::kFloat);
+  at::Tensor weights_ = at::from_blob(
+      memory_.data() + 1, {kRows}, [](void*) {}, at::kFloat);
 };
 
 TEST_F(BorrowedTest, IsReadBackWithNoCopyUntilItIsRefilledUnseen) {
