@@ -281,10 +281,8 @@ bool Tracer::ReleaseForRetry(Shared<Op> op, Arguments arguments) {
 
 void Tracer::NoteAllocation(const OpContext& context, Arguments results) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    for (const c10::IValue& result : results) {
-      ForEachTensor(result, [&](const at::Tensor& tensor, int) {
-        recorder_.RecordAllocation(context, tensor);
-      });
+    for (const at::Tensor& tensor : TensorsOf(results)) {
+      recorder_.RecordAllocation(context, tensor);
     }
   });
 }
@@ -424,7 +422,8 @@ void Tracer::WriteSummary(bool finished) {
   *summary.mutable_coverage() = coverage.ToProto();
   summary.mutable_coverage()->set_ops(ops_);
   findings_.AddRepeats(&summary);
-  history_.Summarise([&](uint64_t site) { return findings_.IsOrigin(site); },
+  history_.Summarise([&findings = findings_](
+                         uint64_t site) { return findings.IsOrigin(site); },
                      &summary);
   if (last_loss_) summary.set_last_loss(*last_loss_);
   if (fix_applier_) summary.set_promoted_ops(fix_applier_->promoted_ops());

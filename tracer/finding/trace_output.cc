@@ -73,7 +73,7 @@ absl::Status TraceOutput::StartFile(pb::Header header) {
 
 void TraceOutput::NoteLoss(absl::string_view cause) {
   if (!loss_.empty()) return;
-  loss_ = std::string(cause);
+  loss_ = std::string{cause};
   Tell(absl::StrCat("nanhound: warning: the trace is incomplete (",
                     Printable(cause), "). The program carries on."));
   // If this fails too, the trace will end unfinished.

@@ -26,7 +26,7 @@ struct Draft {
 // it.
 class TraceOutput {
  public:
-  TraceOutput(const pb::Options& options);
+  explicit TraceOutput(const pb::Options& options);
 
   void UseGpu(c10::Device device) { gpu_ = device; }
   const std::optional<c10::Device>& gpu() const { return gpu_; }
