@@ -181,7 +181,7 @@ absl::Status PrepareFolder(const std::filesystem::path& folder) {
   const int fd = mkostemp(probe.data(), O_CLOEXEC);
   if (fd < 0) return LastError("write in", folder);
   // Some file systems keep a short file in its inode, and need no free block.
-  const absl::Status status = WriteAt(fd, 0, std::string(512, '.'));
+  absl::Status status = WriteAt(fd, 0, std::string(512, '.'));
   close(fd);
   unlink(probe.c_str());
   if (status.ok()) return status;

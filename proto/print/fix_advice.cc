@@ -30,9 +30,9 @@ std::vector<ModuleSeries> Readings(absl::string_view name) {
       continue;
     }
     const size_t start = word.data() - name.data();
-    readings.push_back({std::string(name.substr(0, start)),
+    readings.push_back({std::string{name.substr(0, start)},
                         {number},
-                        std::string(name.substr(start + word.size()))});
+                        std::string{name.substr(start + word.size())}});
   }
   return readings;
 }

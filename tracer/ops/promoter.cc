@@ -126,8 +126,7 @@ at::Tensor ScaledProduct(const OpInfo& op, Arguments arguments) {
   const at::Tensor& first = arguments[0].toTensor();
   const c10::ScalarType dtype =
       first.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-  const at::Tensor product =
-      first.to(dtype).mm(arguments[1].toTensor().to(dtype));
+  at::Tensor product = first.to(dtype).mm(arguments[1].toTensor().to(dtype));
   const auto apply = [&](absl::string_view name, c10::IntArrayRef sizes) {
     const std::vector<at::Tensor> scales = tensors(name);
     TORCH_CHECK(scales.size() == 1 &&

@@ -82,17 +82,17 @@ Chain Extend(const Chain& chain, const Hop& hop) {
 }
 
 Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
-                NewBirth midwife) {
+                NewBirth new_birth) {
   // All classes born here with one strength share a birth.
-  std::array<Chain, 3> born;
-  const auto bear = [&](Strength strength, NonFiniteClass of,
-                        const Chain& from) {
-    Chain& chain = born[static_cast<int>(strength)];
-    if (!chain) chain = Begin(midwife(strength, of, from), hop);
+  std::array<Chain, 3> by_strength;
+  const auto born_here = [&](Strength strength, NonFiniteClass of,
+                             const Chain& from) {
+    Chain& chain = by_strength[static_cast<int>(strength)];
+    if (!chain) chain = Begin(new_birth(strength, of, from), hop);
     return chain;
   };
 
-  // A kernel that clamps its result with min and max does that.
+  // A kernel that clamps with min and max turns a NaN into an infinity.
   const bool nan_became_infinite = hop.census.nan == 0 &&
                                    IsReal(inputs.chains[kNan]) &&
                                    !inputs.chains[kNan]->birth->habitual;
@@ -109,13 +109,13 @@ Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
       taint.chains[of] = Extend(same, hop);
     } else if (Holds(op.constants, of) ||
                (!op.adds && Holds(op.constants, other))) {
-      taint.chains[of] = bear(Strength::kConstant, of, nullptr);
+      taint.chains[of] = born_here(Strength::kConstant, of, nullptr);
     } else if (!flipped && nan_became_infinite) {
       taint.chains[of] = Extend(inputs.chains[kNan], hop);
     } else if (!flipped) {
-      taint.chains[of] = bear(Strength::kReal, of, nullptr);
+      taint.chains[of] = born_here(Strength::kReal, of, nullptr);
     } else if (flipped->birth->strength == Strength::kConstant) {
-      taint.chains[of] = bear(Strength::kFlipped, of, flipped);
+      taint.chains[of] = born_here(Strength::kFlipped, of, flipped);
     } else {
       taint.chains[of] = Extend(flipped, hop);
     }
@@ -124,11 +124,11 @@ Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
     if (const Chain cause = CauseOfNan(inputs)) {
       taint.chains[kNan] = Extend(cause, hop);
     } else if (Holds(op.constants, kNan)) {
-      taint.chains[kNan] = bear(Strength::kConstant, kNan, nullptr);
+      taint.chains[kNan] = born_here(Strength::kConstant, kNan, nullptr);
     } else {
       taint.chains[kNan] =
-          bear(Strength::kReal, kNan,
-               Worse(inputs.chains[kPosInf], inputs.chains[kNegInf]));
+          born_here(Strength::kReal, kNan,
+                    Worse(inputs.chains[kPosInf], inputs.chains[kNegInf]));
     }
   }
   return taint;

@@ -69,7 +69,7 @@ std::optional<char> IsolatingOption(const std::string& command_line) {
 fs::path FindOnPath(const std::string& python_path, const char* name,
                     const fs::path& working_folder) {
   for (const absl::string_view folder : absl::StrSplit(python_path, ':')) {
-    fs::path path = working_folder / std::string(folder) / name;
+    fs::path path = working_folder / std::string{folder} / name;
     if (std::error_code error; fs::exists(path, error)) return path;
   }
   return {};
