@@ -44,7 +44,7 @@ pid_t ParentOf(pid_t pid) {
 std::string VariableIn(const std::string& environment, absl::string_view name) {
   for (absl::string_view entry : absl::StrSplit(environment, '\0')) {
     if (absl::ConsumePrefix(&entry, name) && absl::ConsumePrefix(&entry, "=")) {
-      return std::string(entry);
+      return std::string{entry};
     }
   }
   return "";
