@@ -36,6 +36,10 @@ absl::string_view Name(pb::Kind kind) {
       return "program_error";
     case pb::KIND_FP16_RANGE:
       return "fp16_range";
+    case pb::KIND_TRANSIENT:
+      return "transient";
+    case pb::KIND_UNLOCATED:
+      return "unlocated";
     default:
       return "unknown";
   }
@@ -56,7 +60,12 @@ absl::string_view Name(pb::Severity severity) {
 
 bool IsNumeric(pb::Kind kind) {
   return kind == pb::KIND_OVERFLOW || kind == pb::KIND_INF ||
-         kind == pb::KIND_NAN || kind == pb::KIND_BAD_INPUT;
+         kind == pb::KIND_NAN || kind == pb::KIND_BAD_INPUT ||
+         kind == pb::KIND_TRANSIENT || kind == pb::KIND_UNLOCATED;
+}
+
+bool HasOrigin(pb::Kind kind) {
+  return kind != pb::KIND_TRANSIENT && kind != pb::KIND_UNLOCATED;
 }
 
 std::string Place(const pb::Frame& frame) {

@@ -18,6 +18,8 @@ absl::string_view Name(pb::Severity severity);
 
 // Overflow, inf, nan or bad_input: an incident of these kinds exits with 3.
 bool IsNumeric(pb::Kind kind);
+// Else a finding's site is only where the damage was first seen.
+bool HasOrigin(pb::Kind kind);
 
 // "train.py:21", printable; empty if the frame has no file.
 std::string Place(const pb::Frame& frame);

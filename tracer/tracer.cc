@@ -1,7 +1,6 @@
 #include "tracer/tracer.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <bit>
@@ -11,8 +10,6 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
-#include "proto/base/status_macros.h"
-#include "proto/io/fix.h"
 #include "tracer/base/cpython.h"
 #include "tracer/ops/rng_state.h"
 #include "tracer/site/launch_log.h"
@@ -32,12 +29,17 @@ constexpr uint64_t kOpsGrowthPerSummary = 128;
 // taken for inference.
 constexpr uint64_t kOpsBeforeInference = 20'000;
 
-std::shared_ptr<Tracer>* active ABSL_GUARDED_BY(TableMutex()) =
-    new std::shared_ptr<Tracer>;
-
 std::optional<int64_t> WindowBytes(const pb::Options& options) {
   if (!options.has_window_bytes()) return std::nullopt;
   return options.window_bytes();
+}
+
+bool WritesParameter(const Op& op, Arguments arguments) {
+  return std::any_of(
+      op.inputs.begin(), op.inputs.end(), [&](const Operand& in) {
+        return in.role.type == pb::Damage::PARAMETER &&
+               op.kind()->info.AccessTo(in.slot, arguments).writes;
+      });
 }
 
 bool SpeaksOfCuda(const std::string& message) {
@@ -47,42 +49,6 @@ bool SpeaksOfCuda(const std::string& message) {
 }
 
 }  // namespace
-
-std::shared_ptr<Tracer> Tracer::Active() {
-  const Lock lock(TableMutex());
-  return *active;
-}
-
-absl::Status Tracer::Start(const pb::Options& options) {
-  // A child must not touch its parent's tape, let alone free its GPU tensors.
-  static const int registered =
-      pthread_atfork(nullptr, nullptr, []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
-        active = new std::shared_ptr<Tracer>;
-      });
-  static_cast<void>(registered);
-  if (Active()) return absl::FailedPreconditionError("it is tracing already");
-  std::unique_ptr<FixApplier> fixer;
-  if (!options.fix_file().empty()) {
-    NANHOUND_ASSIGN_OR_RETURN(const pb::Fix fix, ReadFix(options.fix_file()));
-    fixer = std::make_unique<FixApplier>(fix);
-  }
-  auto tracer = std::make_shared<Tracer>(options, std::move(fixer));
-  const Lock lock(TableMutex());
-  *active = std::move(tracer);
-  return absl::OkStatus();
-}
-
-void Tracer::Stop() {
-  std::shared_ptr<Tracer> tracer;
-  {
-    const Lock lock(TableMutex());
-    tracer.swap(*active);
-  }
-  if (!tracer) return;
-  const bool lost_device = !tracer->Finish();
-  // Freeing a tensor of a dead context can abort the process.
-  if (lost_device) new std::shared_ptr<Tracer>(tracer);
-}
 
 bool Tracer::Finish() {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { window_.Drain(); });
@@ -98,9 +64,10 @@ bool Tracer::Finish() {
 }
 
 Tracer::Tracer(const pb::Options& options,
-               std::unique_ptr<FixApplier> fix_applier)
+               std::unique_ptr<FixApplier> fix_applier, void (*stop)())
     : options_(options),
       fix_applier_(std::move(fix_applier)),
+      stop_(stop),
       scans_(options.verdict_delay(), &coverage_),
       output_(options),
       findings_(options, &output_, &coverage_),
@@ -111,7 +78,8 @@ Tracer::Tracer(const pb::Options& options,
       recorder_(&storages_, &undo_writer_, &coverage_),
       failures_(&scans_, &window_, &damage_, &findings_),
       samples_step_(history_.Samples(0, 0)),
-      foreign_launches_before_(LaunchLog::Get().foreign_launches()) {}
+      foreign_launches_before_(LaunchLog::Get().foreign_launches()),
+      wants_launches_(!options.watch()) {}
 
 void Tracer::Guarded(absl::FunctionRef<void()> action) {
   ThreadState& thread = ThisThread();
@@ -181,56 +149,68 @@ Shared<Op> Tracer::NewOp(const OpContext& context) {
   return op;
 }
 
-Shared<Op> Tracer::Begin(const OpContext& context, Arguments arguments,
-                         bool promoted, bool may_copy) {
-  Shared<Op> begun;
+void Tracer::Begin(TracedCall& call) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const OpInfo& info = context.own.op->info;
-    const Activity activity = ThisThread().activity;
-    window_.SetPhase(context.phase);
-    Shared<Op> op = NewOp(context);
-    op->promoted = promoted;
-    op->scales_loss = activity == Activity::kScalingLoss;
-    op->seeds_backward =
-        activity == Activity::kSeedingBackward && context.phase != pb::BACKWARD;
+    const OpInfo& info = call.kind().info;
+    window_.SetPhase(call.context.phase);
+    window_.BeforeOp();
+    Shared<Op> op = NewOp(call.context);
+    op->promoted = call.promoted;
+    op->scales_loss = call.activity == Activity::kScalingLoss;
+    op->seeds_backward = call.activity == Activity::kSeedingBackward &&
+                         call.context.phase != pb::BACKWARD;
     op->sends = info.type() == OpInfo::Type::kCollective;
     distributed_ |= op->sends;
-    op->random = info.IsRandom(arguments);
-    if (op->random) op->generator_state = GeneratorState(arguments);
-    recorder_.RecordArguments(*op, arguments);
-    failures_.BeforeOp(op, arguments);
-    recorder_.PrepareWrites(*op, arguments, may_copy && !op->sends);
-    begun = std::move(op);
+    op->random = info.IsRandom(call.arguments);
+    if (op->random) {
+      op->generator_state = call.generator_state =
+          GeneratorState(call.arguments);
+    }
+    recorder_.RecordArguments(*op, call.arguments);
+    failures_.BeforeOp(op, call.arguments);
+    if (damage_.gradients_spoilt() && WritesParameter(*op, call.arguments)) {
+      window_.Drain();
+      damage_.BeforeParameterWrite(*op);
+    }
+    recorder_.PrepareWrites(*op, call.arguments, call.may_copy && !op->sends);
+    call.op = std::move(op);
   });
-  return begun;
 }
 
-void Tracer::End(Shared<Op> op, Arguments arguments, Arguments results) {
+void Tracer::End(TracedCall& call, Arguments results) {
+  if (!call.op) return;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const Shared<Op> own = std::move(op);
-    recorder_.RecordOutputs(own, arguments, results);
-    failures_.AfterOp(*own);
+    const Shared<Op> op = std::move(call.op);
+    op->promoted = call.promoted;
+    if (!op->guard_only) {
+      recorder_.RecordOutputs(op, call.arguments, results);
+      failures_.AfterOp(*op);
+    }
     // A worker hands a batch over by writing it into shared memory.
-    own->sends |= worker_ && !own->outputs.empty() && own->outputs[0].borrowed;
-    Append(own);
-    if (worker_ && own->sends) window_.Drain();
+    op->sends |= worker_ && !op->outputs.empty() && op->outputs[0].borrowed;
+    Append(op);
+    if (worker_ && op->sends) window_.Drain();
   });
-  Discard(std::move(op));
+  Discard(call);
+}
+
+void Tracer::UseGpu(c10::Device gpu) {
+  const int last_gpu = gpu_index_.load(std::memory_order_relaxed);
+  gpu_index_.store(gpu.index(), std::memory_order_relaxed);
+  if (std::exchange(wants_launches_, false)) {
+    if (const absl::Status status = WatchLaunches(); !status.ok()) {
+      coverage_.Miss(Gap::kKernelNames, 1, status.message());
+    }
+  }
+  if (last_gpu >= 0) return;
+  output_.UseGpu(gpu);
+  // This runs before CUDA shuts down, since it is registered after.
+  if (!ProcessRunsPython()) std::atexit(stop_);
 }
 
 void Tracer::Append(Shared<Op> op) {
   if (!op->outputs.empty() && op->outputs[0].device.is_cuda()) {
-    const c10::Device gpu = op->outputs[0].device;
-    const int last_gpu = gpu_index_.load(std::memory_order_relaxed);
-    gpu_index_.store(gpu.index(), std::memory_order_relaxed);
-    if (last_gpu < 0) {
-      output_.UseGpu(gpu);
-      if (const absl::Status status = WatchLaunches(); !status.ok()) {
-        coverage_.Miss(Gap::kKernelNames, 1, status.message());
-      }
-      // This runs before CUDA shuts down, since it is registered after.
-      if (!ProcessRunsPython()) std::atexit(Stop);
-    }
+    UseGpu(op->outputs[0].device);
   }
   window_.Append(std::move(op));
   if (!worker_ && ops_ >= ops_at_next_summary_) {
@@ -239,43 +219,43 @@ void Tracer::Append(Shared<Op> op) {
   }
 }
 
-void Tracer::Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
-                  const std::string& message) {
-  const bool autocast = AutocastIsOn();
+void Tracer::Fail(TracedCall& call, const std::string& message) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    Shared<Op> own = std::move(op);
-    if (!own) {
-      own = NewOp(context);
-      if (!arguments.empty()) recorder_.RecordArguments(*own, arguments);
+    Shared<Op> op = std::move(call.op);
+    if (!op) {
+      op = NewOp(call.context);
+      if (!call.arguments.empty())
+        recorder_.RecordArguments(*op, call.arguments);
     }
-    own->error = message;
-    own->autocast_enabled = autocast;
+    op->error = message;
+    op->autocast_enabled = call.autocast_enabled;
     if (output_.gpu() && SpeaksOfCuda(message)) {
       scans_.CheckHealth(*output_.gpu());
     }
-    failures_.NoteFailure(own, arguments);
-    if (!own->arguments.empty()) Append(own);
+    failures_.NoteFailure(op, call.arguments);
+    if (!op->arguments.empty()) Append(op);
   });
-  Discard(std::move(op));
+  Discard(call);
 }
 
-void Tracer::Discard(Shared<Op> op) {
-  if (!op) return;
+void Tracer::Discard(TracedCall& call) {
+  if (!call.op) return;
   const Lock lock(mutex_);
-  op.reset();
+  call.op.reset();
 }
 
-bool Tracer::ReleaseForRetry(Shared<Op> op, Arguments arguments) {
+bool Tracer::ReleaseForRetry(TracedCall& call) {
   bool relieved = false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const at::Tensor state = op ? op->generator_state : at::Tensor();
-    op.reset();
+    call.op.reset();
     relieved = window_.Release();
     if (!relieved) return;
-    if (state.defined()) RewindGenerator(arguments, state);
+    if (call.generator_state.defined()) {
+      RewindGenerator(call.arguments, call.generator_state);
+    }
     coverage_.Miss(Gap::kWindowGivenBack);
   });
-  Discard(std::move(op));
+  Discard(call);
   return relieved;
 }
 
@@ -287,25 +267,49 @@ void Tracer::NoteAllocation(const OpContext& context, Arguments results) {
   });
 }
 
-void Tracer::Check(const at::Tensor& tensor, Role role,
-                   const at::Tensor& replaced) {
+void Tracer::Check(const OpContext& context, const at::Tensor& tensor,
+                   Role role, const at::Tensor& replaced) {
   if (IsPaused() || !IsPlain(tensor)) return;
-  const OpContext context = CaptureContext(nullptr);
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (worker_) return;
     Shared<Op> check = NewOp(context);
     check->check = role;
     recorder_.RecordChecked(*check, tensor, replaced);
-    // What no op wrote may be refilled before the check's turn comes.
-    if (const Operand& input = check->inputs.front();
-        input.value && input.value->state == Value::State::kLazy &&
-        !input.value->covered_by_writes) {
-      scans_.Request(input);
-      scans_.Submit();
-    }
-    Append(std::move(check));
+    AppendCheck(std::move(check));
     if (role.type == pb::Damage::LOSS) Settle();
   });
+}
+
+void Tracer::AppendCheck(Shared<Op> check) {
+  // What no op wrote may be refilled before the check's turn comes.
+  for (const Operand& input : check->inputs) {
+    if (input.value && input.value->state == Value::State::kLazy &&
+        !input.value->covered_by_writes) {
+      scans_.Request(input);
+    }
+  }
+  scans_.Submit();
+  Append(std::move(check));
+}
+
+bool Tracer::BeforeUpdate(const Update& update) {
+  const bool unguarded = update.guard == Update::Guard::kNone;
+  if (IsPaused() || !(unguarded || update.guard == Update::Guard::kUnknown)) {
+    return false;
+  }
+  const OpContext context = CaptureContext(nullptr);
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    Shared<Op> check = NewOp(context);
+    check->check = {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
+                    /*gradient=*/true};
+    for (size_t i = 0; i < update.gradients.size(); ++i) {
+      recorder_.RecordGradient(*check, update.gradients[i],
+                               update.parameters[i]);
+    }
+    AppendCheck(std::move(check));
+    if (!options_.keep_going()) window_.Drain();
+  });
+  return false;
 }
 
 void Tracer::Settle() {
@@ -313,7 +317,7 @@ void Tracer::Settle() {
   window_.Poll();
 }
 
-void Tracer::Watch(const at::Tensor& tensor, Role role) {
+void Tracer::SetRole(const at::Tensor& tensor, Role role) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     recorder_.SetRole(tensor, role);
   });
@@ -353,6 +357,10 @@ void Tracer::NoteLoss(double loss) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { last_loss_ = loss; });
 }
 
+void Tracer::NoteSkippedUpdate() {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { ++skipped_updates_; });
+}
+
 void Tracer::Miss(Gap gap, absl::string_view cause) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     coverage_.Miss(gap, 1, cause);
@@ -366,14 +374,9 @@ void Tracer::Miss(absl::string_view what, absl::string_view remedy,
   });
 }
 
-void Tracer::ReleaseMemory() {
+void Tracer::ReleaseMemory(bool /*all*/) {
   if (!IsPaused())
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { window_.Release(); });
-}
-
-void Tracer::Pause() {
-  ReleaseMemory();
-  ++pauses_;
 }
 
 void Tracer::BecomeWorker() {
@@ -419,6 +422,8 @@ void Tracer::WriteSummary(bool finished) {
   pb::Summary summary;
   summary.set_finished(finished);
   summary.set_steps(step_);
+  summary.set_reruns(reruns_);
+  summary.set_skipped_updates(skipped_updates_);
   *summary.mutable_coverage() = coverage.ToProto();
   summary.mutable_coverage()->set_ops(ops_);
   findings_.AddRepeats(&summary);

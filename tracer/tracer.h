@@ -10,7 +10,6 @@
 #include <string>
 
 #include "absl/functional/function_ref.h"
-#include "absl/status/status.h"
 #include "proto/options.pb.h"
 #include "tracer/base/locks.h"
 #include "tracer/damage/damage_detector.h"
@@ -21,76 +20,96 @@
 #include "tracer/record/recorder.h"
 #include "tracer/record/undo_writer.h"
 #include "tracer/record/window.h"
+#include "tracer/session.h"
 
 namespace nanhound {
 
-// One traced stretch of a process: its tape, its findings and its trace file.
-//
-// Thread-safe. No method throws or fails the program: a fault inside is counted
-// under coverage. An Op from Begin() must go back through End(), Fail() or
-// Discard(), since freeing it needs the lock.
-class Tracer {
+// Follows each op on a tape, finds the damage and writes the trace. Both `run`
+// and `watch` get their findings from it. session.h has the contracts.
+class Tracer final : public Session {
  public:
-  // Null if the process is not being traced.
-  static std::shared_ptr<Tracer> Active();
-  static absl::Status Start(const pb::Options& options);
-  // Settles every verdict and closes the trace.
-  static void Stop();
+  // In a program with no Python, `stop` is called before CUDA shuts down.
+  Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fix_applier,
+         void (*stop)());
 
-  Tracer(const pb::Options& options, std::unique_ptr<FixApplier> fix_applier);
+  Tracer& tracer() override { return *this; }
+  void Begin(TracedCall& call) override;
+  void End(TracedCall& call, Arguments results) override;
+  void Fail(TracedCall& call, const std::string& message) override;
+  bool ReleaseForRetry(TracedCall& call) override;
+  void NoteAllocation(const OpContext& context, Arguments results) override;
+  void Check(const OpContext& context, const at::Tensor& tensor, Role role,
+             const at::Tensor& replaced) override;
+  void SetRole(const at::Tensor& tensor, Role role) override;
+  bool BeforeUpdate(const Update& update) override;
+  void EndStep() override;
+  void LetGo(const c10::Storage& storage, bool for_good) override;
+  void ReleaseMemory(bool all) override;
+  void BecomeWorker() override;
+  void ReportException(pb::Finding exception,
+                       const std::string& messages) override;
+  bool Finish() override;
 
   // Whether ops must run untouched for now, as during a CUDA graph capture.
   bool IsPaused();
+  // Pauses nest. While paused, it makes no CUDA call.
+  void Pause() { ++pauses_; }
+  void Resume() { --pauses_; }
   void CountOp() { ops_.fetch_add(1, std::memory_order_relaxed); }
   const std::string& run_id() const { return options_.run_id(); }
   FixApplier* fixer() const { return fix_applier_.get(); }
-
-  // Null if the op cannot be traced. Unless `may_copy`, it allocates no
-  // tensors.
-  Shared<Op> Begin(const OpContext& context, Arguments arguments, bool promoted,
-                   bool may_copy);
-  void End(Shared<Op> op, Arguments arguments, Arguments results);
-  // With no `op`, one is made from `context`, and from `arguments` if any.
-  void Fail(Shared<Op> op, const OpContext& context, Arguments arguments,
-            const std::string& message);
-  void Discard(Shared<Op> op);
-  // The op ran out of memory. True if memory was given back, and its generator
-  // rewound, so that it is worth running again.
-  bool ReleaseForRetry(Shared<Op> op, Arguments arguments);
-  void NoteAllocation(const OpContext& context, Arguments results);
-
-  // A non-finite `tensor` is damage of `role.type`, unless it takes the place
-  // of a `replaced` one that was non-finite too.
-  void Check(const at::Tensor& tensor, Role role, const at::Tensor& replaced);
-  // From now on, so is an op that makes `tensor` non-finite.
-  void Watch(const at::Tensor& tensor, Role role);
-  // The storage is about to be resized, or has moved into shared memory.
-  // With `for_good`, later ops do not hold it either.
-  void LetGo(const c10::Storage& storage, bool for_good = false);
-  void EndStep();
+  // For a call that was begun, and may not have ended.
+  void Discard(TracedCall& call);
   void NoteLoss(double loss);
+  void NoteSkippedUpdate();
   void Miss(Gap gap, absl::string_view cause);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
-  // Frees all that the window holds.
-  void ReleaseMemory();
-  // Pauses nest. While paused, it holds no tensor and makes no CUDA call.
-  void Pause();
-  void Resume() { --pauses_; }
-  // The process only prepares data: it keeps little, and has no incidents.
-  void BecomeWorker();
-  void ReportException(pb::Finding exception, const std::string& messages);
-
   // The message of an incident that is now the caller's to raise.
   std::optional<std::string> TakeIncident();
+
+  // The rest is for a Watcher, which shows it only some stretches of ops.
+  struct Progress {
+    int64_t step = 0;
+    bool sampled = false;  // The history wants this step.
+    bool has_incident = false;
+    uint64_t damage_count = 0;  // See FindingBuilder.
+  };
+  Progress progress();
+  uint64_t ops() const { return ops_.load(std::memory_order_relaxed); }
+  bool ended() const { return ended_; }
+  enum class Stretch {
+    kRoutine,  // It holds little memory.
+    kRerun,    // The kernels that are launched are not the program's.
+    kSuspect,
+  };
+  void BeginStretch(Stretch stretch);
+  // Waits for every verdict.
+  void Drain();
+  // The ops that come next will not be seen, so it forgets what it has held.
+  void EndStretch();
+  // In place of Begin(), for an op that is not traced but may assert on a GPU.
+  // With `wait`, it returns whether the op is bound to.
+  bool Guard(TracedCall& call, bool wait);
+  // See StorageTable::HandOver.
+  void HandOver(const c10::Storage& from, const c10::Storage& to);
+  Role RoleOf(const c10::Storage& storage, const Extent& extent);
+  // The program uses the device. Returns how much memory that has.
+  int64_t UseDevice(c10::Device device);
+  // Waits for the GPU. If a kernel has failed, it reports that and ends.
+  void CheckGpu();
+  // For a finding that it did not make itself.
+  void Save(pb::Finding finding, uint64_t site);
+  void RepeatLastIncident();
+  void Fault(Gap gap, absl::string_view cause);
 
  private:
   // Runs `action` under the lock, unless tracing has ended, and swallows what
   // it throws.
   void Guarded(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
-  // Settles and closes the trace. False if the device was lost.
-  bool Finish();
   void Recover(const std::exception& error)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void UseGpu(c10::Device gpu) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AppendCheck(Shared<Op> check) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Shared<Op> NewOp(const OpContext& context)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Append(Shared<Op> op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -99,6 +118,7 @@ class Tracer {
 
   const pb::Options options_;
   const std::unique_ptr<FixApplier> fix_applier_;
+  void (*const stop_)();
   std::atomic<uint64_t> ops_ = 0;
   std::atomic<int> pauses_ = 0;
   std::atomic<int> gpu_index_ = -1;
@@ -127,6 +147,9 @@ class Tracer {
   uint64_t foreign_launches_before_ ABSL_GUARDED_BY(mutex_);
   uint64_t ops_at_next_summary_ ABSL_GUARDED_BY(mutex_) = 0;
   uint32_t summarised_findings_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t reruns_ ABSL_GUARDED_BY(mutex_) = 0;
+  uint64_t skipped_updates_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool wants_launches_ ABSL_GUARDED_BY(mutex_);  // And is not getting them.
   int faults_ ABSL_GUARDED_BY(mutex_) = 0;
   bool worker_ ABSL_GUARDED_BY(mutex_) = false;
   bool saw_backward_ ABSL_GUARDED_BY(mutex_) = false;

@@ -191,6 +191,9 @@ pb::Summary TotalSummary(const Run& run) {
     const pb::Summary& summary = trace->summary();
     total.set_finished(total.finished() && summary.finished());
     total.set_steps(std::max(total.steps(), summary.steps()));
+    total.set_reruns(total.reruns() + summary.reruns());
+    total.set_skipped_updates(total.skipped_updates() +
+                              summary.skipped_updates());
     total.set_promoted_ops(total.promoted_ops() + summary.promoted_ops());
     if (summary.has_last_loss() && !total.has_last_loss()) {
       total.set_last_loss(summary.last_loss());

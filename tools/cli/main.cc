@@ -45,9 +45,7 @@ std::string ToBytes(const std::string& size) {
   return std::to_string(static_cast<uint64_t>(count * std::stod(unit)));
 }
 
-CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
-  CLI::App* run =
-      app.add_subcommand("run", "Trace a program: run [OPTIONS] -- COMMAND...");
+void AddRunOptions(CLI::App* run, RunFlags& flags) {
   run->add_option("-o,--output", flags.folder,
                   "The folder for traces [nanhound-out]");
   run->add_flag("--keep-going", flags.keep_going,
@@ -78,6 +76,26 @@ CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
   run->add_option("--verdict-delay", flags.verdict_delay)
       ->check(AtLeast(0))
       ->group("");
+}
+
+CLI::App* AddWatch(CLI::App& app, RunFlags& flags) {
+  CLI::App* watch = app.add_subcommand(
+      "watch", "Check each step, cheaply: watch [OPTIONS] -- COMMAND...");
+  CLI::Option* on_incident =
+      watch
+          ->add_option(
+              "--on-incident", flags.on_incident,
+              "Leave the program alone, stop it, or skip the step [continue]")
+          ->check(CLI::IsMember({"continue", "stop", "skip"}));
+  AddRunOptions(watch, flags);
+  on_incident->excludes("--keep-going");
+  return watch;
+}
+
+CLI::App* AddRun(CLI::App& app, RunFlags& flags) {
+  CLI::App* run =
+      app.add_subcommand("run", "Trace every op: run [OPTIONS] -- COMMAND...");
+  AddRunOptions(run, flags);
   return run;
 }
 
@@ -197,8 +215,10 @@ absl::StatusOr<int> Dispatch(Words arguments) {
   // The program's own arguments bypass the parser, which would rewrite some.
   const std::string verb = arguments.empty() ? "" : arguments.front();
   const auto dashes = std::find(arguments.begin(), arguments.end(), "--");
+  run_flags.watch = verb == "watch";
+  const bool needs_command = run_flags.watch || verb == "run";
   const bool has_command =
-      dashes != arguments.end() && (verb == "run" || verb == "bisect");
+      dashes != arguments.end() && (needs_command || verb == "bisect");
   if (has_command) {
     run_flags.command.assign(dashes + 1, arguments.end());
     bisect_flags.command = run_flags.command;
@@ -208,6 +228,7 @@ absl::StatusOr<int> Dispatch(Words arguments) {
   CLI::App app("Finds the op where a PyTorch run went NaN.", "nanhound");
   app.set_version_flag("--version", "nanhound " NANHOUND_VERSION);
   app.require_subcommand(0, 1);
+  const CLI::App* watch = AddWatch(app, run_flags);
   const CLI::App* run = AddRun(app, run_flags);
   const CLI::App* show = AddShow(app, show_flags);
   const CLI::App* replay = AddReplay(app);
@@ -222,12 +243,12 @@ absl::StatusOr<int> Dispatch(Words arguments) {
     return app.exit(help_or_version);
   } catch (const CLI::ParseError& error) {
     return absl::InvalidArgumentError(std::string(error.what()) +
-                                      (verb == "run" && !has_command
+                                      (needs_command && !has_command
                                            ? "; put -- before the command"
                                            : "; see --help"));
   }
 
-  if (*run) return RunCommand(run_flags);
+  if (*run || *watch) return RunCommand(run_flags);
   if (*show) return ShowCommand(show_flags);
   if (*replay) return HandOver(*replay, arguments);
   if (*bisect) return Bisect(*bisect, bisect_flags, arguments, has_command);

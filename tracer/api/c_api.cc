@@ -4,10 +4,12 @@
 #include <google/protobuf/util/json_util.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <exception>
 #include <filesystem>
 #include <string>
+#include <vector>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -18,6 +20,8 @@
 #include "tracer/base/cpython.h"
 #include "tracer/base/device.h"
 #include "tracer/finding/environment.h"
+#include "tracer/hook/active_session.h"
+#include "tracer/hook/cpp_steps.h"
 #include "tracer/hook/install.h"
 #include "tracer/hook/redispatch.h"
 #include "tracer/include/nanhound/nanhound.h"
@@ -27,6 +31,7 @@
 #include "tracer/site/thread_state.h"
 #include "tracer/tape/tensor_facts.h"
 #include "tracer/tracer.h"
+#include "tracer/watch/peers.h"
 
 namespace nanhound {
 namespace {
@@ -65,7 +70,7 @@ absl::Status Start(pb::Options options) {
   }
   NANHOUND_RETURN_IF_ERROR(InstallHook());
   ForgetModuleCalls();
-  NANHOUND_RETURN_IF_ERROR(Tracer::Start(options));
+  NANHOUND_RETURN_IF_ERROR(StartSession(options));
   ThisThread().trains = true;
   return absl::OkStatus();
 }
@@ -77,8 +82,26 @@ absl::Status StartFromJson(const char* json) {
 }
 
 template <typename Action>
+void WithSession(Action&& action) {
+  if (const std::shared_ptr<Session> session = ActiveSession())
+    action(*session);
+}
+
+template <typename Action>
 void WithTracer(Action&& action) {
-  if (const std::shared_ptr<Tracer> tracer = Tracer::Active()) action(*tracer);
+  WithSession([&](Session& session) { action(session.tracer()); });
+}
+
+std::vector<at::Tensor> TensorsFromHandles(void* const* handles,
+                                           int64_t count) {
+  std::vector<at::Tensor> tensors(count);
+  std::transform(handles, handles + count, tensors.begin(), TensorFromHandle);
+  return tensors;
+}
+
+bool BeforeUpdate(const Update& update) {
+  const std::shared_ptr<Session> session = ActiveSession();
+  return session && session->BeforeUpdate(update);
 }
 
 Role RoleOf(int damage, const char* name) {
@@ -118,11 +141,11 @@ void OnTerminate() {
          SiteTable::Get().Frames(CaptureContext(nullptr).own.stack)) {
       finding.mutable_stack()->Add(std::move(frame));
     }
-    WithTracer([&](Tracer& t) { t.ReportException(finding, error.what()); });
+    WithSession([&](Session& s) { s.ReportException(finding, error.what()); });
   } catch (...) {
     // It has no message to report.
   }
-  Tracer::Stop();
+  StopSession();
   next_terminate_handler();
 }
 
@@ -143,17 +166,46 @@ NANHOUND_API const char* nanhound_start_in(const char* output_folder,
   return Problem(Start(std::move(options)));
 }
 
+NANHOUND_API const char* nanhound_watch_in(const char* output_folder,
+                                           int on_incident) {
+  if (traced_from_outside) return nullptr;
+  const auto action = static_cast<OnIncident>(on_incident);
+  pb::Options options;
+  options.set_output_dir(output_folder);
+  options.set_watch(true);
+  options.set_keep_going(action != OnIncident::kStop);
+  options.set_skip_bad_steps(action == OnIncident::kSkip);
+  return Problem(Start(std::move(options)));
+}
+
+NANHOUND_API int nanhound_before_step(void* const* parameters, int64_t count) {
+  Update update{TensorsFromHandles(parameters, count)};
+  for (const at::Tensor& parameter : update.parameters) {
+    update.gradients.push_back(parameter.grad());
+  }
+  const bool skip = BeforeUpdate(update);
+  if (skip) WithTracer([](Tracer& tracer) { tracer.NoteSkippedUpdate(); });
+  return skip ? 1 : 0;
+}
+
+NANHOUND_API void nanhound_after_step(void* const* parameters, int64_t count) {
+  WithSession([&](Session& session) {
+    session.AfterUpdate(TensorsFromHandles(parameters, count));
+    EndNativeStep(session);
+  });
+}
+
 // For a program with no Python, until it exits. Returns as nanhound_start().
 NANHOUND_API const char* nanhound_start_native(const char* options) {
   if (const char* problem = nanhound_start(options)) return problem;
   traced_from_outside = true;
-  std::atexit(Tracer::Stop);
+  std::atexit(StopSession);
   next_terminate_handler = std::set_terminate(OnTerminate);
   return nullptr;
 }
 
 NANHOUND_API void nanhound_stop() {
-  if (!traced_from_outside) Tracer::Stop();
+  if (!traced_from_outside) StopSession();
 }
 
 NANHOUND_API void nanhound_hook_thread() {}
@@ -163,8 +215,8 @@ NANHOUND_API const char* nanhound_dispatch_key() {
 }
 
 NANHOUND_API const char* nanhound_run_id() {
-  const std::shared_ptr<Tracer> tracer = Tracer::Active();
-  return tracer ? Lend(tracer->run_id()) : nullptr;
+  const std::shared_ptr<Session> session = ActiveSession();
+  return session ? Lend(session->tracer().run_id()) : nullptr;
 }
 
 // `library_folders` are separated by newlines.
@@ -176,6 +228,8 @@ NANHOUND_API void nanhound_connect(const char* library_folders,
   SiteTable::Get().SetLineReader(read_line);
   SetProcessDescriber(describe);
 }
+
+NANHOUND_API void nanhound_connect_peers(PeerVote vote) { SetPeerVote(vote); }
 
 NANHOUND_API uint32_t nanhound_module_id(const char* path, const char* type) {
   return SiteTable::Get().InternName(path, type);
@@ -204,38 +258,68 @@ NANHOUND_API int nanhound_set_activity(int activity) {
 // `damage` is a pb::Damage::Type. `replaced` may be null.
 NANHOUND_API void nanhound_check(void* tensor, int damage, const char* name,
                                  void* replaced) {
-  WithTracer([&](Tracer& tracer) {
-    tracer.Check(TensorFromHandle(tensor), RoleOf(damage, name),
-                 replaced ? TensorFromHandle(replaced) : at::Tensor());
+  WithSession([&](Session& session) {
+    session.Check(CaptureContext(nullptr), TensorFromHandle(tensor),
+                  RoleOf(damage, name),
+                  replaced ? TensorFromHandle(replaced) : at::Tensor());
   });
 }
 
 NANHOUND_API void nanhound_watch(void* tensor, int damage, const char* name) {
-  WithTracer([&](Tracer& tracer) {
-    tracer.Watch(TensorFromHandle(tensor), RoleOf(damage, name));
+  WithSession([&](Session& session) {
+    session.SetRole(TensorFromHandle(tensor), RoleOf(damage, name));
   });
+}
+
+// `tensors` holds `count` parameters, their gradients, and `others` gradients
+// more. `guard` is an Update::Guard. Returns 1 if the update is to be skipped.
+NANHOUND_API int nanhound_before_update(void* const* tensors, int64_t count,
+                                        int64_t others, int guard,
+                                        int unusual) {
+  return BeforeUpdate({TensorsFromHandles(tensors, count),
+                       TensorsFromHandles(tensors + count, count),
+                       TensorsFromHandles(tensors + 2 * count, others),
+                       static_cast<Update::Guard>(guard), unusual != 0})
+             ? 1
+             : 0;
+}
+
+NANHOUND_API void nanhound_after_update(void* const* parameters,
+                                        int64_t count) {
+  WithSession([&](Session& session) {
+    session.AfterUpdate(TensorsFromHandles(parameters, count));
+  });
+}
+
+NANHOUND_API void nanhound_note_skipped_update() {
+  WithTracer([](Tracer& tracer) { tracer.NoteSkippedUpdate(); });
+}
+
+NANHOUND_API void nanhound_note_unseen_code(const char* what) {
+  WithSession([&](Session& session) { session.NoteUnseenCode(what); });
 }
 
 // `storage` is a StorageImpl*, Python's `UntypedStorage._cdata`.
 NANHOUND_API void nanhound_let_go(void* storage) {
-  WithTracer([&](Tracer& tracer) {
-    tracer.LetGo(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
-        static_cast<c10::StorageImpl*>(storage)));
+  WithSession([&](Session& session) {
+    session.LetGo(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
+                      static_cast<c10::StorageImpl*>(storage)),
+                  /*for_good=*/false);
   });
 }
 
 NANHOUND_API void nanhound_end_step() {
-  WithTracer([](Tracer& tracer) { tracer.EndStep(); });
+  WithSession([](Session& session) { session.EndStep(); });
 }
 
 NANHOUND_API void nanhound_note_loss(double loss) {
   WithTracer([&](Tracer& tracer) { tracer.NoteLoss(loss); });
 }
 
-// Null, or the message of an incident that the caller must now raise.
 NANHOUND_API const char* nanhound_take_incident() {
-  const std::shared_ptr<Tracer> tracer = Tracer::Active();
-  const auto incident = tracer ? tracer->TakeIncident() : std::nullopt;
+  const std::shared_ptr<Session> session = ActiveSession();
+  const auto incident =
+      session ? session->tracer().TakeIncident() : std::nullopt;
   return incident ? Lend(*incident) : nullptr;
 }
 
@@ -245,20 +329,25 @@ NANHOUND_API void nanhound_miss(const char* what, const char* remedy,
 }
 
 NANHOUND_API void nanhound_release_memory() {
-  WithTracer([](Tracer& tracer) { tracer.ReleaseMemory(); });
+  WithSession([](Session& session) { session.ReleaseMemory(/*all=*/false); });
 }
 
 NANHOUND_API void nanhound_pause(int paused) {
-  WithTracer(
-      [&](Tracer& tracer) { paused ? tracer.Pause() : tracer.Resume(); });
+  WithSession([&](Session& session) {
+    if (paused == 0) return session.tracer().Resume();
+    session.ReleaseMemory(/*all=*/true);
+    session.tracer().Pause();
+  });
 }
 
 NANHOUND_API void nanhound_count_user_pools(int change) {
   CountUserPools(change);
+  // Its owner may unmap it under the tensors that a rerun would read.
+  nanhound_note_unseen_code("a memory pool of the program's own");
 }
 
 NANHOUND_API void nanhound_become_worker() {
-  WithTracer([](Tracer& tracer) { tracer.BecomeWorker(); });
+  WithSession([](Session& session) { session.BecomeWorker(); });
 }
 
 NANHOUND_API void nanhound_leave_cupti() {
@@ -273,7 +362,7 @@ NANHOUND_API void nanhound_report_exception(const char* finding,
                                             const char* messages) {
   pb::Finding exception;
   if (!FromJson(finding, &exception).ok()) return;
-  WithTracer([&](Tracer& t) { t.ReportException(exception, messages); });
+  WithSession([&](Session& s) { s.ReportException(exception, messages); });
 }
 
 // For the tests: the stems of the ops with a pass rule, separated by spaces.

@@ -48,6 +48,9 @@ GapText TextOf(Gap gap) {
               kSlower};
     case Gap::kTooManyFindings:
       return {"findings beyond the first 256, which were not saved"};
+    case Gap::kTooManyReruns:
+      return {"failed steps that were not rerun, as too many came in a row",
+              "`nanhound run --keep-going` traces each one"};
     case Gap::kFaultInTracer:
       return {"some ops went unchecked after a fault in nanhound", kReport,
               true};

@@ -24,6 +24,7 @@ enum class Gap {
   kWindowShrank,
   kWindowGivenBack,
   kTooManyFindings,
+  kTooManyReruns,
   // What went wrong inside it.
   kFaultInTracer,
   kTracingStopped,

@@ -9,6 +9,7 @@
 #include "proto/names.h"
 #include "tracer/damage/damage_record.h"
 #include "tracer/site/site_table.h"
+#include "tracer/tape/op_part.h"
 
 namespace nanhound {
 namespace {
@@ -54,7 +55,7 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
   tracker_.Follow(op);
   const OpTraits* kind = op->kind();
   if (kind == nullptr) {
-    OnCheck(*op);
+    op->check.gradient ? OnGradients(*op) : OnCheck(*op);
   } else {
     for (size_t i = 0; i < op->outputs.size(); ++i) {
       if (op->outputs[i].value->chains()) OnNonFiniteOutput(op, i);
@@ -111,6 +112,41 @@ void DamageDetector::OnCheck(const Op& check) {
             IsNewlySpoilt(check.check, input)) {
           Save(std::move(found));
         }
+    }
+  }
+}
+
+void DamageDetector::OnGradients(const Op& check) {
+  gradients_spoilt_ = false;
+  for (const Operand& input : check.inputs) {
+    const Chain chain = WorstOf(input);
+    if (!chain) continue;
+    if (check.check.type == pb::Damage::NONE) {
+      gradients_spoilt_ = true;
+      return;
+    }
+    Save({.chain = chain,
+          .damage = DamageAt(check.context, input.role, *input.value),
+          .end = {.damaged = input.value}});
+  }
+}
+
+void DamageDetector::BeforeParameterWrite(const Op& op) {
+  if (op.kind()->discards) return;
+  for (const Operand& target : op.inputs) {
+    if (target.role.type != pb::Damage::PARAMETER) continue;
+    for (const Operand* input :
+         JoinedOperands(op, op.inputs, op.PositionOf(target))) {
+      const Chain chain = WorstOf(*input);
+      // One that divides by an infinity has a finite result.
+      if (!IsReal(chain) || input == &target || WorstOf(target) ||
+          (input->value->census.nan == 0 && !input->passed_on)) {
+        continue;
+      }
+      const Role role{pb::Damage::PARAMETER, target.role.name, true};
+      return Save({.chain = chain,
+                   .damage = DamageAt(op.context, role, *input->value),
+                   .end = {.damaged = input->value}});
     }
   }
 }
@@ -241,7 +277,7 @@ void DamageDetector::Finish() {
   if (nan_output_ && !findings_->saved_incident()) {
     findings_->Save(*std::exchange(nan_output_, std::nullopt));
   }
-  birth_ops_.Review({});
+  CloseBirths();
 }
 
 void DamageDetector::AddIgnored(pb::Finding* finding) const {

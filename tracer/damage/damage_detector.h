@@ -44,6 +44,14 @@ class DamageDetector : public Window::Listener {
     birth_ops_.KeepIfLarge(op);
   }
 
+  // Whether an optimizer that may guard itself was last given a gradient that
+  // is not finite. Each op that writes a parameter must then be passed to
+  // BeforeParameterWrite(), once all before it have settled.
+  bool gradients_spoilt() const { return gradients_spoilt_; }
+  void BeforeParameterWrite(const Op& op);
+
+  // Every op has settled, and those that come next will not be seen.
+  void CloseBirths() { birth_ops_.Review({}); }
   // The program is ending, and every op has settled.
   void Finish();
 
@@ -52,6 +60,7 @@ class DamageDetector : public Window::Listener {
  private:
   // A loss or a module's output, which the front end asked to have checked.
   void OnCheck(const Op& check);
+  void OnGradients(const Op& check);
   // A parameter, a buffer or an optimizer's state may have been spoilt.
   void OnNonFiniteOutput(const Shared<Op>& op, size_t index);
   void WarnOfRange(const Shared<Op>& op, size_t index);
@@ -74,6 +83,7 @@ class DamageDetector : public Window::Listener {
   int64_t step_ = 0;
   uint64_t ops_since_review_ = 0;
   bool saw_backward_ = false;
+  bool gradients_spoilt_ = false;
   SkippedSteps skipped_;
   // An incident only if the program ends without calling backward().
   std::optional<Report> nan_output_;

@@ -15,6 +15,7 @@ inline pb::Damage DamageAt(const OpContext& context, Role role,
                            const Value& value) {
   pb::Damage damage;
   damage.set_type(role.type);
+  damage.set_gradient(role.gradient);
   damage.set_step(context.step);
   damage.set_name(SiteTable::Get().Name(role.name));
   *damage.mutable_site() = SiteTable::Get().SiteOf(context);

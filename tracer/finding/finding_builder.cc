@@ -152,6 +152,7 @@ FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
 
 bool FindingBuilder::CountRepeat(pb::Severity severity, uint64_t site,
                                  int64_t step) {
+  damage_count_ += severity == pb::INCIDENT ? 1 : 0;
   // The run is being stopped, and what else goes wrong meanwhile is noise.
   if (severity == pb::INCIDENT && has_incident_to_raise()) return true;
   const auto found = saved_.find({severity, site});
@@ -163,11 +164,16 @@ bool FindingBuilder::CountRepeat(pb::Severity severity, uint64_t site,
     return true;
   }
   if (saved_.size() < kMaxFindings ||
-      (severity == pb::INCIDENT && !saved_incident_)) {
+      (severity == pb::INCIDENT && !saved_incident())) {
     return false;
   }
   coverage_->Miss(Gap::kTooManyFindings);
   return true;
+}
+
+void FindingBuilder::RepeatLastIncident(int64_t step) {
+  if (last_incident_site_)
+    CountRepeat(pb::INCIDENT, *last_incident_site_, step);
 }
 
 Report FindingBuilder::Prepare(FindingRequest found) {
@@ -243,7 +249,8 @@ void FindingBuilder::DescribeBirth(FindingRequest& found,
     found.end.faulty_index = {element->index().begin(), element->index().end()};
   }
   if (context.phase == pb::OPTIMIZER) {
-    const std::string name = ParameterOf(*op, found.end.position);
+    const std::string name =
+        op->kind() ? ParameterOf(*op, found.end.position) : "";
     // The name of an optimizer's state is "KEY of PARAMETER".
     const std::string& full = name.empty() ? found.damage.name() : name;
     const size_t of = full.find(" of ");
@@ -310,8 +317,8 @@ void FindingBuilder::Save(Report report) {
   if (finding.severity() == pb::INCIDENT) {
     // An error stops the program by itself.
     const bool stops = !keep_going_ && !IsError(finding.damage());
-    if (stops && !saved_incident_) to_raise_ = Headline(finding);
-    saved_incident_ = true;
+    if (stops && !saved_incident()) to_raise_ = Headline(finding);
+    last_incident_site_ = report.site;
     if (keep_going_) Tell(Headline(finding));
   }
   output_->Write(std::move(report.draft));

@@ -50,6 +50,8 @@ class FindingBuilder {
   // True if no new finding is wanted, as when the site has one of this severity
   // already. That one's count then goes up.
   bool CountRepeat(pb::Severity severity, uint64_t site, int64_t step);
+  // Counts damage that was not looked into as a repeat of the last incident.
+  void RepeatLastIncident(int64_t step);
   // Slow, and waits for the device.
   Report Prepare(FindingRequest found);
   void Save(Report report);
@@ -61,7 +63,9 @@ class FindingBuilder {
   std::optional<std::string> TakeIncident();
   bool has_incident_to_raise() const { return to_raise_.has_value(); }
   uint32_t findings() const { return findings_; }
-  bool saved_incident() const { return saved_incident_; }
+  bool saved_incident() const { return last_incident_site_.has_value(); }
+  // It rises whenever an incident is saved or repeats.
+  uint64_t damage_count() const { return damage_count_; }
   bool IsOrigin(uint64_t site) const;
   void AddRepeats(pb::Summary* summary) const;
 
@@ -76,7 +80,8 @@ class FindingBuilder {
   Coverage* const coverage_;
   std::map<std::pair<pb::Severity, uint64_t>, pb::Summary::Repeats> saved_;
   uint32_t findings_ = 0;
-  bool saved_incident_ = false;
+  std::optional<uint64_t> last_incident_site_;
+  uint64_t damage_count_ = 0;
   std::optional<std::string> to_raise_;
 };
 

@@ -10,6 +10,7 @@ namespace nanhound {
 namespace {
 
 constexpr uint32_t kDefaultEvery = 50;
+constexpr uint32_t kEveryWhenWatching = 100;
 // Scanning all of a step this small costs next to nothing.
 constexpr uint64_t kSmallStepBytes = 32 << 20;
 constexpr size_t kMaxSites = 16384;
@@ -34,7 +35,8 @@ void Thin(std::vector<std::pair<int64_t, double>>& points) {
 MagnitudeHistory::MagnitudeHistory(const pb::Options& options)
     : every_(options.has_history_every()
                  ? std::optional(options.history_every())
-                 : std::nullopt) {}
+             : options.watch() ? std::optional(kEveryWhenWatching)
+                               : std::nullopt) {}
 
 bool MagnitudeHistory::Samples(int64_t step,
                                uint64_t bytes_of_last_step) const {

@@ -7,10 +7,21 @@
 
 namespace nanhound {
 
-void FollowNativeLoop(Tracer& tracer, Arguments arguments, OpContext* context) {
+namespace {
+
+thread_local bool has_gradients = false;
+thread_local bool updated = false;
+
+}  // namespace
+
+void EndNativeStep(Session& session) {
+  session.EndStep();
+  has_gradients = updated = false;
+}
+
+void FollowNativeLoop(Session& session, Arguments arguments,
+                      OpContext* context) {
   if (ProcessRunsPython() || context->phase == pb::BACKWARD) return;
-  thread_local bool has_gradients = false;
-  thread_local bool updated = false;
   const OpInfo& op = context->own.op->info;
   const at::Tensor self = !arguments.empty() && arguments[0].isTensor()
                               ? arguments[0].toTensor()
@@ -22,15 +33,12 @@ void FollowNativeLoop(Tracer& tracer, Arguments arguments, OpContext* context) {
     updated |= has_gradients && differentiable && op.may_write();
     return;
   }
-  if (updated) {
-    tracer.EndStep();
-    has_gradients = updated = false;
-  }
+  if (updated) EndNativeStep(session);
   // backward() starts by making the gradient of the loss.
   if (op.Has(OpFact::kSeedsBackward) && differentiable && self.numel() == 1) {
     has_gradients = true;
     NoteBackwardCall();
-    tracer.Check(self, {pb::Damage::LOSS}, {});
+    session.Check(CaptureContext(nullptr), self, {pb::Damage::LOSS}, {});
   }
 }
 

@@ -41,7 +41,7 @@ class Call {
     });
   }
 
-  void Trace(Tracer& tracer) {
+  void Trace(Session& session) {
     kind_ = &TraitsOf(op_);
     const OpInfo& info = kind_->info;
     if (info.type() == OpInfo::Type::kComposite) return PassOn();
@@ -49,15 +49,15 @@ class Call {
     // The kernel consumes the stack, even when it throws.
     arguments_.assign(stack_->end() - info.schema().arguments().size(),
                       stack_->end());
-    tracer.CountOp();
-    if (info.type() == OpInfo::Type::kView) return TraceView(tracer);
+    session.tracer().CountOp();
+    if (info.type() == OpInfo::Type::kView) return TraceView(session);
     OpContext context = CaptureContext(kind_);
-    FollowNativeLoop(tracer, arguments_, &context);
+    FollowNativeLoop(session, arguments_, &context);
     if (info.type() == OpInfo::Type::kAllocation) {
-      return TraceAllocation(tracer, context);
+      return TraceAllocation(session, context);
     }
-    if (!TraceCompute(tracer, context, /*first_try=*/true)) {
-      TraceCompute(tracer, context, /*first_try=*/false);
+    if (!TraceCompute(session, context, /*first_try=*/true)) {
+      TraceCompute(session, context, /*first_try=*/false);
     }
   }
 
@@ -67,72 +67,79 @@ class Call {
     return Arguments(*stack_).slice(stack_->size() - count);
   }
 
-  void TraceView(Tracer& tracer) {
+  void TraceView(Session& session) {
     NoteAutogradNode(*kind_);
     // record_stream(): freeing the tensor will use that stream.
     if (arguments_.size() == 2 && arguments_[1].isStream() &&
         IsExternal(arguments_[1].toStream()) && AllPlain()) {
-      tracer.LetGo(arguments_[0].toTensor().storage(), /*for_good=*/true);
+      session.LetGo(arguments_[0].toTensor().storage(), /*for_good=*/true);
     }
     try {
       Run();
     } catch (const std::exception& error) {
-      tracer.Fail(nullptr, CaptureContext(kind_), arguments_, MessageOf(error));
+      TracedCall call{CaptureContext(kind_), arguments_};
+      ReportFailure(session, call, error);
       throw;
     }
   }
 
-  void TraceAllocation(Tracer& tracer, const OpContext& context) {
+  void TraceAllocation(Session& session, const OpContext& context) {
     const size_t base = stack_->size() - arguments_.size();
     try {
       Run();
     } catch (const std::exception& error) {
-      if (!IsOutOfMemory(error) || !tracer.ReleaseForRetry(nullptr, arguments_))
-        throw;
+      TracedCall call{context, arguments_};
+      if (!IsOutOfMemory(error) || !session.ReleaseForRetry(call)) throw;
       RestoreStack(base);
       Run();
     }
-    tracer.NoteAllocation(context, Results());
+    session.NoteAllocation(context, Results());
   }
 
   // False if it ran out of memory, and should be tried again.
-  bool TraceCompute(Tracer& tracer, const OpContext& context, bool first_try) {
+  bool TraceCompute(Session& session, const OpContext& context,
+                    bool first_try) {
+    Tracer& tracer = session.tracer();
     const OpInfo& info = kind_->info;
     FixApplier* fixer = tracer.fixer();
     if (fixer && (info.type() != OpInfo::Type::kCompute || !AllPlain() ||
                   !fixer->Promotes(context, arguments_))) {
       fixer = nullptr;
     }
-    Shared<Op> op =
-        tracer.Begin(context, arguments_, fixer != nullptr, first_try);
-    const absl::Cleanup discard = [&] { tracer.Discard(std::move(op)); };
+    TracedCall call{.context = context,
+                    .arguments = arguments_,
+                    .activity = thread_->activity,
+                    .promoted = fixer != nullptr,
+                    .may_copy = first_try};
+    const absl::Cleanup discard = [&] { tracer.Discard(call); };
+    session.Begin(call);
     RaiseIfDue(tracer);
 
     const size_t base = stack_->size() - arguments_.size();
     try {
-      Run(op && kind_->asserts != Asserts::kNever ? op->sequence : kUnloggedOp,
-          fixer);
+      const bool may_assert = call.op && kind_->asserts != Asserts::kNever;
+      Run(may_assert ? call.op->sequence : kUnloggedOp, fixer);
     } catch (const std::exception& error) {
       if (!IsOutOfMemory(error)) {
-        tracer.Fail(std::move(op), context, arguments_, MessageOf(error));
+        ReportFailure(session, call, error);
         throw;
       }
       // An op allocates before it writes, but a list of ops may be half done.
       const bool can_retry =
           first_try && info.type() == OpInfo::Type::kCompute &&
           (!info.may_write() || (info.is_aten() && !info.is_foreach()));
-      if (tracer.ReleaseForRetry(std::move(op), arguments_) && can_retry) {
+      if (session.ReleaseForRetry(call) && can_retry) {
         RestoreStack(base);
         return false;
       }
       // Its inputs are not recorded, or the tape would keep alive what the
       // program is about to free in order to recover.
-      tracer.Fail(nullptr, context, {}, MessageOf(error));
+      call.arguments = {};
+      ReportFailure(session, call, error);
       throw;
     }
-    if (!op) return true;
-    op->promoted = promoted_;
-    tracer.End(std::move(op), arguments_, Results());
+    call.promoted = promoted_;
+    session.End(call, Results());
     return true;
   }
 
@@ -179,8 +186,8 @@ class BoxedKernel : public c10::OperatorKernel {
     ThreadState& thread = ThisThread();
     if (IsInnerCall(thread)) return next_.CallBoxed(op, keys, stack);
     Call call(op, next_, keys, stack, &thread);
-    const std::shared_ptr<Tracer> tracer = TracerFor(keys);
-    tracer ? call.Trace(*tracer) : call.Run();
+    const std::shared_ptr<Session> session = SessionFor(keys);
+    session ? call.Trace(*session) : call.Run();
   }
 
  private:

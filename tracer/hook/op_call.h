@@ -5,9 +5,9 @@
 
 namespace nanhound {
 
-// The boxed hook. It runs an op with `next`, and tells the active Tracer before
-// and after. It throws what the op throws, or an incident that has become due.
-// Any thread may call it.
+// The boxed hook. It runs an op with `next`, and tells the active Session
+// before and after. It throws what the op throws, or an incident that has
+// become due. Any thread may call it.
 c10::KernelFunction BoxedKernelFor(NextKernel next);
 
 }  // namespace nanhound

@@ -6,6 +6,7 @@
 
 #include "absl/strings/match.h"
 #include "tracer/base/cpython.h"
+#include "tracer/hook/active_session.h"
 
 namespace nanhound {
 namespace {
@@ -34,7 +35,7 @@ bool BuildsTensorFromData() {
 
 }  // namespace
 
-std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys) {
+std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys) {
   // A kernel's worker threads make inner calls too. Ops on meta tensors only
   // work out shapes, as while torch.compile traces a function.
   if (at::in_parallel_region() || FinishesCollective() ||
@@ -42,9 +43,15 @@ std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys) {
       keys.has_backend(c10::BackendComponent::MetaBit)) {
     return nullptr;
   }
-  std::shared_ptr<Tracer> tracer = Tracer::Active();
-  if (tracer && tracer->IsPaused()) return nullptr;
-  return tracer;
+  std::shared_ptr<Session> session = ActiveSession();
+  if (session && session->tracer().IsPaused()) return nullptr;
+  return session;
+}
+
+void ReportFailure(Session& session, TracedCall& call,
+                   const std::exception& error) {
+  call.autocast_enabled = AutocastIsOn();
+  session.Fail(call, MessageOf(error));
 }
 
 std::string MessageOf(const std::exception& error) {

@@ -5,7 +5,6 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <cstdint>
 #include <exception>
 #include <memory>
 #include <string>
@@ -57,23 +56,13 @@ inline bool IsInnerCall(const ThreadState& thread) {
 }
 
 // For a call that is no inner one. Null if it must run untouched.
-std::shared_ptr<Tracer> TracerFor(c10::DispatchKeySet keys);
+std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys);
+
+// For an op that raised, whether or not it was begun.
+void ReportFailure(Session& session, TracedCall& call,
+                   const std::exception& error);
 
 std::string MessageOf(const std::exception& error);
-
-// While it lives, the thread's ops are inner calls of the op `sequence`.
-class RunningOp {
- public:
-  RunningOp(ThreadState* thread, uint64_t sequence)
-      : thread_(thread), outer_(std::exchange(thread->running_op, sequence)) {}
-  RunningOp(const RunningOp&) = delete;
-  RunningOp& operator=(const RunningOp&) = delete;
-  ~RunningOp() { thread_->running_op = outer_; }
-
- private:
-  ThreadState* const thread_;
-  const uint64_t outer_;
-};
 
 }  // namespace nanhound
 

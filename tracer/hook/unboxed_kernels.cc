@@ -54,18 +54,19 @@ class UnboxedKernel<Aten, Result(Args...)> : public c10::OperatorKernel {
     if (traits_.info.type() != OpInfo::Type::kView) {
       return boxed_.call<Result, Args...>(op_, keys, args...);
     }
-    const std::shared_ptr<Tracer> tracer = TracerFor(keys);
-    if (tracer) {
-      tracer->CountOp();
+    const std::shared_ptr<Session> session = SessionFor(keys);
+    if (session) {
+      session->tracer().CountOp();
       NoteAutogradNode(traits_);
     }
     try {
       const RunningOp running(&thread, kUnloggedOp);
       return PassOn(keys, args...);
     } catch (const std::exception& error) {
-      if (tracer) {
-        tracer->Fail(nullptr, CaptureContext(&traits_),
-                     c10::impl::boxArgs<Args...>(args...), MessageOf(error));
+      if (session) {
+        const Stack arguments = c10::impl::boxArgs<Args...>(args...);
+        TracedCall call{CaptureContext(&traits_), arguments};
+        ReportFailure(*session, call, error);
       }
       throw;
     }

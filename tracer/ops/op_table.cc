@@ -72,6 +72,12 @@ constexpr OpRow kRows[] = {
     {.name = "inductor::accumulate_grad", .facts = {kCallsOtherOps}},
 
     // Collectives.
+    {.name = "c10d::allreduce", .facts = {kReducesInPlace}},
+    {.name = "c10d::allreduce_coalesced", .facts = {kReducesInPlace}},
+    {.name = "c10d::reduce", .facts = {kReducesInPlace}},
+    {.name = "c10d::broadcast", .facts = {kOnlySynchronises}},
+    {.name = "c10d::barrier", .facts = {kOnlySynchronises}},
+    {.name = "c10d::monitored_barrier", .facts = {kOnlySynchronises}},
     {.name = "c10d::send", .facts = {kOnlySends}},
     {.name = "c10d::recv", .facts = {kOverwrites}},
     {.name = "c10d::recv_any_source", .facts = {kOverwrites}},

@@ -33,8 +33,10 @@ enum class OpFact {
   kSkipsSelfAtBetaZero,   // As BLAS does.
   kWritesOnlyInTraining,  // Unless `training` or `train`, it writes only `out`.
   kOnlySends,             // A collective that writes nothing.
-  kReadsIndexedRows,      // It reads no other part of the table. See Indexing.
-  kWritesIndexedRows,     // In place, it touches no other part of the table.
+  kReducesInPlace,    // A collective that combines each tensor with its peers'.
+  kOnlySynchronises,  // One that hands out what ranks mostly have already.
+  kReadsIndexedRows,  // It reads no other part of the table. See Indexing.
+  kWritesIndexedRows,  // In place, it touches no other part of the table.
   // All results but the first are scratch for its backward op. Kernels leave
   // parts of them unwritten, or pad them with infinities.
   kReturnsScratch,

@@ -4,6 +4,7 @@
 
 #include "absl/hash/hash.h"
 #include "proto/names.h"
+#include "proto/op_safety.h"
 
 namespace nanhound {
 namespace {
@@ -32,6 +33,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
       mask(MaskOf(info)),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || info.Has(OpFact::kRepeatable))),
+      may_rerun(!info.Has(OpFact::kOnlyChecks) && !RefusalToRun(info.name())),
       unscales(info.Has(OpFact::kUnscales)),
       updates_scale(info.Has(OpFact::kUpdatesScale)) {}
 

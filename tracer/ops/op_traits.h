@@ -32,6 +32,7 @@ struct OpTraits {
   // Fused attention's mask argument, whose infinities it never passes on.
   std::optional<size_t> mask;
   bool repeatable;
+  bool may_rerun;  // Running it again in the process changes only tensors.
   bool unscales;
   bool updates_scale;
 };

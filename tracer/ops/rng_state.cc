@@ -36,6 +36,14 @@ at::Tensor GeneratorState(Arguments arguments) {
 void RewindGenerator(Arguments arguments, const at::Tensor& state) {
   at::Generator generator = GeneratorOf(arguments);
   const std::lock_guard lock(generator.mutex());
+  if (generator.device().is_cuda()) {
+    // A seed and an offset. Setting the seed, even to the same one, would make
+    // cuDNN's RNNs draw their dropout state anew.
+    const auto* words = static_cast<const uint64_t*>(state.const_data_ptr());
+    if (words[0] == generator.current_seed()) {
+      return generator.set_offset(words[1]);
+    }
+  }
   generator.set_state(state);
 }
 

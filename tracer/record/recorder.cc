@@ -57,23 +57,6 @@ void AddConstant(const c10::IValue& argument, Census* constants) {
   constants->neg_inf += number == -INFINITY ? 1 : 0;
 }
 
-bool IsListOfTensors(const c10::IValue& value) {
-  if (!value.isList()) return false;
-  const auto items = value.toListRef();
-  return !items.empty() &&
-         (items[0].isTensor() || items[0].isNone() || items[0].isTensorList());
-}
-
-// Anything else might keep a process group or a Python object alive.
-bool IsSafeToKeep(const c10::IValue& value) {
-  if (value.isList()) {
-    return value.toListRef().empty() || IsSafeToKeep(value.toListRef()[0]);
-  }
-  return value.isNone() || value.isInt() || value.isBool() ||
-         value.isDouble() || value.isTensor() || value.isDevice() ||
-         value.isString() || value.isComplexDouble() || value.isGenerator();
-}
-
 // Calls `visit(tensor, input)` for each tensor argument that the op writes.
 template <typename Visit>
 void ForEachWritten(Op& op, Arguments arguments, Visit&& visit) {
@@ -191,6 +174,12 @@ void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
   StorageState& state = storages_->Of(StorageOf(tensor));
   Locate(tensor, state, *region, operand);
   if (!reads) return;
+  if (op.guard_only) {
+    operand.value =
+        NewValue(*std::move(region), ValueSource::kUnseen, op.context);
+    operand.value->state = State::kKnown;
+    return;
+  }
   if (!operand.borrowed) operand.value = state.Find(*region);
   if (!operand.value) {
     operand.value =
@@ -320,6 +309,16 @@ void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
     check.inputs.back().replaced =
         storages_->Of(StorageOf(replaced)).Find(*region);
   }
+}
+
+void Recorder::RecordGradient(Op& check, const at::Tensor& gradient,
+                              const at::Tensor& parameter) {
+  const std::optional<Region> region = TracedRegionOf(parameter);
+  if (!region || !IsPlain(gradient)) return;
+  RecordChecked(check, gradient, {});
+  const Role role = storages_->Of(StorageOf(parameter)).RoleOf(region->extent);
+  check.inputs.back().role = {pb::Damage::PARAMETER, role.name,
+                              /*gradient=*/true};
 }
 
 void Recorder::RecordAllocation(const OpContext& context,

@@ -33,6 +33,9 @@ class Recorder {
   // that is defined.
   void RecordChecked(Op& check, const at::Tensor& tensor,
                      const at::Tensor& replaced);
+  // The same for a gradient, which takes the role of its parameter.
+  void RecordGradient(Op& check, const at::Tensor& gradient,
+                      const at::Tensor& parameter);
   // Notes where memory that no op wrote came from.
   void RecordAllocation(const OpContext& context, const at::Tensor& tensor);
   void SetRole(const at::Tensor& tensor, Role role);

@@ -1,8 +1,5 @@
 #include "tracer/record/scan_queue.h"
 
-#include <ATen/Parallel.h>
-#include <unistd.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -10,18 +7,6 @@ namespace nanhound {
 namespace {
 
 using State = Value::State;
-
-// A stream can be stuck on a peer that waits for this host to move on.
-constexpr absl::Duration kPatience = absl::Seconds(30);
-
-const pid_t kFirstProcess = getpid();
-
-void InParallel(int64_t count,
-                const std::function<void(int64_t, int64_t)>& body) {
-  // After fork(), OpenMP would wait for ever for its parent's threads.
-  if (getpid() != kFirstProcess) return body(0, count);
-  at::parallel_for(0, count, 1, body);
-}
 
 Value& LastWitness(Value& value) {
   Value* last = &value;
@@ -45,19 +30,13 @@ bool MayInherit(const Value& value) {
 }  // namespace
 
 ScanQueue::ScanQueue(int cpu_delay_polls, Coverage* coverage)
-    : cpu_delay_polls_(cpu_delay_polls), coverage_(coverage) {}
+    : coverage_(coverage), scanners_(cpu_delay_polls) {}
 
 Scanner* ScanQueue::ScannerFor(c10::Device device) {
-  std::unique_ptr<Scanner>& scanner = scanners_[SlotOf(device)];
-  if (scanner) return scanner.get();
-  if (device.is_cpu()) {
-    scanner = MakeCpuScanner({cpu_delay_polls_, InParallel});
-  } else if (auto made = MakeCudaScanner(device.index()); made.ok()) {
-    scanner = *std::move(made);
-  } else {
-    coverage_->Fault(Gap::kGpuNotScanned, made.status().message());
-  }
-  return scanner.get();
+  const absl::StatusOr<Scanner*> scanner = scanners_.For(device);
+  if (scanner.ok()) return *scanner;
+  coverage_->Fault(Gap::kGpuNotScanned, scanner.status().message());
+  return nullptr;
 }
 
 void ScanQueue::Add(Shared<Op> op) {
@@ -324,14 +303,14 @@ bool ScanQueue::KernelsEnded(const Op& op) {
 void ScanQueue::WaitForOldest() {
   absl::Status status;
   if (!in_flight_.empty()) {
-    status = in_flight_.front().scan->Wait(kPatience);
+    status = in_flight_.front().scan->Wait(kScanPatience);
   } else {
     const Op& op = *ops_.front();
     for (const IndexGuard& guard : op.guards) {
-      status.Update(guard.check->Wait(kPatience));
+      status.Update(guard.check->Wait(kScanPatience));
     }
-    if (op.started) status.Update(op.started->Wait(kPatience));
-    if (op.finished) status.Update(op.finished->Wait(kPatience));
+    if (op.started) status.Update(op.started->Wait(kScanPatience));
+    if (op.finished) status.Update(op.finished->Wait(kScanPatience));
   }
   if (absl::IsAborted(status)) {
     health_.Update(status);

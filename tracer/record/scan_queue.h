@@ -1,7 +1,6 @@
 #ifndef NANHOUND_TRACER_RECORD_SCAN_QUEUE_H_
 #define NANHOUND_TRACER_RECORD_SCAN_QUEUE_H_
 
-#include <array>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -11,10 +10,14 @@
 #include "kernels/scanner.h"
 #include "tracer/base/coverage.h"
 #include "tracer/base/device.h"
+#include "tracer/record/scanners.h"
 #include "tracer/tape/restore.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {
+
+// A stream can be stuck on a peer that waits for this host to move on.
+inline constexpr absl::Duration kScanPatience = absl::Seconds(30);
 
 // Gets a census for what each op wrote, and hands the ops back in order.
 //
@@ -88,9 +91,8 @@ class ScanQueue {
   bool KernelsEnded(const Op& op);
   void RescanBehindDirtyWitnesses();
 
-  const int cpu_delay_polls_;
   Coverage* const coverage_;
-  std::array<std::unique_ptr<Scanner>, kDeviceSlots> scanners_;
+  Scanners scanners_;
   std::deque<Shared<Op>> ops_;  // The flushed ones, then the open.
   size_t flushed_ = 0;
   int64_t open_bytes_ = 0;

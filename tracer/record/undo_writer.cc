@@ -10,9 +10,6 @@
 namespace nanhound {
 namespace {
 
-constexpr int64_t kLargestBorrowedCopy = 16 << 20;
-// Of a table of which an op reads only some rows.
-constexpr int64_t kLargestBorrowedTableCopy = 64 << 10;
 // An op that a birth keeps would keep every later undo of its storages. So
 // after this many partial writes, one undo takes the whole storage.
 constexpr uint32_t kMaxPartialWrites = 16384;
@@ -64,14 +61,10 @@ void UndoWriter::HoldBorrowed(const Op& op, const Target& target,
   if (known != nullptr && operand.in_place) known->AcceptChange(storage);
 
   const OpTraits* kind = is_input ? op.kind() : nullptr;
-  const bool reads_rows = kind != nullptr && kind->info.indexed_rows() &&
-                          operand.slot == kind->info.indexed_rows()->table;
   const bool can_refer = BorrowedMemory::CanReferTo(storage);
-  // A model's weights are read at every step, and last as long as the model.
-  const int64_t most_to_copy = !can_refer ? kLargestBorrowedCopy
-                               : operand.role.type != pb::Damage::NONE ? 0
-                               : reads_rows ? kLargestBorrowedTableCopy
-                                            : kLargestBorrowedCopy;
+  const int64_t most_to_copy = BorrowedMemory::MostToCopy(
+      storage, operand.role.type != pb::Damage::NONE,
+      kind != nullptr ? &kind->info : nullptr, operand.slot);
   std::vector<Plan> plan{{.target = &target,
                           .undo = {DenseRegion(target.region.extent)},
                           .wants_copy = true}};

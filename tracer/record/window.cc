@@ -143,14 +143,15 @@ int64_t Window::MakeRoom(c10::Device device, int64_t bytes) {
 void Window::Sweep(c10::Device device, int64_t room) {
   Account& account = accounts_[SlotOf(device)];
   MemoryLedger& ledger = (*ledgers_)[SlotOf(device)];
-  const int64_t largest_shared = ledger.Recount();
+  account.largest_shared = ledger.Recount();
   account.unswept = 0;
   UpdateBudget(device);
   const int64_t budget = account.budget.bytes();
   // The program may drop any storage, and allocate as much again, before the
   // next sweep. That chance is no reason to give up a birth's evidence.
   const int64_t most_with_evidence = std::max(budget - room, budget / 2);
-  room = std::max(room, std::min(largest_shared, account.budget.base() / 2));
+  room = std::max(room,
+                  std::min(account.largest_shared, account.budget.base() / 2));
   coverage_->peak_window_bytes =
       std::max<uint64_t>(coverage_->peak_window_bytes, ledger.extra_bytes());
   while (ledger.extra_bytes() > std::max<int64_t>(budget - room, 0) &&
@@ -175,10 +176,30 @@ void Window::Sweep(c10::Device device, int64_t room) {
 
 void Window::UpdateBudget(c10::Device device) {
   WindowBudget& budget = accounts_[SlotOf(device)].budget;
-  budget.Update(MemoryOf(device), (*ledgers_)[SlotOf(device)].extra_bytes(),
-                wanted_budget_, in_optimizer_);
+  const DeviceMemory memory = MemoryOf(device);
+  std::optional<int64_t> wanted = wanted_budget_;
+  if (!wanted && frugal_ && device.is_cuda())
+    wanted = memory.total * kFrugalShare;
+  budget.Update(memory, (*ledgers_)[SlotOf(device)].extra_bytes(), wanted,
+                in_optimizer_);
   if (budget.squeezed()) {
     coverage_->Miss(Gap::kWindowShrank);
+  }
+}
+
+void Window::SetFrugal(bool frugal) {
+  if (std::exchange(frugal_, frugal) == frugal) return;
+  for (const c10::Device device : devices_) UpdateBudget(device);
+}
+
+void Window::BeforeOp() {
+  if (!frugal_) return;
+  // The program may have dropped a tensor as large as the budget since.
+  for (const c10::Device device : devices_) {
+    const Account& account = accounts_[SlotOf(device)];
+    if (device.is_cuda() && account.largest_shared > account.between_sweeps()) {
+      Sweep(device, account.between_sweeps());
+    }
   }
 }
 

@@ -17,6 +17,10 @@
 
 namespace nanhound {
 
+// What `watch` may hold between incidents. With its scanners' own memory, that
+// stays under a hundredth of the device.
+inline constexpr double kFrugalShare = 1.0 / 128;
+
 using Ledgers = std::array<MemoryLedger, kDeviceSlots>;
 
 // Keeps ops on the tape for as long as a byte budget allows: first until their
@@ -70,6 +74,12 @@ class Window {
   // settled ops are kept. They are then freed while still in the cache.
   void SetInference(bool inference) { inference_ = inference; }
 
+  // A frugal window keeps to kFrugalShare of a GPU, at the cost of waiting for
+  // more verdicts.
+  void SetFrugal(bool frugal);
+  // Call it before an op allocates its results.
+  void BeforeOp();
+
   void LimitBudget(int64_t bytes) { wanted_budget_ = bytes; }
 
  private:
@@ -78,6 +88,7 @@ class Window {
 
     WindowBudget budget;
     int64_t unswept = 0;  // Bytes taken on since the ledger was last exact.
+    int64_t largest_shared = 0;  // Of the storages that the program held then.
   };
 
   Account& AccountOf(c10::Device device);
@@ -98,6 +109,7 @@ class Window {
   int64_t weight_to_evict_ = 0;  // Negative after a long op has left.
   bool in_optimizer_ = false;
   bool inference_ = false;
+  bool frugal_ = false;
 };
 
 }  // namespace nanhound

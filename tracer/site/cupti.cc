@@ -165,12 +165,23 @@ void CUPTIAPI OnLaunch(void*, CUpti_CallbackDomain, CUpti_CallbackId id,
   }
 }
 
+void EnableCallbacks(Cupti& cupti, bool enabled)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(cupti.mutex) {
+  const auto enable = NANHOUND_SYMBOL(cupti.library, cuptiEnableCallback);
+  for (const CUpti_CallbackId id : kEntryPoints) {
+    enable(enabled ? 1 : 0, cupti.subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
+  }
+}
+
 }  // namespace
 
 absl::Status WatchLaunches() {
   Cupti& cupti = TheCupti();
   const Lock lock(cupti.mutex);
-  if (cupti.subscriber != nullptr) return absl::OkStatus();
+  if (cupti.subscriber != nullptr) {
+    EnableCallbacks(cupti, true);
+    return absl::OkStatus();
+  }
   if (cupti.stepped_aside) {
     return absl::UnavailableError("CUPTI was left to torch.profiler");
   }
@@ -184,17 +195,22 @@ absl::Status WatchLaunches() {
     cupti.kernel_parameter = NANHOUND_SYMBOL(driver, cuKernelGetParamInfo);
   }
   const auto subscribe = NANHOUND_SYMBOL(cupti.library, cuptiSubscribe);
-  const auto enable = NANHOUND_SYMBOL(cupti.library, cuptiEnableCallback);
-  if (subscribe == nullptr || enable == nullptr ||
+  if (subscribe == nullptr ||
       subscribe(&cupti.subscriber, OnLaunch, nullptr) != CUPTI_SUCCESS) {
     cupti.subscriber = nullptr;
     return absl::UnavailableError(
         "CUPTI refused the subscription; is a profiler attached?");
   }
-  for (const CUpti_CallbackId id : kEntryPoints) {
-    enable(1, cupti.subscriber, CUPTI_CB_DOMAIN_DRIVER_API, id);
-  }
+  EnableCallbacks(cupti, true);
   return absl::OkStatus();
+}
+
+void PauseWatchingLaunches() {
+  Cupti& cupti = TheCupti();
+  const Lock lock(cupti.mutex);
+  if (cupti.subscriber == nullptr) return;
+  EnableCallbacks(cupti, false);
+  LaunchLog::Get().ForgetForeign();
 }
 
 bool StopWatchingLaunches() {
@@ -218,6 +234,7 @@ absl::Status WatchLaunches() {
   return absl::UnimplementedError("nanhound was built without CUDA");
 }
 
+void PauseWatchingLaunches() {}
 bool StopWatchingLaunches() { return false; }
 
 }  // namespace nanhound

@@ -78,6 +78,8 @@ class LaunchLog {
 // CUPTI takes one subscriber, so this fails while a profiler is attached, and
 // after StopWatchingLaunches().
 absl::Status WatchLaunches();
+// Until the next WatchLaunches(), launches cost nothing and are not logged.
+void PauseWatchingLaunches();
 // Steps aside, for good. True if it was watching.
 bool StopWatchingLaunches();
 

@@ -5,6 +5,7 @@
 #define NANHOUND_TRACER_SITE_THREAD_STATE_H_
 
 #include <cstdint>
+#include <utility>
 
 #include "tracer/site/op_context.h"
 
@@ -29,11 +30,26 @@ struct ThreadState {
   // An incident may be raised here. Helper threads would only swallow it.
   bool trains = false;
   bool in_tracer = false;   // The tracer's own code is running.
+  bool in_watcher = false;  // Or the Watcher's, which may call the tracer.
   uint64_t running_op = 0;  // The sequence number of the op being run.
   uint64_t nodes_seen = 0;  // Autograd's count of nodes, at the last op.
 };
 
 ThreadState& ThisThread();
+
+// While it lives, the thread's ops are inner calls of the op `sequence`.
+class RunningOp {
+ public:
+  RunningOp(ThreadState* thread, uint64_t sequence)
+      : thread_(thread), outer_(std::exchange(thread->running_op, sequence)) {}
+  RunningOp(const RunningOp&) = delete;
+  RunningOp& operator=(const RunningOp&) = delete;
+  ~RunningOp() { thread_->running_op = outer_; }
+
+ private:
+  ThreadState* const thread_;
+  const uint64_t outer_;
+};
 
 bool InBackward();
 bool AutocastIsOn();

@@ -12,6 +12,9 @@
 namespace nanhound {
 namespace {
 
+constexpr int64_t kLargestCopy = 16 << 20;
+// Of a table of which an op reads only some rows.
+constexpr int64_t kLargestTableCopy = 64 << 10;
 constexpr size_t kSamples = 32;
 constexpr size_t kSampleBytes = 32;
 
@@ -40,6 +43,16 @@ bool BorrowedMemory::CanReferTo(const c10::Storage& storage) {
   const c10::DeleterFnPtr deleter = storage.data_ptr().get_deleter();
   return storage.device().is_cpu() && deleter != nullptr &&
          deleter != &c10::detail::deleteNothing;
+}
+
+int64_t BorrowedMemory::MostToCopy(const c10::Storage& storage, bool is_weight,
+                                   const OpInfo* op, size_t slot) {
+  if (!CanReferTo(storage)) return kLargestCopy;
+  // A model's weights are read at every step, and last as long as the model.
+  if (is_weight) return 0;
+  const bool reads_rows =
+      op != nullptr && op->indexed_rows() && slot == op->indexed_rows()->table;
+  return reads_rows ? kLargestTableCopy : kLargestCopy;
 }
 
 BorrowedMemory::BorrowedMemory(const c10::Storage& storage)

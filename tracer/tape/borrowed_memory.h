@@ -9,6 +9,8 @@
 
 #include <cstdint>
 
+#include "tracer/ops/op_info.h"
+
 namespace nanhound {
 
 // It keeps no memory alive. Not thread-safe.
@@ -16,6 +18,11 @@ class BorrowedMemory {
  public:
   // Whether the storage is on the host, and its memory lives as long as it.
   static bool CanReferTo(const c10::Storage& storage);
+
+  // How much of such memory is worth a copy at each read. `op` reads it as its
+  // argument `slot`, and is null for any other use.
+  static int64_t MostToCopy(const c10::Storage& storage, bool is_weight,
+                            const OpInfo* op, size_t slot);
 
   explicit BorrowedMemory(const c10::Storage& storage);
 

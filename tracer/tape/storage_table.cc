@@ -118,6 +118,20 @@ void StorageState::ThinOutWrites() {
   thin_out_at_ = writes_.size() * 5 / 4;
 }
 
+void StorageState::ForgetValues() {
+  reads_.clear();
+  EraseIf(writes_,
+          [](const auto& write) { return !write->taint || !write->is_float; });
+  for (Shared<Value>& write : writes_) {
+    auto lazy = MakeShared<Value>(Region(write->region));
+    lazy->entry = ValueSource::kUnseen;
+    lazy->is_float = true;
+    lazy->step = write->step;
+    lazy->taint = std::make_unique<Taint>(*write->taint);
+    write = std::move(lazy);
+  }
+}
+
 bool StorageState::IsOnTape(const Region& region) const {
   const auto held = [&](const Shared<Value>& value) {
     return value.use_count() > 1 && value->region.Overlaps(region);
@@ -153,6 +167,20 @@ void StorageTable::ForEachLiveValue(
     for (const auto& value : state.writes_) visit(*value);
     for (const auto& value : state.reads_) visit(*value);
   }
+}
+
+void StorageTable::HandOver(const c10::Storage& from, const c10::Storage& to) {
+  const StorageState& source = Of(from);
+  StorageState& target = Of(to);
+  target.id_ = source.id_;
+  target.writes_ = source.writes_;
+  target.reads_ = source.reads_;
+  if (target.roles_.empty()) target.roles_ = source.roles_;
+}
+
+void StorageTable::ForgetValues() {
+  ForgetDead();
+  for (auto& [storage, state] : states_) state.ForgetValues();
 }
 
 void StorageTable::ForgetDead() {

@@ -54,6 +54,7 @@ class StorageState {
   friend class StorageTable;
 
   void ThinOutWrites();
+  void ForgetValues();
 
   StorageTable* table_;
   // Also stops the storage's address from being used for another.
@@ -74,6 +75,12 @@ class StorageTable {
 
   // Visits the values of the storages that the program still holds.
   void ForEachLiveValue(absl::FunctionRef<void(const Value&)> visit);
+
+  // `to` has the same contents as `from`, and takes its place on the tape.
+  void HandOver(const c10::Storage& from, const c10::Storage& to);
+  // Ops are about to run unseen. Only the roles stay, and the chains, which a
+  // storage is taken to carry on if a later scan still finds it non-finite.
+  void ForgetValues();
 
  private:
   friend class StorageState;

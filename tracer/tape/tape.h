@@ -85,6 +85,7 @@ struct Value {
 struct Role {
   pb::Damage::Type type = pb::Damage::NONE;
   uint32_t name = 0;
+  bool gradient = false;  // It is that parameter's gradient.
 };
 
 // One tensor that an op took or wrote.
@@ -163,6 +164,8 @@ struct Op {
   bool seeds_backward = false;
   bool sends = false;          // It hands its inputs to another process.
   bool partly_traced = false;  // Some argument could not be kept.
+  // It is on the tape only in case it asserts. None of its tensors is followed.
+  bool guard_only = false;
   uint8_t pin_depth = 0;
   at::Tensor generator_state;
   // The few rows that it writes in its first argument, if that is large.

@@ -43,6 +43,22 @@ size_t HolderCount(const c10::StorageImpl& storage) {
          (wrapped ? 1 : 0);
 }
 
+bool IsListOfTensors(const c10::IValue& value) {
+  if (!value.isList()) return false;
+  const auto items = value.toListRef();
+  return !items.empty() &&
+         (items[0].isTensor() || items[0].isNone() || items[0].isTensorList());
+}
+
+bool IsSafeToKeep(const c10::IValue& value) {
+  if (value.isList()) {
+    return value.toListRef().empty() || IsSafeToKeep(value.toListRef()[0]);
+  }
+  return value.isNone() || value.isInt() || value.isBool() ||
+         value.isDouble() || value.isTensor() || value.isDevice() ||
+         value.isString() || value.isComplexDouble() || value.isGenerator();
+}
+
 bool IsPlain(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers(
@@ -76,9 +92,7 @@ std::optional<Region> DescribeTensor(const at::Tensor& tensor,
   operand.stream = CurrentStream(operand.device);
   operand.conjugate = impl.is_conj();
   operand.negative = impl.is_neg();
-  const c10::Storage& storage = impl.unsafe_storage();
-  // A storage that has moved into shared memory has lost only its allocator.
-  operand.borrowed = !storage.resizable() || storage.allocator() == nullptr;
+  operand.borrowed = IsBorrowed(impl.unsafe_storage());
   return RegionIfAny(impl);
 }
 

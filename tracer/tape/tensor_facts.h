@@ -19,6 +19,18 @@ inline const c10::Storage& StorageOf(const at::Tensor& plain) {
   return plain.unsafeGetTensorImpl()->unsafe_storage();
 }
 
+// Whether its memory can change or vanish with no op, as NumPy's can. One that
+// has moved into shared memory has lost only its allocator.
+inline bool IsBorrowed(const c10::Storage& storage) {
+  return !storage.resizable() || storage.allocator() == nullptr;
+}
+
+// Whether it is a list with tensors in it, or one that could have them.
+bool IsListOfTensors(const c10::IValue& value);
+// For any other argument. What is not might keep a process group or a Python
+// object alive.
+bool IsSafeToKeep(const c10::IValue& value);
+
 // The tensor of a TensorImpl*, which Python gives as `Tensor._cdata`.
 inline at::Tensor TensorFromHandle(void* handle) {
   using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;

@@ -16,7 +16,10 @@ namespace nanhound {
 
 inline constexpr char kDefaultFolder[] = "nanhound-out";
 
+// For `run` and `watch`.
 struct RunFlags {
+  bool watch = false;
+  std::string on_incident = "continue";
   std::string folder = kDefaultFolder;
   bool keep_going = false;
   std::string stop_at = "damage";

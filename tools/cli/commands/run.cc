@@ -19,6 +19,10 @@ namespace {
 constexpr int kNotCheckedStatus = 2;
 constexpr int kNumericIncidentStatus = 3;
 
+bool LeavesStatusAlone(const RunFlags& flags) {
+  return flags.watch && flags.on_incident != "stop";
+}
+
 absl::StatusOr<pb::Options> ToOptions(const RunFlags& flags) {
   pb::Options options;
   NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(),
@@ -31,7 +35,9 @@ absl::StatusOr<pb::Options> ToOptions(const RunFlags& flags) {
   if (flags.window) options.set_window_bytes(*flags.window);
   if (flags.slice) options.set_slice_bytes(*flags.slice);
   if (flags.history_every) options.set_history_every(*flags.history_every);
-  options.set_keep_going(flags.keep_going);
+  options.set_watch(flags.watch);
+  options.set_keep_going(flags.keep_going || LeavesStatusAlone(flags));
+  options.set_skip_bad_steps(flags.on_incident == "skip");
   options.set_stop_at_first(flags.stop_at == "first");
   options.set_scan_every(flags.scan == "every");
   options.set_fp16_range(flags.fp16_range);
@@ -70,12 +76,14 @@ absl::StatusOr<int> RunCommand(const RunFlags& flags) {
           ? CheckFixWasUsed(*flags.fix, TotalSummary(traced.run))
           : absl::OkStatus();
   if (!fix_used.ok()) std::cerr << "nanhound: " << fix_used.message() << "\n";
-  if (std::any_of(findings.begin(), findings.end(), IsNumericIncident)) {
+  const bool own_status = LeavesStatusAlone(flags);
+  if (!own_status &&
+      std::any_of(findings.begin(), findings.end(), IsNumericIncident)) {
     return kNumericIncidentStatus;
   }
   if (traced.exit.signal != 0) DieBy(traced.exit.signal);
   if (traced.exit.status != 0) return traced.exit.status;
-  return blind || !fix_used.ok() ? kNotCheckedStatus : 0;
+  return (blind && !own_status) || !fix_used.ok() ? kNotCheckedStatus : 0;
 }
 
 }  // namespace nanhound

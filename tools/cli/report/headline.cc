@@ -59,6 +59,10 @@ std::string Fault(const pb::Finding& finding) {
       if (finding.failure().has_bad_index()) return "an index out of range";
       if (finding.failure().dtypes_size() > 0) return "mixed dtypes";
       return "arguments that the op rejected";
+    case pb::KIND_TRANSIENT:
+      return "a transient fault, which a rerun of the step did not give again";
+    case pb::KIND_UNLOCATED:
+      return "unknown, as the step could not be rerun";
     case pb::KIND_FP16_RANGE:
       return absl::StrCat("a large ", OrElse(dtype, "finite"), " result");
     default:
@@ -113,7 +117,9 @@ std::string DamagedThing(const pb::Damage& damage) {
     case pb::Damage::LOSS:
       return "the loss";
     case pb::Damage::PARAMETER:
-      return Named("parameter", damage.name(), "a parameter");
+      return damage.gradient()
+                 ? Named("the gradient of", damage.name(), "a gradient")
+                 : Named("parameter", damage.name(), "a parameter");
     case pb::Damage::OPTIMIZER_STATE:
       return Named("optimizer state", damage.name(), "the optimizer's state");
     case pb::Damage::BUFFER:
@@ -135,6 +141,7 @@ std::string CausePhrase(const pb::Finding& finding) {
   if (finding.kind() == pb::KIND_PROGRAM_ERROR) {
     return "an error outside any traced op";
   }
+  if (!HasOrigin(finding.kind())) return Fault(finding);
   std::string cause =
       absl::StrCat(Fault(finding), " ", During(finding.site().phase()));
   if (finding.step() != DamageStep(finding)) {

@@ -99,6 +99,8 @@ std::string JsonReport(const Run& run, const RunFinding* only) {
   json["last_loss"] =
       total.has_last_loss() ? NumberJson(total.last_loss()) : Json();
   json["promoted_ops"] = total.promoted_ops();
+  json["reruns"] = total.reruns();
+  json["skipped_updates"] = total.skipped_updates();
   json["coverage"] = MessageJson(total.coverage());
   json["findings"] = Json::array();
   for (const RunFinding& found : run.findings) {

@@ -1,13 +1,16 @@
 #include "tools/cli/report/sections.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "proto/base/text.h"
+#include "proto/names.h"
 #include "proto/print/phrases.h"
 #include "proto/run/run.h"
 #include "tools/cli/report/failure_sections.h"
+#include "tools/cli/report/headline.h"
 #include "tools/cli/report/value_sections.h"
 
 namespace nanhound {
@@ -32,7 +35,11 @@ Lines OriginLines(const pb::Finding& finding) {
   Lines lines;
   if (!site.op().empty() || finding.kind() != pb::KIND_PROGRAM_ERROR) {
     std::string origin = OpInModule(site);
-    if (finding.kind() == pb::KIND_BAD_INPUT) {
+    if (!HasOrigin(finding.kind())) {
+      origin = absl::StrCat(site.op().empty() ? DamagedThing(finding.damage())
+                                              : "the result of " + origin,
+                            " on ", finding.device());
+    } else if (finding.kind() == pb::KIND_BAD_INPUT) {
       origin = site.op().empty() ? "a tensor that no op wrote"
                                  : "an input of " + origin;
     }
@@ -79,10 +86,14 @@ Lines PathLines(const pb::Finding& finding) {
 
 Lines RankLines(const RunFinding& found) {
   const pb::Header& header = found.trace->header();
-  if (header.world_size() <= 1 && found.receiving_ranks.empty()) return {};
-  std::string line = absl::StrCat(
-      found.finding.received() ? "received by" : "born on", " rank ",
-      header.rank(), " of ", header.world_size(), " (", header.host(), ")");
+  if (header.world_size() <= 1 && found.receiving_ranks.empty() &&
+      found.finding.kind() != pb::KIND_TRANSIENT) {
+    return {};
+  }
+  std::string line =
+      absl::StrCat(found.finding.received() ? "received by" : "born on",
+                   " rank ", header.rank(), " of ",
+                   std::max(header.world_size(), 1), " (", header.host(), ")");
   if (!found.receiving_ranks.empty()) {
     absl::StrAppend(&line, "; received by rank",
                     found.receiving_ranks.size() == 1 ? " " : "s ",
@@ -178,10 +189,11 @@ std::vector<Section> WithoutEmpty(std::vector<Section> sections) {
 std::vector<Section> Explain(const Run& run, const RunFinding& found,
                              const Lines& paths) {
   const pb::Finding& finding = found.finding;
-  std::vector<Section> sections = {{"origin", OriginLines(finding)},
-                                   {"forward", ForwardLines(finding)},
-                                   {"values", ValueLines(finding)},
-                                   {"path", PathLines(finding)}};
+  std::vector<Section> sections = {
+      {HasOrigin(finding.kind()) ? "origin" : "first in", OriginLines(finding)},
+      {"forward", ForwardLines(finding)},
+      {"values", ValueLines(finding)},
+      {"path", PathLines(finding)}};
   for (Section& section : ExplainFailure(run, found)) {
     sections.push_back(std::move(section));
   }
@@ -220,7 +232,14 @@ std::vector<Section> ExplainCoverage(const Run& run) {
     problems.push_back(
         absl::StrCat("In all, ", unfinished, " traces are unfinished."));
   }
-  return WithoutEmpty({{"missed", WrapSentences(gaps)}, {"traces", problems}});
+  Lines skipped;
+  if (total.skipped_updates() > 0) {
+    skipped.push_back(Count(total.skipped_updates(), "optimizer step") +
+                      ", in all processes together");
+  }
+  return WithoutEmpty({{"skipped", skipped},
+                       {"missed", WrapSentences(gaps)},
+                       {"traces", problems}});
 }
 
 }  // namespace nanhound

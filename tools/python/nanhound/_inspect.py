@@ -70,6 +70,9 @@ class WeakIdentityMap(Generic[Key, Value]):
     def __init__(self) -> None:
         self._entries: dict[int, tuple[weakref.ref[Key], Value]] = {}
 
+    def __len__(self) -> int:
+        return len(self._entries)
+
     def get(self, key: Key, default: Value) -> Value:
         entry = self._entries.get(id(key))
         return default if entry is None else entry[1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,11 @@ def identity(optimizer: object) -> int:
     return id(optimizer if parameter is None else parameter)
 
 
+def compiled_graphs() -> int:
+    dynamo = sys.modules.get("torch._dynamo.utils")
+    return int(dynamo.counters.get("stats", {}).get("unique_graphs", 0)) if dynamo else 0
+
+
 class TrainingLoop:
     """Its methods raise the incident, once there is one, and SystemExit after the last step of --max-steps."""
 
@@ -33,6 +39,7 @@ class TrainingLoop:
     def begin(self, max_steps: int, keep_last_loss: bool) -> None:
         self.active = True
         self.saw_backward = False
+        self._has_new_gradients = False
         self.counter = StepCounter(self._end_step)
         self._max_steps = max_steps
         self._keep_last_loss = keep_last_loss
@@ -75,6 +82,15 @@ class TrainingLoop:
     def leave_step(self, optimizer: object) -> None:
         self.counter.leave(identity(optimizer))
 
+    def take_optimizers_after_backward(self, most: int) -> list[object]:
+        """All of the program's, once after each backward pass; none if it has more than `most`."""
+        fresh, self._has_new_gradients = self._has_new_gradients, False
+        return [known for known, _ in self._optimizers.items()] if fresh and len(self._optimizers) <= most else []
+
+    def note_compiled_code(self) -> None:
+        if compiled_graphs():
+            self._tracer.note_unseen_code(b"code compiled by torch.compile")
+
     @guarded
     def note_scaling(self, loss: object) -> None:
         self._loss_was_scaled = True
@@ -82,7 +98,8 @@ class TrainingLoop:
 
     @guarded
     def check_losses(self, tensors: object) -> None:
-        self.saw_backward = True
+        self.saw_backward = self._has_new_gradients = True
+        self.note_compiled_code()
         was_scaled, self._loss_was_scaled = self._loss_was_scaled, False
         for tensor in float_tensors(tensors):
             # Anything larger comes with a gradient, as in a pipeline stage, and is no loss.
@@ -90,7 +107,7 @@ class TrainingLoop:
                 self._tracer.check(handle(tensor), Damage.LOSS, b"", None)
                 if not was_scaled:
                     self._note_loss(tensor)
-        self._raise_incident()
+        self.raise_incident()
 
     def _note_loss(self, loss: object) -> None:
         if self._keep_last_loss and (tensor := plain_float(loss)) is not None and is_single(tensor):
@@ -98,7 +115,7 @@ class TrainingLoop:
             self._tracer.note_loss(value)
             _trial.note_loss(value)
 
-    def _raise_incident(self) -> None:
+    def raise_incident(self) -> None:
         if (interruption := self._tracer.interruption) is not None:
             self._tracer.interruption = None
             raise interruption
@@ -108,6 +125,6 @@ class TrainingLoop:
     def _end_step(self) -> None:
         self._tracer.end_step()
         self._steps += 1
-        self._raise_incident()
+        self.raise_incident()
         if self._steps == self._max_steps:
             raise SystemExit(0)

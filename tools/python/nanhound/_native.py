@@ -10,12 +10,12 @@ import json
 import linecache
 import os
 from collections.abc import Callable
-from ctypes import c_char_p, c_double, c_int, c_uint32, c_uint64, c_void_p, py_object
+from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
 
 import torch
 
-from nanhound import _describe
+from nanhound import _describe, _peers
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
 _REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the nanhound source folder or git URL>"
@@ -25,11 +25,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "stop": (None,),
     "run_id": (c_char_p,),
     "connect": (None, c_char_p, c_void_p, c_void_p),
+    "connect_peers": (None, c_void_p),
     "module_id": (c_uint32, c_char_p, c_char_p),
     "module_setter": (py_object, py_object),
     "set_activity": (c_int, c_int),
     "check": (None, c_void_p, c_int, c_char_p, c_void_p),
     "watch": (None, c_void_p, c_int, c_char_p),
+    "before_update": (c_int, c_void_p, c_int64, c_int64, c_int, c_int),
+    "after_update": (None, c_void_p, c_int64),
+    "note_skipped_update": (None,),
+    "note_unseen_code": (None, c_char_p),
     "let_go": (None, c_void_p),
     "end_step": (None,),
     "note_loss": (None, c_double),
@@ -71,6 +76,15 @@ class Activity(enum.IntEnum):
     SEEDING_BACKWARD = 4
 
 
+class Guard(enum.IntEnum):
+    """As in tracer/session.h."""
+
+    NONE = 0
+    UNKNOWN = 1
+    SCALER = 2
+    SKIPPED = 3
+
+
 class Library:
     """Has each C function as a method, without its `nanhound_` prefix."""
 
@@ -87,6 +101,8 @@ class Library:
             ctypes.CFUNCTYPE(c_void_p)(self._answering(lambda: json.dumps(_describe.header()))),
         )
         self.connect(os.fsencode("\n".join(_describe.library_folders())), *self._callbacks)
+        self._vote = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._answering(_peers.vote_on_rerun))
+        self.connect_peers(self._vote)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(name)

@@ -10,6 +10,7 @@ from nanhound._inspect import WeakIdentityMap, attribute, class_attributes
 from nanhound._loop import TrainingLoop
 from nanhound._native import Activity
 from nanhound._patching import guarded, wrap
+from nanhound._updates import Updates
 
 Original = Callable[..., Any]
 
@@ -20,8 +21,9 @@ def _is_enabled(scaler: object) -> bool:
 
 
 class ScalerHooks:
-    def __init__(self, loop: TrainingLoop) -> None:
+    def __init__(self, loop: TrainingLoop, updates: Updates) -> None:
         self._loop = loop
+        self._updates = updates
         self._hooked: WeakIdentityMap[type, bool] = WeakIdentityMap()
 
     def hook(self, scaler_type: type) -> None:
@@ -49,7 +51,9 @@ class ScalerHooks:
                 return original(scaler, *args, **kwargs)
             loop.enter_step(optimizer)
             loop.counter.await_scaler()
-            result = loop.doing(Activity.OPTIMIZER, original, scaler, *args, **kwargs)
+            result = self._updates.scaler_step(
+                optimizer, loop.doing, Activity.OPTIMIZER, original, scaler, *args, **kwargs
+            )
             loop.leave_step(optimizer)
             return result
 

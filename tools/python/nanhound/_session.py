@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from nanhound import _describe, _imports, _native, _patching, _torch_patches, _trial
+from nanhound._loop import compiled_graphs
 from nanhound._training import TrainingHooks
 
 
@@ -67,7 +67,7 @@ def start(chosen: dict[str, Any]) -> str:
     _state.options = {**chosen, "run_id": run_id}
     try:
         hooks = _hooks(chosen)
-        hooks.begin(max_steps=int(chosen.get("max_steps", 0)), keep_last_loss=chosen.get("keep_last_loss", False))
+        hooks.begin(chosen)
         _trial.start(chosen.get("trial"))
     except BaseException:
         stop()
@@ -100,8 +100,7 @@ def _report_exception(error: BaseException | None) -> None:
 
 @_patching.guarded
 def _count_compiled_graphs() -> None:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    if dynamo and (graphs := dynamo.counters.get("stats", {}).get("unique_graphs")):
+    if graphs := compiled_graphs():
         remedy = b"a NaN in one is found where it comes out; --eager checks each op"
         _native.tracer().miss(b"graphs compiled by torch.compile", remedy, graphs)
 

@@ -17,6 +17,8 @@ from torch.optim import Optimizer
 from nanhound._inspect import attribute, attributes, class_attributes, class_bases, entries, is_a, items
 
 _cdata = vars(TensorBase)["_cdata"].__get__
+_is_leaf = vars(TensorBase)["is_leaf"].__get__
+_grad = vars(TensorBase)["grad"]
 _dtype = vars(TensorBase)["dtype"].__get__
 
 
@@ -24,7 +26,7 @@ def plain(value: Any) -> torch.Tensor | None:
     """The tensor that holds the value's elements, such as a DTensor's local shard. None if there is no such tensor."""
     if type(value) is torch.Tensor or type(value) is nn.Parameter:
         return value
-    if not is_a(value, torch.Tensor):
+    if value is None or not is_a(value, torch.Tensor):
         return None
     if (local := attribute(value, "_local_tensor")) is not None:
         return plain(local)
@@ -44,6 +46,32 @@ def handle(tensor: torch.Tensor) -> int:
     """What the C API takes for a plain tensor."""
     with DisableTorchFunction():
         return int(_cdata(tensor))
+
+
+def gradient_handles(values: list[Any]) -> tuple[list[Any], list[int]]:
+    """The parameters among the values that have a gradient, and the handles of those gradients."""
+    parameters, handles = [], []
+    with DisableTorchFunction():
+        for value in values:
+            # Asking any other tensor for its gradient gives a warning.
+            is_parameter = type(value) is nn.Parameter or (plain(value) is not None and _is_leaf(value))
+            if is_parameter and (gradient := plain(_grad.__get__(value))) is not None:
+                parameters.append(value)
+                handles.append(_cdata(gradient))
+    return parameters, handles
+
+
+def parameter_handles(parameters: list[Any]) -> list[int]:
+    """For those that gradient_handles() returned."""
+    with DisableTorchFunction():
+        return [_cdata(value if type(value) is nn.Parameter else plain(value)) for value in parameters]
+
+
+def clear_gradients(values: list[Any]) -> None:
+    with DisableTorchFunction():
+        for value in values:
+            if is_a(value, torch.Tensor):
+                _grad.__set__(value, None)
 
 
 def is_single(tensor: torch.Tensor) -> bool:

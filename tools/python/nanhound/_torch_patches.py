@@ -39,6 +39,7 @@ def install(tracer: Library) -> None:
 
     @wrap(graph, "capture_begin")
     def capture_begin(original: Original, /, *args: Any, **kwargs: Any) -> None:
+        tracer.note_unseen_code(b"CUDA graphs")
         tracer.pause(1)
         try:
             original(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""`with nanhound.trace():`, for notebooks and tests."""
+"""`with nanhound.trace():` and `with nanhound.watch():`, for notebooks and tests."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import glob
 import os
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import _GeneratorContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from nanhound._findings import Finding, Run, TraceError, load
 
-_NUMERIC_KINDS = ("overflow", "inf", "nan", "bad_input")
+_NUMERIC_KINDS = ("overflow", "inf", "nan", "bad_input", "transient", "unlocated")
 
 
 class Incident(RuntimeError):
@@ -39,7 +39,6 @@ class Trace:
         return self.run.findings if self.run else ()
 
 
-@contextmanager
 def trace(
     output: str | os.PathLike[str] = "nanhound-out",
     *,
@@ -52,7 +51,7 @@ def trace(
     window_bytes: int | None = None,
     slice_bytes: int | None = None,
     history_every: int | None = None,
-) -> Iterator[Trace]:
+) -> _GeneratorContextManager[Trace]:
     """Traces the block into a new run in `output`. The options are those of `nanhound run`.
 
     A numeric incident raises Incident, unless `keep_going`. Any other exception passes through, and is saved as
@@ -61,15 +60,45 @@ def trace(
     If tracing cannot start, a RuntimeError says why and the block does not run. If the block was not fully checked,
     or `fix` changed no op, there is a warning.
     """
+    if stop_at not in ("damage", "first") or scan not in ("fast", "every"):
+        raise ValueError("stop_at must be 'damage' or 'first', and scan must be 'fast' or 'every'")
+    options = {"stop_at_first": stop_at == "first", "scan_every": scan == "every", "fp16_range": fp16_range}
+    sizes = {"window_bytes": window_bytes, "slice_bytes": slice_bytes, "history_every": history_every}
+    return _block(output, fix, keep_going, {**options, "no_tensors": not tensors}, sizes)
+
+
+def watch(
+    output: str | os.PathLike[str] = "nanhound-out",
+    *,
+    on_incident: Literal["continue", "stop", "skip"] = "continue",
+    fix: str | os.PathLike[str] | None = None,
+    tensors: bool = True,
+    window_bytes: int | None = None,
+    slice_bytes: int | None = None,
+    history_every: int | None = None,
+) -> _GeneratorContextManager[Trace]:
+    """Like trace(), but as `nanhound watch` does. Only with `on_incident="stop"` does it raise Incident."""
+    if on_incident not in ("continue", "stop", "skip"):
+        raise ValueError("on_incident must be 'continue', 'stop' or 'skip'")
+    options = {"watch": True, "skip_bad_steps": on_incident == "skip", "no_tensors": not tensors}
+    sizes = {"window_bytes": window_bytes, "slice_bytes": slice_bytes, "history_every": history_every}
+    return _block(output, fix, on_incident != "stop", options, sizes)
+
+
+@contextmanager
+def _block(
+    output: str | os.PathLike[str],
+    fix: str | os.PathLike[str] | None,
+    keep_going: bool,
+    flags: dict[str, bool],
+    sizes: dict[str, int | None],
+) -> Iterator[Trace]:
     from nanhound import _native
 
     # Under another torch this says how to rebuild, where the next import might fail obscurely.
     _native.tracer()
     from nanhound import _session
 
-    if stop_at not in ("damage", "first") or scan not in ("fast", "every"):
-        raise ValueError("stop_at must be 'damage' or 'first', and scan must be 'fast' or 'every'")
-    sizes = {"window_bytes": window_bytes, "slice_bytes": slice_bytes, "history_every": history_every}
     for name, size in sizes.items():
         if size is not None and size < 0:
             raise ValueError(f"{name} must not be negative")
@@ -77,11 +106,8 @@ def trace(
     options = {
         "output_dir": folder,
         "keep_going": keep_going,
-        "stop_at_first": stop_at == "first",
-        "scan_every": scan == "every",
         "fix_file": os.path.abspath(fix) if fix is not None else "",
-        "fp16_range": fp16_range,
-        "no_tensors": not tensors,
+        **flags,
         **{name: size for name, size in sizes.items() if size is not None},
     }
     outer = _session.options()

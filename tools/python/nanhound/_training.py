@@ -21,8 +21,10 @@ from nanhound._native import Activity, Damage, Library, encode
 from nanhound._patching import guarded, is_compiling, replace, wrap
 from nanhound._scaler import ScalerHooks
 from nanhound._tensors import addresses, float_tensors, handle, members, parameter_groups, plain, plain_float
+from nanhound._updates import Updates, is_torchs_own
 
 Original = Callable[..., Any]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 # Tensors seldom change places, and naming them all takes a millisecond or so.
 _STEPS_BETWEEN_WATCHES = 100
@@ -49,6 +51,18 @@ def _addresses(optimizer: Optimizer) -> list[int]:
     return [address for group in parameter_groups(optimizer) for address in addresses(group)]
 
 
+def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], None]) -> Call:
+    """For the step of one of torch's optimizers, which take nothing but a closure. That makes the gradients."""
+    closure = args[1] if len(args) > 1 else next(iter(kwargs.values()))
+
+    def closure_then_action() -> Any:
+        loss = closure()
+        action()
+        return loss
+
+    return (args[:1], {"closure": closure_then_action})
+
+
 class TrainingHooks:
     """They go into torch once, and are idle except between begin() and end()."""
 
@@ -56,17 +70,19 @@ class TrainingHooks:
         self._tracer = tracer
         self._names = Names(tracer)
         self._loop = TrainingLoop(tracer)
-        self._scalers = ScalerHooks(self._loop)
+        self._updates = Updates(tracer, self._loop)
+        self._scalers = ScalerHooks(self._loop, self._updates)
         self._hook_modules()
         self._hook_backward()
         self._hook_optimizers()
         self._scalers.hook(GradScaler)
 
-    def begin(self, max_steps: int, keep_last_loss: bool) -> None:
+    def begin(self, options: dict[str, Any]) -> None:
         self._optimizer_steps: WeakIdentityMap[Optimizer, int] = WeakIdentityMap()
         self._addresses_before_step: list[int] = []
         self._names.forget_models()
-        self._loop.begin(max_steps, keep_last_loss)
+        self._loop.begin(int(options.get("max_steps", 0)), options.get("keep_last_loss", False))
+        self._updates.begin(options.get("watch", False), options.get("skip_bad_steps", False))
 
     def end(self) -> None:
         self._loop.end()
@@ -94,6 +110,7 @@ class TrainingHooks:
         @guarded
         def check_output(module: nn.Module, result: object) -> None:
             if not _in_backward():
+                loop.note_compiled_code()
                 for tensor in float_tensors(result):
                     self._tracer.check(handle(tensor), Damage.MODULE_OUTPUT, encode(type_name(module)), None)
                 _trial.note_output(result)
@@ -150,18 +167,24 @@ class TrainingHooks:
             loop.note_optimizer(optimizer)
 
         @guarded
-        def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
             if not loop.active:
-                return
+                return None
             if _inside_another_step():
                 loop.counter.dismiss(identity(optimizer))
-                return
+                return None
             loop.enter_step(optimizer)
-            if self._optimizer_steps.get(optimizer, 0) % _STEPS_BETWEEN_WATCHES == 0:
+            steps = self._optimizer_steps.get(optimizer, 0)
+            if steps % _STEPS_BETWEEN_WATCHES == 0:
                 self._names.watch_parameters(optimizer)
             self._addresses_before_step = _addresses(optimizer)
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            if not has_closure:
+                self._updates.before(optimizer, steps == 0)
             self._tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
+            if not has_closure or not is_torchs_own(optimizer):
+                return None
+            return _after_closure(args, kwargs, lambda: self._updates.before(optimizer, steps == 0))
 
         @guarded
         def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
@@ -174,6 +197,7 @@ class TrainingHooks:
             self._optimizer_steps.set(optimizer, steps + 1)
             if steps % _STEPS_BETWEEN_WATCHES == 0:
                 self._names.watch_state(optimizer, is_new=steps == 0)
+            self._updates.after()
             loop.leave_step(optimizer)
 
         register_optimizer_step_pre_hook(before)

@@ -1,0 +1,116 @@
+"""Has the gradients checked before an optimizer uses them and the weights after, and skips a bad step if asked to."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+from nanhound import _peers
+from nanhound._inspect import attribute, class_attributes, class_bases, is_a, items
+from nanhound._loop import TrainingLoop
+from nanhound._native import Guard, Library
+from nanhound._patching import guarded
+from nanhound._tensors import clear_gradients, gradient_handles, innermost, parameter_groups, parameter_handles
+
+# One backward pass may serve several optimizers. With more than this, each has a model of its own.
+_MOST_OPTIMIZERS = 8
+
+
+def is_torchs_own(optimizer: object) -> bool:
+    """Whether its step uses the gradients as they are. A subclass or a hook may clean them first."""
+    steps = (class_attributes(base).get("step") for base in class_bases(type(optimizer)))
+    home = getattr(next((step for step in steps if step is not None), None), "__module__", None)
+    return (
+        type(home) is str and home.startswith("torch.optim.") and not attribute(optimizer, "_optimizer_step_pre_hooks")
+    )
+
+
+def _has_odd_settings(optimizer: object) -> bool:
+    for group in items(attribute(innermost(optimizer), "param_groups")):
+        for name in ("lr", "weight_decay", "eps") if is_a(group, dict) else ():
+            value = dict.get(group, name)
+            if is_a(value, float) and not math.isfinite(value):
+                return True
+            if name == "eps" and type(value) in (int, float) and value < 1e-30:
+                return True
+    return False
+
+
+def _parameters(optimizer: object) -> list[Any]:
+    return [parameter for group in parameter_groups(optimizer) for parameter in group]
+
+
+class Updates:
+    """Its methods raise the incident, once there is one."""
+
+    def __init__(self, tracer: Library, loop: TrainingLoop) -> None:
+        self._tracer = tracer
+        self._loop = loop
+        self.begin(watching=False, skips=False)
+
+    def begin(self, watching: bool, skips: bool) -> None:
+        self._watching = watching
+        self._skips = skips
+        self._scaler_steps = False
+        self._stepped = False
+        self._updating: list[Any] = []
+        _peers.begin_session()
+
+    def scaler_step(self, optimizer: object, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `step`, which is a GradScaler's."""
+        self._scaler_steps, self._stepped = True, False
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._scaler_steps = False
+        if not self._stepped:
+            self._check(optimizer, Guard.SKIPPED, is_first=False)
+        return result
+
+    @guarded
+    def before(self, optimizer: object, is_first: bool) -> None:
+        self._stepped = True
+        if self._scaler_steps:
+            self._check(optimizer, Guard.SCALER, is_first)
+            return
+        bad = self._check(optimizer, Guard.NONE if is_torchs_own(optimizer) else Guard.UNKNOWN, is_first)
+        if not self._skips:
+            return
+        agreed = _peers.any_step_is_bad(bool(bad))
+        if agreed is None:
+            remedy = b"the ranks did not all reach it in time, so each decided for itself"
+            self._tracer.miss(b"votes on skipping an optimizer step", remedy, 1)
+        if bad or agreed:
+            clear_gradients(_parameters(optimizer))
+            self._tracer.note_skipped_update()
+
+    def after(self) -> None:
+        if self._watching:
+            handles = array("Q", parameter_handles(self._updating))
+            self._updating = []
+            self._tracer.after_update(*handles.buffer_info())
+
+    @guarded
+    def _check(self, optimizer: object, guard: Guard, is_first: bool) -> bool:
+        if not self._watching and guard in (Guard.SCALER, Guard.SKIPPED):
+            return False
+        parameters, gradients = gradient_handles(_parameters(optimizer))
+        others = self._other_gradients(optimizer) if self._watching else []
+        handles = array("Q", parameter_handles(parameters) + gradients + others)
+        unusual = self._watching and (is_first or _has_odd_settings(optimizer))
+        bad = self._tracer.before_update(handles.buffer_info()[0], len(gradients), len(others), guard, unusual)
+        self._loop.raise_incident()
+        if self._watching and guard != Guard.SKIPPED:
+            self._updating = parameters
+        return bool(bad)
+
+    def _other_gradients(self, optimizer: object) -> list[int]:
+        """The step's log ends at the first update, so they have to be checked by then."""
+        optimizers = self._loop.take_optimizers_after_backward(_MOST_OPTIMIZERS)
+        if len(optimizers) < 2:
+            return []
+        known = set(map(id, _parameters(optimizer)))
+        others = {id(p): p for other in optimizers for p in _parameters(other) if id(p) not in known}
+        return gradient_handles(list(others.values()))[1]

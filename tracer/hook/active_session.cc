@@ -1,0 +1,63 @@
+#include "tracer/hook/active_session.h"
+
+#include <pthread.h>
+
+#include <utility>
+
+#include "proto/base/status_macros.h"
+#include "proto/io/fix.h"
+#include "tracer/base/locks.h"
+#include "tracer/tracer.h"
+#include "tracer/watch/watcher.h"
+
+namespace nanhound {
+namespace {
+
+std::shared_ptr<Session>* active ABSL_GUARDED_BY(TableMutex()) =
+    new std::shared_ptr<Session>;
+
+}  // namespace
+
+std::shared_ptr<Session> ActiveSession() {
+  const Lock lock(TableMutex());
+  return *active;
+}
+
+absl::Status StartSession(const pb::Options& options) {
+  // A child must not touch its parent's tape, let alone free its GPU tensors.
+  static const int registered =
+      pthread_atfork(nullptr, nullptr, []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
+        active = new std::shared_ptr<Session>;
+      });
+  static_cast<void>(registered);
+  if (ActiveSession()) {
+    return absl::FailedPreconditionError("it is tracing already");
+  }
+  std::unique_ptr<FixApplier> fixer;
+  if (!options.fix_file().empty()) {
+    NANHOUND_ASSIGN_OR_RETURN(const pb::Fix fix, ReadFix(options.fix_file()));
+    fixer = std::make_unique<FixApplier>(fix);
+  }
+  auto tracer =
+      std::make_unique<Tracer>(options, std::move(fixer), StopSession);
+  std::shared_ptr<Session> session;
+  if (options.watch()) {
+    session = std::make_shared<Watcher>(options, std::move(tracer));
+  } else {
+    session = std::move(tracer);
+  }
+  const Lock lock(TableMutex());
+  *active = std::move(session);
+  return absl::OkStatus();
+}
+
+void StopSession() {
+  std::shared_ptr<Session> session;
+  {
+    const Lock lock(TableMutex());
+    session.swap(*active);
+  }
+  if (session && !session->Finish()) new std::shared_ptr<Session>(session);
+}
+
+}  // namespace nanhound

@@ -1,0 +1,21 @@
+// The one session of the process, which the hook feeds. Thread-safe.
+#ifndef NANHOUND_TRACER_HOOK_ACTIVE_SESSION_H_
+#define NANHOUND_TRACER_HOOK_ACTIVE_SESSION_H_
+
+#include <memory>
+
+#include "absl/status/status.h"
+#include "proto/options.pb.h"
+#include "tracer/session.h"
+
+namespace nanhound {
+
+// Null if the process is not being traced.
+std::shared_ptr<Session> ActiveSession();
+absl::Status StartSession(const pb::Options& options);
+// Settles every verdict and closes the trace.
+void StopSession();
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_HOOK_ACTIVE_SESSION_H_

@@ -1,0 +1,93 @@
+// The hook and the front end report what the program does, and need not know
+// whether it is traced at once (Tracer) or logged for later (Watcher).
+#ifndef NANHOUND_TRACER_SESSION_H_
+#define NANHOUND_TRACER_SESSION_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+#include <vector>
+
+#include "absl/types/span.h"
+#include "proto/trace.pb.h"
+#include "tracer/record/traced_call.h"
+
+namespace nanhound {
+
+class Tracer;
+
+// An optimizer's step that is about to begin. The values of the enum are those
+// of the Python package.
+struct Update {
+  enum class Guard {
+    kNone = 0,     // It uses the gradients as they are, as torch's all do.
+    kUnknown = 1,  // It may clean them, or refuse to step.
+    kScaler = 2,   // A GradScaler sees to it that only finite ones are used.
+    kSkipped = 3,  // That GradScaler has found that they are not.
+  };
+
+  // In parallel. Only the parameters that have a gradient.
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> gradients;
+  // Those of the other optimizers, which the same backward pass may have made.
+  std::vector<at::Tensor> other_gradients;
+  Guard guard = Guard::kNone;
+  // It is the optimizer's first, or has a setting that could make a NaN.
+  bool unusual = false;
+};
+
+// One traced stretch of a process. Thread-safe. No method throws or fails the
+// program: a fault inside is counted under coverage.
+class Session {
+ public:
+  virtual ~Session() = default;
+
+  // For all that does not depend on how ops are taken in.
+  virtual Tracer& tracer() = 0;
+
+  // Before and after an op that computes.
+  virtual void Begin(TracedCall& call) = 0;
+  virtual void End(TracedCall& call, Arguments results) = 0;
+  // In place of End(), or for a call that was never begun.
+  virtual void Fail(TracedCall& call, const std::string& message) = 0;
+  // The op ran out of memory. True if memory was given back, and its generator
+  // rewound, so that it is worth beginning again.
+  virtual bool ReleaseForRetry(TracedCall& call) = 0;
+  virtual void NoteAllocation(const OpContext& context, Arguments results) = 0;
+
+  // A non-finite `tensor` is damage of `role.type`, unless it takes the place
+  // of a `replaced` one that was non-finite too.
+  virtual void Check(const OpContext& context, const at::Tensor& tensor,
+                     Role role, const at::Tensor& replaced) = 0;
+  // From now on, so is an op that makes `tensor` non-finite.
+  virtual void SetRole(const at::Tensor& tensor, Role role) = 0;
+  // It may wait for the device, so that an incident can be raised before the
+  // weights change. True if the update is to be skipped.
+  virtual bool BeforeUpdate(const Update& update) = 0;
+  // With the same parameters, whose tensors the optimizer may have replaced.
+  virtual void AfterUpdate(absl::Span<const at::Tensor> /*parameters*/) {}
+  virtual void EndStep() = 0;
+
+  // The storage is about to be resized, or has moved into shared memory.
+  // With `for_good`, later ops do not hold it either.
+  virtual void LetGo(const c10::Storage& storage, bool for_good) = 0;
+  // The program wants its memory back. With `all`, none of its storages may
+  // stay held, however small.
+  virtual void ReleaseMemory(bool all) = 0;
+  // The program runs code whose work no op shows. `what` names it.
+  virtual void NoteUnseenCode(const std::string& /*what*/) {}
+  // The process only prepares data: it keeps little, and has no incidents.
+  virtual void BecomeWorker() = 0;
+
+  // See FailureAnalyzer::ReportException.
+  virtual void ReportException(pb::Finding exception,
+                               const std::string& messages) = 0;
+  // Settles every verdict and closes the trace. False if the device was lost,
+  // and then the session must never be destroyed: freeing a tensor of a dead
+  // context can abort the process.
+  virtual bool Finish() = 0;
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_SESSION_H_

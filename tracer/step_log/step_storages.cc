@@ -1,0 +1,339 @@
+#include "tracer/step_log/step_storages.h"
+
+#include <c10/core/DeviceGuard.h>
+
+#include <algorithm>
+#include <exception>
+#include <utility>
+
+#include "tracer/ops/argument_codec.h"
+#include "tracer/tape/tensor_facts.h"
+
+namespace nanhound {
+namespace {
+
+// One copy of so small a share of the budget is quicker than several gathers.
+constexpr int64_t kBudgetPerSmallStorage = 64;
+constexpr int64_t kLargestBatchToCopy = 1 << 20;
+constexpr size_t kMaxPartialWrites = 4096;
+constexpr size_t kLeastOpsBetweenShrinks = 256;
+
+Extent ExtentOfAll(const c10::Storage& storage) {
+  return {0, static_cast<int64_t>(storage.nbytes())};
+}
+
+bool CoversStorage(const at::Tensor& tensor) {
+  return tensor.nbytes() == StorageOf(tensor).nbytes() &&
+         tensor.is_non_overlapping_and_dense();
+}
+
+c10::Storage NewStorage(c10::Device device, int64_t bytes) {
+  const c10::DeviceGuard guard(device);
+  return {c10::Storage::use_byte_size_t(), bytes, AllocatorOf(device),
+          /*resizable=*/true};
+}
+
+at::Tensor BytesOf(const c10::Storage& storage) {
+  return ViewOf(storage, at::kByte, {ExtentOfAll(storage).end}, {1}, 0);
+}
+
+}  // namespace
+
+StorageId StepStorages::Find(const c10::Storage& storage) const {
+  const auto found = ids_.find(storage.unsafeGetStorageImpl());
+  return found == ids_.end() ? kNone : found->second;
+}
+
+StorageId StepStorages::Add(const c10::Storage& storage) {
+  BudgetOn(storage.device());
+  storages_.push_back({.owner = storage.getWeakStorageImpl(),
+                       .bytes = static_cast<int64_t>(storage.nbytes()),
+                       .device = storage.device()});
+  return storages_.size() - 1;
+}
+
+int64_t StepStorages::BudgetOn(c10::Device device) {
+  int64_t& budget = budgets_[SlotOf(device)];
+  if (budget == 0) budget = std::max<int64_t>(host_->BudgetOn(device), 1);
+  return budget;
+}
+
+void StepStorages::Keep(StorageId id, const c10::Storage& storage) {
+  LoggedStorage& logged = storages_[id];
+  logged.unwritten = false;
+  logged.input = std::make_unique<StepInput>();
+  inputs_.push_back(id);
+  if (!IsBorrowed(storage)) {
+    logged.input->held = storage;
+    held_since_shrink_ +=
+        static_cast<double>(logged.bytes) / BudgetOn(logged.device);
+  } else if (BorrowedMemory::CanReferTo(storage)) {
+    logged.input->borrowed.emplace(storage);
+  }
+}
+
+std::optional<StepStorages::Place> StepStorages::Read(const at::Tensor& tensor,
+                                                      const OpInfo* op,
+                                                      size_t slot) {
+  const c10::Storage& storage = StorageOf(tensor);
+  StorageId id = Find(storage);
+  if (id == kNone || storages_[id].unwritten) {
+    if (IsBorrowed(storage)) return ReadBorrowed(tensor, id, op, slot);
+    if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+    Keep(id, storage);
+  }
+  if (storages_[id].input) storages_[id].input->read = true;
+  return Place{id, tensor.storage_offset()};
+}
+
+std::optional<StepStorages::Place> StepStorages::ReadBorrowed(
+    const at::Tensor& tensor, StorageId known, const OpInfo* op, size_t slot) {
+  const c10::Storage& storage = StorageOf(tensor);
+  const std::optional<Region> region = TracedRegionOf(tensor);
+  if (!region) return std::nullopt;
+  const Extent& extent = region->extent;
+  const bool is_weight =
+      host_->RoleOf(storage, extent).type != pb::Damage::NONE;
+  // A batch is dropped once it is on the GPU, so that copy is the input
+  // instead.
+  if (!is_weight && op != nullptr && op->Has(OpFact::kCopies) &&
+      extent.bytes() > kLargestBatchToCopy) {
+    return std::nullopt;
+  }
+  if (extent.bytes() <=
+      BorrowedMemory::MostToCopy(storage, is_weight, op, slot)) {
+    // It may be refilled before the next read, so each read gets a copy.
+    const StorageId id = Add(storage);
+    LoggedStorage& part = storages_[id];
+    part.bytes = extent.bytes();
+    part.detached = true;
+    part.allocation = known == kNone ? kNone : storages_[known].allocation;
+    part.input = std::make_unique<StepInput>(StepInput{.read = true});
+    inputs_.push_back(id);
+    QueueCopy(part, storage, extent);
+    SubmitCopies();
+    return Place{id, 0};
+  }
+  if (known == kNone)
+    known = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+  Keep(known, storage);
+  storages_[known].input->read = true;
+  return Place{known, tensor.storage_offset()};
+}
+
+void StepStorages::BeforeWrite(const at::Tensor& tensor, bool reads,
+                               bool accumulates,
+                               std::shared_ptr<const Selection> rows) {
+  const c10::Storage& storage = StorageOf(tensor);
+  StorageId id = Find(storage);
+  if (reads && (id == kNone || storages_[id].unwritten)) {
+    if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+    Keep(id, storage);
+    storages_[id].input->only_a_target = accumulates;
+  }
+  if (id == kNone || !storages_[id].input) return;
+  LoggedStorage& logged = storages_[id];
+  StepInput& input = *logged.input;
+  input.read |= reads;
+  if (!input.read || !(input.held || input.borrowed)) return;
+  const std::optional<Region> region = TracedRegionOf(tensor);
+  if (!region) return;
+  if (!rows) rows = std::make_shared<Selection>(*region);
+  if (!input.held || rows->bytes() * 2 >= logged.bytes ||
+      logged.bytes <= BudgetOn(logged.device) / kBudgetPerSmallStorage ||
+      input.overwritten.size() >= kMaxPartialWrites) {
+    return CopyWhole(logged, storage);
+  }
+  if (!Charge(logged, rows->bytes())) return;
+  try {
+    input.overwritten.push_back({rows, rows->Gather(storage)});
+  } catch (const std::exception&) {
+    Lose(logged);
+  }
+}
+
+bool StepStorages::Charge(LoggedStorage& logged, int64_t bytes) {
+  int64_t& copied = copied_bytes_[SlotOf(logged.device)];
+  const int64_t budget = BudgetOn(logged.device);
+  // Large copies, as of a moving average of the weights, leave room for small.
+  const bool small = bytes <= budget / kBudgetPerSmallStorage;
+  if (copied + bytes > (small ? budget : budget / 2)) {
+    Lose(logged);
+    return false;
+  }
+  copied += bytes;
+  logged.input->copied_bytes += bytes;
+  held_since_shrink_ += static_cast<double>(bytes) / budget;
+  return true;
+}
+
+void StepStorages::CopyWhole(LoggedStorage& logged,
+                             const c10::Storage& storage) {
+  if (!QueueCopy(logged, storage, ExtentOfAll(storage))) return;
+  logged.input->held = {};
+  logged.input->borrowed.reset();
+}
+
+bool StepStorages::QueueCopy(LoggedStorage& logged, const c10::Storage& storage,
+                             const Extent& extent) {
+  if (!Charge(logged, extent.bytes())) return false;
+  try {
+    logged.input->copy = NewStorage(logged.device, extent.bytes());
+  } catch (const std::exception&) {
+    Lose(logged);
+    return false;
+  }
+  if (logged.device != device_of_copies_) SubmitCopies();
+  device_of_copies_ = logged.device;
+  copies_.push_back({logged.input->copy.mutable_data(),
+                     static_cast<const char*>(storage.data()) + extent.begin,
+                     static_cast<uint64_t>(extent.bytes())});
+  return true;
+}
+
+void StepStorages::SubmitCopies() {
+  if (copies_.empty()) return;
+  const DefaultStreamScope no_external_stream;
+  const absl::StatusOr<Scanner*> scanner = scanners_->For(device_of_copies_);
+  const bool queued =
+      scanner.ok() &&
+      (*scanner)->Copy(copies_, CurrentStream(device_of_copies_)).ok();
+  copies_.clear();
+  if (!queued) LoseAll();
+}
+
+StorageId StepStorages::Written(const at::Tensor& tensor) {
+  const c10::Storage& storage = StorageOf(tensor);
+  StorageId id = Find(storage);
+  const bool is_new = id == kNone;
+  if (is_new) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+  LoggedStorage& logged = storages_[id];
+  // An `out=` argument may have grown.
+  logged.bytes = std::max<int64_t>(logged.bytes, storage.nbytes());
+  if ((is_new || (logged.unwritten && IsBorrowed(storage))) &&
+      !CoversStorage(tensor)) {
+    Keep(id, storage);
+    logged.input->only_a_target = true;
+  }
+  logged.unwritten = false;
+  StepInput* input = logged.input.get();
+  if (input == nullptr || input->read) return id;
+  if (input->borrowed) input->borrowed->AcceptChange(storage);
+  // As DDP's buckets are, it may be filled piece by piece.
+  if (const std::optional<Region> region = TracedRegionOf(tensor)) {
+    input->written_hull = input->written_bytes == 0
+                              ? region->extent
+                              : input->written_hull.Hull(region->extent);
+    input->written_bytes += region->bytes();
+  }
+  if (std::min(input->written_bytes, input->written_hull.bytes()) >=
+      logged.bytes) {
+    logged.input.reset();
+  }
+  return id;
+}
+
+StorageId StepStorages::Made(const at::Tensor& tensor) {
+  const c10::Storage& storage = StorageOf(tensor);
+  const auto [entry, added] =
+      ids_.try_emplace(storage.unsafeGetStorageImpl(), storages_.size());
+  if (added) Add(storage);
+  return entry->second;
+}
+
+void StepStorages::Allocated(const at::Tensor& tensor, uint32_t allocation,
+                             bool has_data) {
+  const c10::Storage& storage = StorageOf(tensor);
+  if (Find(storage) != kNone) return;
+  const StorageId id = Made(tensor);
+  storages_[id].allocation = allocation;
+  storages_[id].unwritten = true;
+  if (has_data && !IsBorrowed(storage)) Keep(id, storage);
+}
+
+void StepStorages::Detach(const c10::Storage& storage) {
+  const auto found = ids_.find(storage.unsafeGetStorageImpl());
+  if (found == ids_.end()) return;
+  LoggedStorage& logged = storages_[found->second];
+  ids_.erase(found);
+  logged.detached = true;
+  if (!logged.input || !(logged.input->held || logged.input->borrowed)) return;
+  CopyWhole(logged, storage);
+  SubmitCopies();
+}
+
+c10::Storage StepStorages::Restore(StorageId id, bool writable) const {
+  const LoggedStorage& logged = storages_[id];
+  const StepInput& input = *logged.input;
+  c10::Storage base = input.copy       ? input.copy
+                      : input.borrowed ? input.borrowed->IfUnchanged()
+                                       : input.held;
+  // A resize from C++, as FSDP's, is not seen.
+  if (!base || (!input.copy && ExtentOfAll(base).end < logged.bytes)) return {};
+  if (!writable && input.overwritten.empty()) return base;
+  c10::Storage restored = NewStorage(logged.device, base.nbytes());
+  BytesOf(restored).copy_(BytesOf(base));
+  for (auto it = input.overwritten.rbegin(); it != input.overwritten.rend();
+       ++it) {
+    it->where->Scatter(it->elements, restored, 0);
+  }
+  return restored;
+}
+
+void StepStorages::Lose(LoggedStorage& logged) {
+  // A queued copy may be about to fill what is freed here.
+  SubmitCopies();
+  StepInput& input = *logged.input;
+  copied_bytes_[SlotOf(logged.device)] -= input.copied_bytes;
+  input = {.read = true, .only_a_target = input.only_a_target};
+}
+
+void StepStorages::Tidy() {
+  ++ops_since_shrink_;
+  // A look at every input must not cost more than the ops since the last did.
+  if (held_since_shrink_ > 0.25 ||
+      ops_since_shrink_ >= std::max(kLeastOpsBetweenShrinks, inputs_.size())) {
+    Shrink(1);
+  }
+}
+
+bool StepStorages::Shrink(double share) {
+  held_since_shrink_ = 0;
+  ops_since_shrink_ = 0;
+  std::array<int64_t, kDeviceSlots> kept = {};
+  bool freed = false;
+  for (auto id = inputs_.rbegin(); id != inputs_.rend(); ++id) {
+    LoggedStorage& logged = storages_[*id];
+    if (!logged.input) continue;
+    const c10::Storage& held = logged.input->held;
+    const bool only_here =
+        held && HolderCount(*held.unsafeGetStorageImpl()) == 1;
+    const int64_t bytes =
+        logged.input->copied_bytes + (only_here ? logged.bytes : 0);
+    int64_t& total = kept[SlotOf(logged.device)];
+    if (bytes == 0 || total + bytes <= share * BudgetOn(logged.device)) {
+      total += bytes;
+    } else {
+      freed = true;
+      Lose(logged);
+    }
+  }
+  return freed;
+}
+
+void StepStorages::LoseAll() {
+  for (const StorageId id : inputs_) {
+    if (storages_[id].input) Lose(storages_[id]);
+  }
+}
+
+void StepStorages::Clear() {
+  storages_.clear();
+  // Unlike clear(), this keeps the table's memory.
+  ids_.erase(ids_.begin(), ids_.end());
+  inputs_.clear();
+  copied_bytes_ = {};
+  held_since_shrink_ = 0;
+}
+
+}  // namespace nanhound

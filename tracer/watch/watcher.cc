@@ -1,0 +1,434 @@
+#include "tracer/watch/watcher.h"
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <algorithm>
+#include <exception>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_cat.h"
+#include "tracer/site/launch_log.h"
+#include "tracer/tape/tensor_facts.h"
+#include "tracer/watch/peers.h"
+#include "tracer/watch/rerun.h"
+#include "tracer/watch/rerun_memory.h"
+#include "tracer/watch/unexplained.h"
+
+namespace nanhound {
+namespace {
+
+constexpr double kShareOfHost = 1.0 / 20;
+// What empty_cache() leaves the log: enough for most batches and buffers.
+constexpr double kShareAfterEmptyCache = 1.0 / 8;
+// Its square still fits float32 and bfloat16, with room for a running sum.
+constexpr double kLargestSafeGradient = 1e15;
+// An optimizer overwrites its parameters, and about two states for each.
+constexpr int64_t kOverwrittenPerParameterByte = 4;
+
+}  // namespace
+
+Watcher::Watcher(const pb::Options& options, std::unique_ptr<Tracer> tracer)
+    : options_(options),
+      tracer_(std::move(tracer)),
+      scanners_(options.verdict_delay()),
+      log_(this, &scanners_),
+      checks_(&scanners_),
+      weight_checks_(&scanners_),
+      foreign_launches_(LaunchLog::Get().foreign_launches()) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (tracer_->progress().sampled) StartTracing(Tracer::Stretch::kRoutine);
+  });
+}
+
+int64_t Watcher::BudgetOn(c10::Device device) {
+  const int64_t total = tracer_->UseDevice(device);
+  if (options_.has_window_bytes()) return options_.window_bytes();
+  return total * (device.is_cpu() ? kShareOfHost : kFrugalShare);
+}
+
+void Watcher::Guarded(absl::FunctionRef<void()> action) {
+  ThreadState& thread = ThisThread();
+  // A finaliser that nanhound set off, or a custom op in a rerun.
+  if (thread.in_watcher || thread.in_tracer) return;
+  const Lock lock(mutex_);
+  if (tracer_->ended()) return;
+  thread.in_watcher = true;
+  const absl::Cleanup leave = [&] { thread.in_watcher = false; };
+  const RunningOp unseen(&thread, kUnloggedOp);
+  // Its own ops must meet no mode or transform of the program's.
+  const c10::impl::ForceDispatchKeyGuard plain(
+      c10::default_included_set,
+      c10::default_excluded_set |
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  try {
+    action();
+  } catch (const std::exception& error) {
+    tracer_->Fault(Gap::kFaultInTracer, error.what());
+    ClearLog();
+  }
+}
+
+void Watcher::Queue(StepChecks& checks, const OpContext& context,
+                    absl::Span<const at::Tensor> tensors, Role role,
+                    uint32_t entry) {
+  const absl::Status status = checks.Queue(context, tensors, role, entry);
+  if (status.ok()) return;
+  tracer_->CheckGpu();
+  tracer_->Fault(Gap::kScanNotQueued, status.message());
+}
+
+StepChecks::Verdict Watcher::Wait(StepChecks& checks) {
+  absl::StatusOr<StepChecks::Verdict> verdict = checks.Wait();
+  if (verdict.ok()) return *std::move(verdict);
+  if (absl::IsAborted(verdict.status())) tracer_->CheckGpu();
+  tracer_->Fault(Gap::kDeviceSilent, "the device did not answer");
+  return {};
+}
+
+void Watcher::Check(const OpContext& context, const at::Tensor& tensor,
+                    Role role, const at::Tensor& replaced) {
+  if (tracer_->IsPaused() || !IsPlain(tensor)) return;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (role.type == pb::Damage::LOSS && context.phase != pb::OPTIMIZER &&
+        update_) {
+      // The optimizer raised, or is calling its closure again.
+      update_.reset();
+      updating_ = false;
+    }
+    if (tracing_) tracer_->Check(context, tensor, role, replaced);
+    // The tracer has the loss too, but only this check can tell in time whether
+    // to skip the step. And the weights get their own.
+    if (tracing_ ? role.type != pb::Damage::LOSS : updating_.load()) return;
+    const bool logs = !tracing_ && unseen_code_.empty();
+    Queue(checks_, context, {tensor}, role,
+          logs ? log_.AddCheck(context, tensor, role, replaced) : kNone);
+  });
+}
+
+void Watcher::SetRole(const at::Tensor& tensor, Role role) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    tracer_->SetRole(tensor, role);
+    if (!tracing_) log_.AddRole(tensor, role);
+  });
+}
+
+bool Watcher::BeforeUpdate(const Update& update) {
+  if (tracer_->IsPaused()) return false;
+  OpContext context = CaptureContext(nullptr);
+  context.phase = pb::OPTIMIZER;
+  bool skip = false;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool unguarded = update.guard == Update::Guard::kNone;
+    Queue(checks_, context, update.gradients,
+          {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
+           /*gradient=*/true});
+    Queue(checks_, context, update.other_gradients, {});
+    const double largest_gradient = Judge(&update);
+    if (tracer_->ended() || update.guard == Update::Guard::kSkipped) return;
+    skip = options_.skip_bad_steps() && policy_.bad_step() &&
+           update.guard != Update::Guard::kScaler;
+
+    context.step = tracer_->progress().step;
+    update_ = {context};
+    // Of a table with a sparse gradient, only a few rows change.
+    for (const at::Tensor& gradient : update.gradients) {
+      update_->changes.push_back(!skip && !gradient.is_sparse());
+    }
+    const bool careful = !skip && !policy_.failed() &&
+                         !policy_.weights_spoilt() &&
+                         NeedsTracing(update, largest_gradient);
+    if (careful && update.unusual) NoteNonFiniteWeights(update.parameters);
+    if (tracing_) {
+      tracer_->BeforeUpdate(update);
+    } else if (careful) {
+      update_->traced_alone = true;
+      StartTracing(Tracer::Stretch::kRoutine);
+    } else {
+      // The next optimizer's gradients have been checked too.
+      StartLogging();
+    }
+    updating_ = true;
+  });
+  return skip;
+}
+
+bool Watcher::NeedsTracing(const Update& update, double largest_gradient) {
+  if (update.unusual || largest_gradient > kLargestSafeGradient) return true;
+  int64_t bytes = 0;
+  for (const at::Tensor& parameter : update.parameters) {
+    if (parameter.scalar_type() == at::kHalf) return true;
+    if (IsPlain(parameter)) bytes += parameter.nbytes();
+  }
+  // Nothing is known of another optimizer, but tracing a large one is too dear.
+  return update.guard == Update::Guard::kUnknown && bytes > 0 &&
+         bytes * kOverwrittenPerParameterByte <=
+             log_.storages().BudgetOn(update.parameters.front().device());
+}
+
+void Watcher::NameByStorage(FailedCheck& check) {
+  if (const c10::Storage storage{check.storage.lock()}) {
+    const Role role = RoleOf(storage, check.extent);
+    if (role.type != pb::Damage::NONE) check.role = role;
+  }
+}
+
+std::vector<at::Tensor> Watcher::Changing(
+    absl::Span<const at::Tensor> parameters) const {
+  std::vector<at::Tensor> changing;
+  changing.reserve(parameters.size());
+  for (size_t i = 0; i < std::min(parameters.size(), update_->changes.size());
+       ++i) {
+    if (update_->changes[i]) changing.push_back(parameters[i]);
+  }
+  return changing;
+}
+
+// Such as a table of transitions with -inf for the forbidden ones.
+void Watcher::NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters) {
+  StepChecks before(&scanners_);
+  Queue(before, update_->context, Changing(parameters),
+        {pb::Damage::PARAMETER});
+  for (FailedCheck& check : Wait(before).failed) {
+    NameByStorage(check);
+    policy_.NoteHarmless(check);
+  }
+}
+
+void Watcher::AfterUpdate(absl::Span<const at::Tensor> parameters) {
+  const bool paused = tracer_->IsPaused();
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (update_ && !paused) {
+      if (update_->traced_alone) StartLogging();
+      const std::vector<at::Tensor> changed = Changing(parameters);
+      Queue(weight_checks_, update_->context, changed, {pb::Damage::PARAMETER});
+      weights_unjudged_ |= !changed.empty();
+    }
+    update_.reset();
+    updating_ = false;
+  });
+}
+
+void Watcher::JudgeWeights() {
+  if (!std::exchange(weights_unjudged_, false)) return;
+  std::vector<FailedCheck> failed = Wait(weight_checks_).failed;
+  for (FailedCheck& check : failed) NameByStorage(check);
+  const auto spoilt =
+      absl::c_find_if(failed, [&policy = policy_](const FailedCheck& check) {
+        return !policy.IsHarmless(check);
+      });
+  if (spoilt != failed.end() && tracing_) tracer_->Drain();
+  const uint64_t damage_count = tracer_->progress().damage_count;
+  const bool explained =
+      std::exchange(damage_before_update_, damage_count) != damage_count;
+  if (spoilt != failed.end() && !explained && !policy_.weights_spoilt()) {
+    const RerunResult none{.flaw =
+                               "the weights changed in the optimizer's step, "
+                               "and no copy of them was kept"};
+    ReportUnexplained(*spoilt, spoilt->context.step, log_, none, tracer_.get());
+  }
+  policy_.SetWeightsSpoilt(spoilt != failed.end());
+}
+
+void Watcher::CheckWrittenWeights() {
+  std::vector<StorageId> written = std::exchange(stretch_.written, {});
+  absl::c_sort(written);
+  written.erase(std::unique(written.begin(), written.end()), written.end());
+  std::vector<at::Tensor> tensors;
+  for (const StorageId id : written) {
+    const LoggedStorage& logged = log_.storages()[id];
+    const c10::Storage storage = logged.Live();
+    if (storage && c10::isFloatingType(logged.dtype) &&
+        RoleOf(storage, {0, logged.bytes}).type != pb::Damage::NONE) {
+      tensors.push_back(ElementsOf(storage, logged.dtype));
+    }
+  }
+  // NameByStorage() gives each its own role.
+  Queue(checks_, {}, tensors, {pb::Damage::BUFFER});
+}
+
+double Watcher::Judge(const Update* update, bool must_catch_up) {
+  CheckWrittenWeights();
+  StepChecks::Verdict verdict = Wait(checks_);
+  JudgeWeights();
+  std::vector<FailedCheck> failed;
+  for (FailedCheck& check : verdict.failed) {
+    if (check.role.gradient && update != nullptr) {
+      const at::Tensor& parameter = update->parameters[check.index];
+      if (const std::optional<Region> region = TracedRegionOf(parameter)) {
+        check.role.name = RoleOf(StorageOf(parameter), region->extent).name;
+      }
+      if (!tracing_ && unseen_code_.empty()) {
+        check.entry = log_.AddCheck(
+            check.context, update->gradients[check.index], check.role, {});
+      }
+    } else if (check.role.type == pb::Damage::BUFFER && check.role.name == 0) {
+      NameByStorage(check);
+    } else if (check.role.type == pb::Damage::LOSS && stretch_.scales_loss &&
+               check.census.nan == 0) {
+      check.role.type =
+          pb::Damage::NONE;  // The scale may be all that is wrong.
+    }
+    if (policy_.IsHarmless(check)) continue;
+    policy_.NoteFailure(check.role.gradient ||
+                        check.role.type == pb::Damage::LOSS);
+    failed.push_back(std::move(check));
+  }
+  if (tracing_ || tracer_->ended() || (failed.empty() && !must_catch_up)) {
+    return verdict.largest_gradient;
+  }
+  const bool is_damage = absl::c_any_of(failed, IsSurelyDamage);
+  const bool is_first = is_damage && !tracer_->progress().has_incident;
+  if (must_catch_up ||
+      (!policy_.weights_spoilt() && policy_.TakeRerun(is_first))) {
+    CatchUp(failed);
+  } else {
+    if (!policy_.weights_spoilt()) tracer_->Miss(Gap::kTooManyReruns, "");
+    if (is_damage) tracer_->RepeatLastIncident();
+  }
+  return verdict.largest_gradient;
+}
+
+void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
+  // The log's inputs may have been written on any stream.
+  tracer_->CheckGpu();
+  if (tracer_->ended()) return;
+  const Tracer::Progress before = tracer_->progress();
+  RerunRequest request{
+      .end = log_.size(),
+      .with_peers = !failed.empty() && PeersRerunToo(log_, before.step)};
+  for (const FailedCheck& check : failed) {
+    request.failed_checks.insert(check.entry);
+    // Stopping there spares the memory that the backward pass would need.
+    if (check.role.type == pb::Damage::LOSS && check.entry != kNone &&
+        !request.with_peers) {
+      request.end = std::min(request.end, check.entry + 1);
+    }
+  }
+  RerunResult rerun{.flaw = absl::StrCat("the program runs ", unseen_code_)};
+  tracer_->BeginStretch(unseen_code_.empty() ? Tracer::Stretch::kRerun
+                                             : Tracer::Stretch::kSuspect);
+  tracing_ = true;
+  if (unseen_code_.empty())
+    rerun = RerunLog(log_, request, &scanners_, tracer_.get());
+  if (rerun.flaw.empty() &&
+      LaunchLog::Get().foreign_launches() > foreign_launches_) {
+    rerun.flaw = "the program launches kernels outside any op";
+  }
+  tracer_->Drain();
+  tracer_->CheckGpu();
+  if (tracer_->ended()) return;
+
+  const auto must_be_told = [&](const FailedCheck& check) {
+    return IsSurelyDamage(check) ||
+           check.role.type == pb::Damage::MODULE_OUTPUT;
+  };
+  const auto first = absl::c_find_if(failed, must_be_told);
+  bool explained = tracer_->progress().damage_count != before.damage_count;
+  if (!explained && rerun.failed_again.empty() && first != failed.end()) {
+    ReportUnexplained(*first, before.step, log_, rerun, tracer_.get());
+    explained = true;
+  }
+  if (rerun.flaw.empty() || explained) {
+    for (const FailedCheck& check : failed) {
+      const bool is_weight =
+          check.role.type == pb::Damage::PARAMETER && !check.role.gradient;
+      is_weight&& explained ? policy_.SetWeightsSpoilt(true)
+                            : policy_.NoteHarmless(check);
+    }
+  }
+  // The rest of a step whose fault has been told would only show its effects.
+  explained || request.end < log_.size()
+      ? StartLogging()
+      : StartTracing(Tracer::Stretch::kSuspect);
+}
+
+void Watcher::ClearLog() {
+  log_.Clear();
+  stretch_.written.clear();
+  checks_.ForgetEntries();
+}
+
+void Watcher::StartTracing(Tracer::Stretch stretch) {
+  ClearLog();
+  tracer_->BeginStretch(stretch);
+  tracing_ = true;
+}
+
+void Watcher::StartLogging() {
+  if (tracing_.exchange(false)) tracer_->EndStretch();
+  if (tracer_->ended()) return;
+  ClearLog();
+}
+
+void Watcher::EndStep() {
+  const bool paused = tracer_->IsPaused();
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (paused) return tracer_->EndStep();
+    // The weights' verdict can wait for the next step's, unless it decides what
+    // that step gets.
+    CheckWrittenWeights();
+    const bool in_doubt =
+        tracing_ || policy_.failed() || weight_checks_.Ready();
+    if (in_doubt || !checks_.Ready() || checks_.has_failure()) {
+      Judge();
+    }
+    tracer_->EndStep();
+    const bool sampled = tracer_->progress().sampled;
+    if (sampled) JudgeWeights();
+    if (policy_.EndStep()) {
+      StartTracing(Tracer::Stretch::kSuspect);
+    } else {
+      StartLogging();
+      if (sampled && !policy_.weights_spoilt())
+        StartTracing(Tracer::Stretch::kRoutine);
+    }
+    stretch_ = {.first_op = tracer_->ops()};
+    stretch_may_end_ = false;
+  });
+}
+
+void Watcher::LetGo(const c10::Storage& storage, bool for_good) {
+  if (tracer_->IsPaused()) return;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (tracing_ || for_good) tracer_->LetGo(storage, for_good);
+    log_.storages().Detach(storage);
+  });
+}
+
+void Watcher::ReleaseMemory(bool all) {
+  if (tracer_->IsPaused()) return;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (tracing_) tracer_->ReleaseMemory(all);
+    if (all) return log_.storages().LoseAll();
+    log_.storages().Shrink(kShareAfterEmptyCache);
+  });
+}
+
+void Watcher::NoteUnseenCode(const std::string& what) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!unseen_code_.empty()) return;
+    unseen_code_ = what;
+    ClearLog();
+  });
+}
+
+void Watcher::ReportException(pb::Finding exception,
+                              const std::string& messages) {
+  // The tracer needs the ops that led up to it, unless it is the incident.
+  if (!tracer_->IsPaused()) {
+    Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      Judge(nullptr, /*must_catch_up=*/!tracer_->progress().has_incident);
+    });
+  }
+  tracer_->ReportException(std::move(exception), messages);
+}
+
+bool Watcher::Finish() {
+  if (!tracer_->IsPaused())
+    Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { Judge(); });
+  return tracer_->Finish();
+}
+
+}  // namespace nanhound

@@ -1,0 +1,144 @@
+// Tracing every op costs too much to leave on. A Watcher only logs the ops and
+// checks a few tensors a step. When a check fails, it has the tracer catch up
+// by a rerun of the log, and hands it the ops that follow. So findings come
+// from the same rules as in `run`. It also lets the tracer have the sampled
+// steps.
+#ifndef NANHOUND_TRACER_WATCH_WATCHER_H_
+#define NANHOUND_TRACER_WATCH_WATCHER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/functional/function_ref.h"
+#include "proto/options.pb.h"
+#include "tracer/base/locks.h"
+#include "tracer/session.h"
+#include "tracer/step_log/step_checks.h"
+#include "tracer/step_log/step_log.h"
+#include "tracer/tracer.h"
+#include "tracer/watch/failure_policy.h"
+
+namespace nanhound {
+
+// session.h has the contracts. Its lock is taken before the tracer's.
+class Watcher final : public Session, private StepStorages::Host {
+ public:
+  Watcher(const pb::Options& options, std::unique_ptr<Tracer> tracer);
+
+  Tracer& tracer() override { return *tracer_; }
+  void Begin(TracedCall& call) override;
+  void End(TracedCall& call, Arguments results) override;
+  void Fail(TracedCall& call, const std::string& message) override;
+  bool ReleaseForRetry(TracedCall& call) override;
+  void NoteAllocation(const OpContext& context, Arguments results) override;
+  void Check(const OpContext& context, const at::Tensor& tensor, Role role,
+             const at::Tensor& replaced) override;
+  void SetRole(const at::Tensor& tensor, Role role) override;
+  bool BeforeUpdate(const Update& update) override;
+  void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
+  void EndStep() override;
+  void LetGo(const c10::Storage& storage, bool for_good) override;
+  void ReleaseMemory(bool all) override;
+  void NoteUnseenCode(const std::string& what) override;
+  void BecomeWorker() override { tracer_->Pause(); }
+  void ReportException(pb::Finding exception,
+                       const std::string& messages) override;
+  bool Finish() override;
+
+ private:
+  // What the log or the tracer has been shown since it was last empty.
+  struct Stretch {
+    uint64_t first_op = 0;
+    bool has_graph = false;  // A backward pass may be yet to come.
+    bool has_backward = false;
+    bool has_update = false;  // Of a parameter, by no optimizer.
+    bool scales_loss = false;
+    bool was_in_module = false;
+    // The weights and buffers that its ops wrote.
+    std::vector<StorageId> written;
+  };
+  // From BeforeUpdate() to AfterUpdate().
+  struct OpenUpdate {
+    OpContext context;
+    std::vector<bool> changes;  // For each parameter.
+    bool traced_alone = false;
+  };
+
+  int64_t BudgetOn(c10::Device device) override;
+  Role RoleOf(const c10::Storage& storage, const Extent& extent) override {
+    return tracer_->RoleOf(storage, extent);
+  }
+
+  // Runs `action` under the lock, with its ops unseen, unless the tracer has
+  // ended. It swallows what that throws.
+  void Guarded(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
+
+  // In watcher_ops.cc.
+  bool Logs(const OpContext& context) const;
+  void Prepare(TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Follow(const TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool BeginsStretch(const TracedCall& call)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool WritesParameter(const TracedCall& call)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void BeforeWrites(const TracedCall& call)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsBoundToAssert(TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // In watcher.cc.
+  void Queue(StepChecks& checks, const OpContext& context,
+             absl::Span<const at::Tensor> tensors, Role role,
+             uint32_t entry = kNone);
+  StepChecks::Verdict Wait(StepChecks& checks);
+  // Waits for the checks, and looks into those that failed. It may start
+  // tracing. Returns the largest gradient.
+  double Judge(const Update* update = nullptr, bool must_catch_up = false)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void JudgeWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CatchUp(const std::vector<FailedCheck>& failed)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool NeedsTracing(const Update& update, double largest_gradient)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NameByStorage(FailedCheck& check);
+  void NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<at::Tensor> Changing(absl::Span<const at::Tensor> parameters)
+      const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckWrittenWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void ClearLog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void StartTracing(Tracer::Stretch stretch)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Also if it is logging already: the log is then emptied.
+  void StartLogging() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const pb::Options options_;
+  const std::unique_ptr<Tracer> tracer_;
+  // These are written under the lock.
+  std::atomic<bool> tracing_ = false;
+  std::atomic<bool> updating_ = false;
+  // The next op may be the first of a new stretch.
+  std::atomic<bool> stretch_may_end_ = false;
+
+  GilAwareMutex mutex_;
+  Scanners scanners_ ABSL_GUARDED_BY(mutex_);
+  StepLog log_ ABSL_GUARDED_BY(mutex_);
+  StepChecks checks_ ABSL_GUARDED_BY(mutex_);
+  StepChecks weight_checks_ ABSL_GUARDED_BY(mutex_);
+  FailurePolicy policy_ ABSL_GUARDED_BY(mutex_);
+  Stretch stretch_ ABSL_GUARDED_BY(mutex_);
+  std::optional<OpenUpdate> update_ ABSL_GUARDED_BY(mutex_);
+  // The tracer's damage_count when the weights were last known to be good.
+  uint64_t damage_before_update_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool weights_unjudged_ ABSL_GUARDED_BY(mutex_) = false;
+  // If not empty, no log can be rerun, and none is kept.
+  std::string unseen_code_ ABSL_GUARDED_BY(mutex_);
+  uint64_t foreign_launches_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_WATCH_WATCHER_H_
