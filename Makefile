@@ -42,6 +42,7 @@ test-all: dev
 	$(CTEST)
 	$(PYTEST)
 	$(RUN) tests/check_cases.py --replay --bisect
+	$(RUN) tests/check_cases.py --watch --replay
 
 test-quick: dev
 	$(CTEST)
@@ -91,7 +92,9 @@ sweep: dev
 	$(RUN) tests/tracer/ops/check_op_table.py
 
 bench: dev
-	$(RUN) tools/bench/compare.py gpu real kernels profile cpu host startup soak growth
+	$(RUN) tools/bench/gpu_steps.py
+	$(RUN) tools/bench/compare.py kernels profile cpu host startup soak growth
+	$(RUN) tools/bench/compare.py profile host soak --flags watch
 
 clean:
 	rm -rf build .venv .venv-oldest

@@ -17,9 +17,9 @@ NANHOUND = shutil.which("nanhound", path=os.pathsep.join([str(Path(sys.executabl
 
 
 @contextlib.contextmanager
-def traced(folder, **options):
+def traced(folder, block=nanhound.trace, **options):
     """Like nanhound.trace(), but an incident only ends the block."""
-    with contextlib.suppress(nanhound.Incident), nanhound.trace(folder, **options) as result:
+    with contextlib.suppress(nanhound.Incident), block(folder, **options) as result:
         yield result
 
 
@@ -65,10 +65,10 @@ def ask(verb, *arguments):
     return json.loads(command(verb, "--json", *arguments).stdout)
 
 
-def run_script(folder, source, *arguments, flags=(), launcher=(), **options):
+def run_script(folder, source, *arguments, verb="run", flags=(), launcher=(), **options):
     """Runs the source under `nanhound run`. Returns the process and the run."""
     script = folder / "script.py"
     script.write_text(textwrap.dedent(source))
     out = folder / "out"
-    process = command("run", "-o", out, *flags, "--", sys.executable, *launcher, script, *arguments, **options)
+    process = command(verb, "-o", out, *flags, "--", sys.executable, *launcher, script, *arguments, **options)
     return process, nanhound.load(out)

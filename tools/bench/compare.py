@@ -1,8 +1,6 @@
-"""Measure nanhound against a bare run and today's checkers, all in one go.
+"""Measure nanhound against a bare run. gpu_steps.py has the step times on a GPU.
 
-python compare.py gpu       # step time and memory of train_step.py's workloads
-python compare.py real      # the same for real_settings.py's: compiled, generating, a full card, a large table
-python compare.py kernels   # the GPU's time in those steps, by whose kernels took it
+python compare.py kernels   # the GPU's time in train_step.py's steps, by whose kernels took it
 python compare.py profile   # the host's time in those steps, by the part of nanhound that took it
 python compare.py cpu       # ResNet-18, batch 32
 python compare.py host      # what the host spends on each op, with no GPU
@@ -25,33 +23,31 @@ from typing import Any
 
 HERE = Path(__file__).parent
 WORKLOADS = ["gpt2", "llama_1b", "resnet50", "mask_rcnn", "tiny_gpt"]
-PEERS = ["anomaly", "hf", "dispatch_mode"]
 NANHOUND = shutil.which("nanhound", path=Path(sys.executable).parent) or "nanhound"
 
 
 def execute(arguments: list[Any], traced: bool, flags: list[str]) -> list[dict[str, Any]]:
-    """Runs Python and returns its JSON lines."""
+    """Runs Python and returns its JSON lines. `flags` begins with `run` or `watch`."""
     with tempfile.TemporaryDirectory() as folder:
-        prefix = [NANHOUND, "run", "-o", folder, *flags, "--"] if traced else []
+        prefix = [NANHOUND, *flags[:1], "-o", folder, *flags[1:], "--"] if traced else []
         output = subprocess.run([*prefix, sys.executable, *arguments], stdout=subprocess.PIPE, text=True, check=True)
     return [json.loads(line) for line in output.stdout.splitlines() if line.startswith("{")]
 
 
-def compare_steps(script: list[Any], peers: list[str], options: argparse.Namespace) -> None:
+def compare_steps(script: list[Any], options: argparse.Namespace) -> None:
     rows: dict[str, dict[str, list[dict[str, Any]]]] = defaultdict(lambda: defaultdict(list))
     # Bare and traced runs alternate, so that a drift of the machine meets both.
-    for tool in ["bare", "nanhound"] * options.repeats + peers:
-        peer = ["--peer", tool] if tool in peers else []
-        for row in execute([*script, *peer], tool == "nanhound", options.flags):
+    for tool in ["bare", "nanhound"] * options.repeats:
+        for row in execute(script, tool == "nanhound", options.flags):
             rows[row["workload"]][tool].append(row)
             print(tool, row["workload"], row["step_ms"], "ms", row["peak_gib"], "GiB", file=sys.stderr)
     memories = [name for name in row if name.endswith("_gib")]
-    print("workload", "bare ms", "nanhound", *peers, *(f"extra {name}" for name in memories), sep=" | ")
+    print("workload", "bare ms", "nanhound", *(f"extra {name}" for name in memories), sep=" | ")
     for workload, tools in rows.items():
         step = {tool: statistics.median(row["step_ms"] for row in runs) for tool, runs in tools.items()}
-        ratios = [f"{step[tool] / step['bare']:.2f}" for tool in ("nanhound", *peers)]
+        ratio = f"{step['nanhound'] / step['bare']:.2f}"
         extras = [f"{tools['nanhound'][0][name] - tools['bare'][0][name]:.2f}" for name in memories]
-        print(workload, f"{step['bare']:.1f}", *ratios, *extras, sep=" | ", flush=True)
+        print(workload, f"{step['bare']:.1f}", ratio, *extras, sep=" | ", flush=True)
 
 
 def compare_kernels(options: argparse.Namespace) -> None:
@@ -102,30 +98,22 @@ def compare_growth(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parts = ["gpu", "real", "kernels", "profile", "cpu", "host", "startup", "soak", "growth"]
+    parts = ["kernels", "profile", "cpu", "host", "startup", "soak", "growth"]
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    parser.add_argument("--real", nargs="+", default=[], help="only these of real_settings.py's workloads")
-    parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
+    parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
-    parser.add_argument(
-        "--flags", type=str.split, default=[], help="for `nanhound run`, such as --flags='--scan every'"
-    )
+    parser.add_argument("--flags", type=str.split, default=["run"], help="such as 'watch' or 'run --scan every'")
     options = parser.parse_args()
-    if "gpu" in options.parts:
-        compare_steps([HERE / "train_step.py", *options.workloads], options.peers, options)
-    if "real" in options.parts:
-        compare_steps([HERE / "real_settings.py", *options.real], [], options)
     if "kernels" in options.parts:
         compare_kernels(options)
     if "profile" in options.parts:
         profile_host(options)
     if "cpu" in options.parts:
-        compare_steps([HERE / "host_step.py", "resnet18"], [], options)
+        compare_steps([HERE / "host_step.py", "resnet18"], options)
     if "host" in options.parts:
         # A step this small would be sampled for the history, and so scanned whole, which one on a GPU is not.
         unsampled = argparse.Namespace(**{**vars(options), "flags": [*options.flags, "--history-every", "0"]})
-        compare_steps([HERE / "host_step.py", "tiny_gpt"], [], unsampled)
+        compare_steps([HERE / "host_step.py", "tiny_gpt"], unsampled)
     if "startup" in options.parts:
         compare_startup(options)
     if "soak" in options.parts:

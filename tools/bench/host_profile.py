@@ -1,6 +1,6 @@
-"""The host's time in a step of train_step.py's workloads, by the part of nanhound that took it.
+"""The host's time in a step of gpu_steps.py's workloads, by the part of nanhound that took it.
 
-Run it under `nanhound run`. It needs a C++ compiler and `nm`, and prints JSON lines.
+Run it under `nanhound run` or `nanhound watch`. It needs a C++ compiler and `nm`, and prints JSON lines.
 """
 
 import bisect
@@ -19,10 +19,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from train_step import build, measure
+from gpu_steps import build_step
 
 PERIOD_MS = 2
-SECONDS = 6
+SECONDS = 3
 MOST_SAMPLES = 20_000
 MOST_FRAMES = 96
 # A sample belongs to its innermost frame that one of these matches.
@@ -35,7 +35,12 @@ PARTS = {
     "Recording arguments": r"Recorder::RecordArguments",
     "Recording results": r"Recorder::RecordOutputs",
     "Stacks": r"CaptureContext|NoteAutogradNode",
-    "The rest of the tracer": r"Tracer::|TracerFor|OnLaunch",
+    "Emptying the step log": r"StepLog::Clear|StepStorages::Clear",
+    "Copying the step's inputs": r"StepLog::BeforeWrites",
+    "Logging": r"StepLog::|StepStorages::",
+    "The step's checks": r"StepChecks::",
+    "CUPTI's callback": r"OnLaunch",
+    "The rest of the tracer": r"Tracer::|Watcher::|SessionFor",
 }
 # The program's ops run below these.
 HOOK = r"BoxedKernel::|::Call::|UnboxedKernel<|NextKernel::|redispatchBoxed"
@@ -46,7 +51,7 @@ class TracerSymbols:
         maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
         mapped = [fields for fields in maps if fields[-1].endswith("/libnanhound.so")]
         if not mapped:
-            sys.exit("Run this under `nanhound run`.")
+            sys.exit("Run this under nanhound.")
         self._begin, self._end = int(mapped[0][0].split("-")[0], 16), int(mapped[-1][0].split("-")[1], 16)
         listing = subprocess.check_output(["nm", "-n", "-C", "--defined-only", mapped[0][-1]], text=True)
         symbols = [line.split(maxsplit=2) for line in listing.splitlines()]
@@ -100,16 +105,20 @@ def part_of(stack: list[int], symbols: TracerSymbols) -> str | None:
 
 
 def host_ms(name: str) -> dict[str, float]:
-    workload = build(name)
-    steps = round(SECONDS * 1e3 / measure(workload, rounds=1)["step_ms"] / 2)
+    step = build_step(name)
+    for _ in range(3):
+        step()
+    steps = 0
     with sampling() as stacks:
         start = time.perf_counter()
-        # It runs one round more than it times.
-        measure(workload, rounds=1, steps=steps)
-        step_ms = (time.perf_counter() - start) * 1e3 / (2 * steps)
+        while time.perf_counter() - start < SECONDS:
+            step()
+            steps += 1
+        torch.cuda.synchronize()
+        step_ms = (time.perf_counter() - start) * 1e3 / steps
     symbols = TracerSymbols()
     parts = [part_of(stack, symbols) for stack in stacks]
-    times = {part: parts.count(part) * PERIOD_MS / (2 * steps) for part in PARTS}
+    times = {part: parts.count(part) * PERIOD_MS / steps for part in PARTS}
     return {**times, "All of the tracer": sum(times.values()), "The whole step, while sampled": step_ms}
 
 

@@ -68,6 +68,8 @@ void AddRunOptions(CLI::App* run, RunFlags& flags) {
   run->add_option("--slice", flags.slice,
                   "Most tensor bytes to save for a finding [512MiB]")
       ->transform(ToBytes);
+  run->add_flag("--whole-step", flags.whole_step,
+                "Save the step from its weights and batch on; --slice is 8GiB");
   run->add_option("--history-every", flags.history_every,
                   "Sample magnitudes every N steps; 0 is never")
       ->check(AtLeast(0));

@@ -295,6 +295,11 @@ NANHOUND_API void nanhound_note_skipped_update() {
   WithTracer([](Tracer& tracer) { tracer.NoteSkippedUpdate(); });
 }
 
+// While they are hidden, the calling thread's ops are the front end's own.
+NANHOUND_API void nanhound_hide_ops(int hidden) {
+  ThisThread().running_op = hidden != 0 ? kUnloggedOp : 0;
+}
+
 NANHOUND_API void nanhound_note_unseen_code(const char* what) {
   WithSession([&](Session& session) { session.NoteUnseenCode(what); });
 }

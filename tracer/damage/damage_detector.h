@@ -22,6 +22,7 @@
 #include "tracer/finding/finding_builder.h"
 #include "tracer/finding/magnitude_history.h"
 #include "tracer/provenance/birth_ops.h"
+#include "tracer/provenance/step_ops.h"
 #include "tracer/provenance/taint_tracker.h"
 #include "tracer/record/scan_queue.h"
 #include "tracer/record/window.h"
@@ -39,7 +40,13 @@ class DamageDetector : public Window::Listener {
 
   void OnSettled(const Shared<Op>& op) override;
   bool HoldsSome() const override { return !birth_ops_.empty(); }
-  bool ReleaseSome() override { return birth_ops_.ReleaseSome(); }
+  bool ReleaseSome() override {
+    return ReleaseSpare() || birth_ops_.ReleaseSome() || step_ops_.Clear();
+  }
+  bool ReleaseSpare() override { return step_ops_.DropComputed(); }
+  void OnEvicted(const Shared<Op>& op) override {
+    if (whole_step_) step_ops_.Keep(op);
+  }
   void OnCrowdedOut(const Shared<Op>& op) override {
     birth_ops_.KeepIfLarge(op);
   }
@@ -74,11 +81,13 @@ class DamageDetector : public Window::Listener {
   const bool stop_at_first_;
   const bool fp16_range_;
   const bool save_every_op_;
+  const bool whole_step_;
   StorageTable* const storages_;
   const ScanQueue* const scans_;
   FindingBuilder* const findings_;
   MagnitudeHistory* const history_;
   BirthOpsStore birth_ops_;
+  StepOps step_ops_;
   TaintTracker tracker_;
   int64_t step_ = 0;
   uint64_t ops_since_review_ = 0;

@@ -24,6 +24,7 @@ namespace nanhound {
 namespace {
 
 constexpr int64_t kDefaultSliceBytes = 512 << 20;
+constexpr int64_t kDefaultWholeStepBytes = int64_t{8} << 30;
 // This fraction of --slice is left for the records that go with the tensors.
 constexpr int64_t kBudgetPerRecordByte = 64;
 constexpr size_t kMaxFindings = 256;
@@ -145,7 +146,9 @@ FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
                                Coverage* coverage)
     : keep_going_(options.keep_going()),
       save_tensors_(!options.no_tensors()),
+      whole_step_(options.whole_step()),
       slice_bytes_(options.has_slice_bytes() ? options.slice_bytes()
+                   : whole_step_             ? kDefaultWholeStepBytes
                                              : kDefaultSliceBytes),
       output_(output),
       coverage_(coverage) {}
@@ -281,6 +284,8 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
       std::any_of(origin.inputs.begin(), origin.inputs.end(),
                   [](const Operand& input) { return IsLost(input.device); });
   request.origin_only = lost || found.kind == pb::KIND_UNSPECIFIED;
+  request.whole_step =
+      whole_step_ && !request.origin_only && found.severity == pb::INCIDENT;
   request.budget = slice_bytes_ - slice_bytes_ / kBudgetPerRecordByte;
   const SliceChoice choice = ChooseSlice(request);
   // Of a lost device only the indices are left, however large the rest was.

@@ -75,6 +75,7 @@ class FindingBuilder {
 
   const bool keep_going_;
   const bool save_tensors_;
+  const bool whole_step_;
   const int64_t slice_bytes_;
   TraceOutput* const output_;
   Coverage* const coverage_;

@@ -35,6 +35,8 @@ struct SliceRequest {
   std::vector<int64_t> faulty_index;
   int64_t budget = 0;  // For all the saved tensors.
   bool origin_only = false;
+  // It takes every op of the step that leads to the damage. See step_ops.h.
+  bool whole_step = false;
 };
 
 struct SliceChoice {

@@ -12,6 +12,7 @@
 #include "tracer/finding/batch_cut.h"
 #include "tracer/finding/slice_cost.h"
 #include "tracer/finding/table_rows.h"
+#include "tracer/provenance/step_ops.h"
 #include "tracer/record/assert_guards.h"
 #include "tracer/site/site_table.h"
 #include "tracer/tape/restore.h"
@@ -106,6 +107,8 @@ class SliceFiller::Attempt {
       EndBeforeDamage(has_all);
     }
     AddAncestors(on_chain_, /*of_origin=*/false);
+    choice_.over_budget |=
+        request().whole_step && cost_.bytes().saved > request().budget;
     return std::move(choice_);
   }
 
@@ -161,6 +164,11 @@ class SliceFiller::Attempt {
                                             : cut_.RangesBefore(dims, choice_);
     if (!ranges) return Refusal::kNeedsWholeBatch;
     const Candidate candidate = CandidateFor(at, *std::move(ranges), on_chain);
+    // Its producers will all join, and only then is its cost known.
+    if (request().whole_step) {
+      Add(at, candidate);
+      return Refusal::kNone;
+    }
     const Refusal no_room = CheckRoom(cost_.With(candidate, choice_), share);
     if (no_room != Refusal::kNone) return no_room;
     std::vector<const Value*> missing;
@@ -281,13 +289,6 @@ class SliceFiller::Attempt {
   bool IsWorthFollowing(const Value& value) const {
     return value.is_float ||
            (value.from_float && FailedOnIntegers(*request().origin));
-  }
-
-  // Drawn numbers count as data. An op on other ranks or on opaque tensors
-  // could not be run.
-  static bool CanReplay(const Op& op) {
-    return !op.partly_traced &&
-           (!op.random || op.kind()->info.Has(OpFact::kReturnsDropoutMask));
   }
 
   void NoteCut(const Op& op, Refusal refusal) {

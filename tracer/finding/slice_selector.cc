@@ -165,9 +165,7 @@ std::string DescribeCut(const SliceRequest& request,
       !has_sums ? "" : " Sums over what was cut cover only that part.");
 }
 
-}  // namespace
-
-SliceChoice ChooseSlice(const SliceRequest& request) {
+SliceChoice ChoosePartOfStep(const SliceRequest& request) {
   SliceFiller filler(request);
   SliceChoice best = filler.Fill({});
   if (!best.over_budget || request.faulty == nullptr || request.origin_only) {
@@ -192,6 +190,23 @@ SliceChoice ChooseSlice(const SliceRequest& request) {
   }
   best.cuts.insert(best.cuts.begin(), DescribeCut(request, best));
   return best;
+}
+
+}  // namespace
+
+SliceChoice ChooseSlice(SliceRequest request) {
+  if (!request.whole_step) return ChoosePartOfStep(request);
+  SliceChoice whole = SliceFiller(request).Fill({});
+  if (IsWhole(whole) && !whole.over_budget) return whole;
+  request.whole_step = false;
+  SliceChoice part = ChoosePartOfStep(request);
+  part.cuts.insert(
+      part.cuts.begin(),
+      whole.over_budget
+          ? "The whole step was not saved: its inputs exceed --slice."
+          : "The whole step was not saved: not all of its ops were still "
+            "held.");
+  return part;
 }
 
 }  // namespace nanhound

@@ -10,7 +10,7 @@
 namespace nanhound {
 
 // It needs the Tracer's lock, and may wait for the device.
-SliceChoice ChooseSlice(const SliceRequest& request);
+SliceChoice ChooseSlice(SliceRequest request);
 
 }  // namespace nanhound
 

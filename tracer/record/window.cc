@@ -152,6 +152,7 @@ void Window::Sweep(c10::Device device, int64_t room) {
   const int64_t most_with_evidence = std::max(budget - room, budget / 2);
   room = std::max(room,
                   std::min(account.largest_shared, account.budget.base() / 2));
+  if (ledger.extra_bytes() > budget - room) listener_->ReleaseSpare();
   coverage_->peak_window_bytes =
       std::max<uint64_t>(coverage_->peak_window_bytes, ledger.extra_bytes());
   while (ledger.extra_bytes() > std::max<int64_t>(budget - room, 0) &&
@@ -246,6 +247,7 @@ void Window::EvictSpent(int64_t weight) {
 
 void Window::EvictOldest() {
   settled_bytes_ -= settled_.front()->written_bytes;
+  listener_->OnEvicted(settled_.front());
   settled_.pop_front();
   PrefetchOldest(settled_);
 }

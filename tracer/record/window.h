@@ -37,6 +37,10 @@ class Window {
     virtual bool HoldsSome() const = 0;
     // Lets go of some ops that it holds. False if it holds none.
     virtual bool ReleaseSome() = 0;
+    // For every op that is about to be evicted.
+    virtual void OnEvicted(const Shared<Op>&) {}
+    // Frees memory that costs no evidence. False if there was none.
+    virtual bool ReleaseSpare() { return false; }
     // A settled op is about to be evicted for want of room.
     virtual void OnCrowdedOut(const Shared<Op>&) {}
   };

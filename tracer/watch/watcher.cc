@@ -127,8 +127,7 @@ bool Watcher::BeforeUpdate(const Update& update) {
     Queue(checks_, context, update.other_gradients, {});
     const double largest_gradient = Judge(&update);
     if (tracer_->ended() || update.guard == Update::Guard::kSkipped) return;
-    skip = options_.skip_bad_steps() && policy_.bad_step() &&
-           update.guard != Update::Guard::kScaler;
+    skip = options_.skip_bad_steps() && policy_.bad_step();
 
     context.step = tracer_->progress().step;
     update_ = {context};

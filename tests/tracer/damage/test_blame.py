@@ -11,6 +11,7 @@ from support import descend, gist, leaf, marks_origin, only, traced
 from torch import nn
 
 INF = float("inf")
+pytestmark = pytest.mark.also_watched
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
+pytestmark = pytest.mark.also_watched
+
 
 def train(device, steps=4):
     torch.manual_seed(0)

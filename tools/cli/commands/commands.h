@@ -28,6 +28,7 @@ struct RunFlags {
   bool fp16_range = false;
   bool no_tensors = false;
   bool eager = false;
+  bool whole_step = false;
   std::optional<uint64_t> window;  // In bytes, like `slice`.
   std::optional<uint64_t> slice;
   std::optional<uint32_t> history_every;

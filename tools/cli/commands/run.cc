@@ -42,6 +42,7 @@ absl::StatusOr<pb::Options> ToOptions(const RunFlags& flags) {
   options.set_scan_every(flags.scan == "every");
   options.set_fp16_range(flags.fp16_range);
   options.set_no_tensors(flags.no_tensors);
+  options.set_whole_step(flags.whole_step);
   options.set_eager(flags.eager);
   options.set_max_steps(flags.max_steps);
   options.set_verdict_delay(flags.verdict_delay);

@@ -96,6 +96,14 @@ class Names:
         self._homes.clear()
         self._walk_allowance = 0
 
+    def buffers(self) -> list[torch.Tensor]:
+        """The float buffers of every model that has been called."""
+        modules = [
+            module for key in list(self.module_ids) if (ref := self._alive.get(key)) and (module := ref()) is not None
+        ]
+        values = (plain_float(value) for module in modules for _, value in entries(members(module, "_buffers")))
+        return [tensor for tensor in values if tensor is not None]
+
     def buffer_name(self, module: nn.Module, name: str) -> bytes:
         return encode(_tensor_name(self._paths.get(id(module), ""), name))
 

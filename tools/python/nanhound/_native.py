@@ -35,6 +35,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "after_update": (None, c_void_p, c_int64),
     "note_skipped_update": (None,),
     "note_unseen_code": (None, c_char_p),
+    "hide_ops": (None, c_int),
     "let_go": (None, c_void_p),
     "end_step": (None,),
     "note_loss": (None, c_double),
@@ -49,7 +50,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "pass_rule_ops": (c_char_p,),
 }
 # These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
-_QUICK = ("module_setter", "set_activity", "module_id", "watch", "take_incident")
+_QUICK = ("module_setter", "set_activity", "module_id", "watch", "take_incident", "hide_ops")
 
 
 class Unavailable(RuntimeError):

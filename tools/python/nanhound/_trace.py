@@ -51,6 +51,7 @@ def trace(
     window_bytes: int | None = None,
     slice_bytes: int | None = None,
     history_every: int | None = None,
+    whole_step: bool = False,
 ) -> _GeneratorContextManager[Trace]:
     """Traces the block into a new run in `output`. The options are those of `nanhound run`.
 
@@ -64,7 +65,7 @@ def trace(
         raise ValueError("stop_at must be 'damage' or 'first', and scan must be 'fast' or 'every'")
     options = {"stop_at_first": stop_at == "first", "scan_every": scan == "every", "fp16_range": fp16_range}
     sizes = {"window_bytes": window_bytes, "slice_bytes": slice_bytes, "history_every": history_every}
-    return _block(output, fix, keep_going, {**options, "no_tensors": not tensors}, sizes)
+    return _block(output, fix, keep_going, {**options, "no_tensors": not tensors, "whole_step": whole_step}, sizes)
 
 
 def watch(
@@ -76,13 +77,14 @@ def watch(
     window_bytes: int | None = None,
     slice_bytes: int | None = None,
     history_every: int | None = None,
+    whole_step: bool = False,
 ) -> _GeneratorContextManager[Trace]:
     """Like trace(), but as `nanhound watch` does. Only with `on_incident="stop"` does it raise Incident."""
     if on_incident not in ("continue", "stop", "skip"):
         raise ValueError("on_incident must be 'continue', 'stop' or 'skip'")
     options = {"watch": True, "skip_bad_steps": on_incident == "skip", "no_tensors": not tensors}
     sizes = {"window_bytes": window_bytes, "slice_bytes": slice_bytes, "history_every": history_every}
-    return _block(output, fix, on_incident != "stop", options, sizes)
+    return _block(output, fix, on_incident != "stop", {**options, "whole_step": whole_step}, sizes)
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nanhound import _trial
+from nanhound._buffers import SavedBuffers
 from nanhound._inspect import WeakIdentityMap, class_attributes, entries, is_a, type_name
 from nanhound._loop import TrainingLoop, identity
 from nanhound._names import Names
@@ -70,7 +71,7 @@ class TrainingHooks:
         self._tracer = tracer
         self._names = Names(tracer)
         self._loop = TrainingLoop(tracer)
-        self._updates = Updates(tracer, self._loop)
+        self._updates = Updates(tracer, self._loop, SavedBuffers(tracer, self._names))
         self._scalers = ScalerHooks(self._loop, self._updates)
         self._hook_modules()
         self._hook_backward()

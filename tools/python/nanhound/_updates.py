@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nanhound import _peers
+from nanhound._buffers import SavedBuffers
 from nanhound._inspect import attribute, class_attributes, class_bases, is_a, items
 from nanhound._loop import TrainingLoop
 from nanhound._native import Guard, Library
@@ -45,9 +46,10 @@ def _parameters(optimizer: object) -> list[Any]:
 class Updates:
     """Its methods raise the incident, once there is one."""
 
-    def __init__(self, tracer: Library, loop: TrainingLoop) -> None:
+    def __init__(self, tracer: Library, loop: TrainingLoop, buffers: SavedBuffers) -> None:
         self._tracer = tracer
         self._loop = loop
+        self._buffers = buffers
         self.begin(watching=False, skips=False)
 
     def begin(self, watching: bool, skips: bool) -> None:
@@ -56,6 +58,7 @@ class Updates:
         self._scaler_steps = False
         self._stepped = False
         self._updating: list[Any] = []
+        self._buffers.forget()
         _peers.begin_session()
 
     def scaler_step(self, optimizer: object, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -67,13 +70,14 @@ class Updates:
             self._scaler_steps = False
         if not self._stepped:
             self._check(optimizer, Guard.SKIPPED, is_first=False)
+            self._keep_buffers_good(skipped=True)
         return result
 
     @guarded
     def before(self, optimizer: object, is_first: bool) -> None:
         self._stepped = True
         if self._scaler_steps:
-            self._check(optimizer, Guard.SCALER, is_first)
+            self._keep_buffers_good(bool(self._check(optimizer, Guard.SCALER, is_first)))
             return
         bad = self._check(optimizer, Guard.NONE if is_torchs_own(optimizer) else Guard.UNKNOWN, is_first)
         if not self._skips:
@@ -85,6 +89,12 @@ class Updates:
         if bad or agreed:
             clear_gradients(_parameters(optimizer))
             self._tracer.note_skipped_update()
+        self._keep_buffers_good(bool(bad or agreed))
+
+    @guarded
+    def _keep_buffers_good(self, skipped: bool) -> None:
+        if self._skips:
+            self._buffers.restore() if skipped else self._buffers.save()
 
     def after(self) -> None:
         if self._watching:
