@@ -7,6 +7,7 @@ only_cpp=false
 [[ ${1:-} != --only-cpp ]] || { only_cpp=true; shift; }
 (($#)) || set -- asan tsan
 python=.venv-oldest/bin/python
+jobs=$(nproc) # Before OMP_NUM_THREADS is set, which nproc obeys.
 
 # LibTorch and Python are not instrumented, and keep much until exit.
 export ASAN_OPTIONS=detect_leaks=0 TSAN_OPTIONS=ignore_noninstrumented_modules=1 OMP_NUM_THREADS=1
@@ -16,9 +17,9 @@ export GTEST_FILTER='-*Huge*'
 for preset in "$@"; do
   build=$PWD/build/$preset
   cmake --preset "$preset" >/dev/null
-  cmake --build --preset "$preset" --parallel "$(nproc)"
+  cmake --build --preset "$preset" --parallel "$jobs"
   # The sanitizers' fixed address ranges clash with a randomised layout.
-  setarch -R ctest --preset "$preset" --parallel "$(nproc)"
+  setarch -R ctest --preset "$preset" --parallel "$jobs"
   if $only_cpp; then continue; fi
 
   python_tests=(tests/tracer)
