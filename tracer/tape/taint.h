@@ -120,7 +120,7 @@ using NewBirth = absl::FunctionRef<std::shared_ptr<Birth>(
 // The taint of a float output whose census is in `hop`, given the merged taint
 // of the inputs that it was computed from.
 Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
-                NewBirth midwife);
+                NewBirth new_birth);
 
 }  // namespace nanhound
 

@@ -274,11 +274,14 @@ def test_what_a_signal_handler_raises_inside_the_tracer_reaches_the_program(trac
         signal.signal(signal.SIGUSR1, handler)
 
 
-def test_a_trace_is_private_and_holds_no_secret_variable(trace, monkeypatch):
+def test_a_trace_is_private_and_holds_no_secret_variable_or_argument(trace, monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "swordfish")
+    for name in ("argv", "orig_argv"):
+        monkeypatch.setattr(sys, name, ["train.py", "--token=swordfish"])
     with trace() as result:
         overflow("cpu")
     assert stat.S_IMODE(result.path.stat().st_mode) == 0o600
+    assert b"train.py" in result.path.read_bytes()
     assert b"swordfish" not in result.path.read_bytes()
 
 
