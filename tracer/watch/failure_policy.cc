@@ -40,6 +40,11 @@ void FailurePolicy::NoteFailure(bool bad_step) {
   bad_step_ |= bad_step;
 }
 
+void FailurePolicy::NoteWeights(bool spoilt) {
+  weights_spoilt_ |= spoilt;
+  step_spoilt_weights_ = spoilt || step_spoilt_weights_.value_or(false);
+}
+
 bool FailurePolicy::TakeRerun(bool is_first_damage) {
   if (reruns_left_ < 1 && !is_first_damage) return false;
   reruns_left_ = std::max(reruns_left_ - 1, 0.0);
@@ -50,6 +55,8 @@ bool FailurePolicy::TakeRerun(bool is_first_damage) {
 bool FailurePolicy::EndStep() {
   reruns_left_ = std::min(reruns_left_ + kRerunsPerStep, kMostRerunsInARow);
   bad_step_ = false;
+  weights_spoilt_ = std::exchange(step_spoilt_weights_, std::nullopt)
+                        .value_or(weights_spoilt_);
   const bool follows =
       std::exchange(failed_, false) && !weights_spoilt_ && steps_to_follow_ > 0;
   steps_to_follow_ = follows ? steps_to_follow_ - 1 : 0;

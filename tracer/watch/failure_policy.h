@@ -5,6 +5,7 @@
 #define NANHOUND_TRACER_WATCH_FAILURE_POLICY_H_
 
 #include <cstdint>
+#include <optional>
 
 #include "absl/container/flat_hash_set.h"
 #include "tracer/step_log/step_checks.h"
@@ -29,8 +30,9 @@ class FailurePolicy {
   // True if there may be a rerun, which is then paid for.
   bool TakeRerun(bool is_first_damage);
 
-  // While they are, every failure follows from that.
-  void SetWeightsSpoilt(bool spoilt) { weights_spoilt_ = spoilt; }
+  // For each verdict on an optimizer's weights. While some are spoilt, every
+  // failure follows from that. They are good again after a step that says so.
+  void NoteWeights(bool spoilt);
   bool weights_spoilt() const { return weights_spoilt_; }
   bool failed() const { return failed_; }
 
@@ -47,6 +49,7 @@ class FailurePolicy {
   bool failed_ = false;
   bool bad_step_ = false;
   bool weights_spoilt_ = false;
+  std::optional<bool> step_spoilt_weights_;
 };
 
 }  // namespace nanhound

@@ -227,7 +227,7 @@ void Watcher::JudgeWeights() {
                                "and no copy of them was kept"};
     ReportUnexplained(*spoilt, spoilt->context.step, log_, none, tracer_.get());
   }
-  policy_.SetWeightsSpoilt(spoilt != failed.end());
+  policy_.NoteWeights(spoilt != failed.end());
 }
 
 void Watcher::CheckWrittenWeights() {
@@ -333,7 +333,7 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
     for (const FailedCheck& check : failed) {
       const bool is_weight =
           check.role.type == pb::Damage::PARAMETER && !check.role.gradient;
-      is_weight&& explained ? policy_.SetWeightsSpoilt(true)
+      is_weight&& explained ? policy_.NoteWeights(true)
                             : policy_.NoteHarmless(check);
     }
   }

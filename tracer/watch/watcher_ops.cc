@@ -19,6 +19,9 @@ constexpr uint64_t kOpsOfLongStretch = 16384;
 // The log is emptied wherever it reaches this, to bound the host's memory.
 constexpr uint32_t kMaxLogEntries = 262144;
 
+// Such a thread trains, though it may call no module.
+thread_local bool thread_makes_graphs = false;
+
 bool MakesGraph(const TracedCall& call) {
   return call.context.phase == pb::FORWARD && c10::GradMode::is_enabled() &&
          absl::c_any_of(call.arguments, [](const c10::IValue& argument) {
@@ -41,7 +44,7 @@ bool Watcher::Logs(const OpContext& context) const {
   // An optimizer overwrites too much for a copy of it to be kept.
   if (context.phase == pb::OPTIMIZER && updating_) return false;
   // What a thread that only loads data makes is an input of the step.
-  return ThisThread().trains || !ProcessRunsPython();
+  return ThisThread().trains || thread_makes_graphs || !ProcessRunsPython();
 }
 
 void Watcher::Begin(TracedCall& call) {
@@ -148,8 +151,11 @@ void Watcher::End(TracedCall& call, Arguments results) {
   const bool traced = call.op && !call.op->guard_only;
   if (call.op) tracer_->End(call, results);
   if (updating_ && call.context.phase == pb::OPTIMIZER) return;
+  const bool makes_graph = MakesGraph(call);
+  thread_makes_graphs |= makes_graph;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const bool logs = Logs(call.context);
+    stretch_.has_graph |= makes_graph;
     if (logs) Follow(call);
     if (tracing_ || !unseen_code_.empty()) return;
     if (!logs || traced) return log_.LeaveOut(call);
@@ -167,7 +173,6 @@ void Watcher::End(TracedCall& call, Arguments results) {
 }
 
 void Watcher::Follow(const TracedCall& call) {
-  stretch_.has_graph = stretch_.has_graph || MakesGraph(call);
   stretch_.has_backward |= call.context.phase == pb::BACKWARD;
   stretch_.scales_loss |= call.activity == Activity::kScalingLoss;
   stretch_.was_in_module = call.context.own.module != 0;

@@ -113,7 +113,7 @@ def test_blames_the_op_that_turns_a_flipped_constant_into_nan(trace, device):
 def test_an_infinity_that_changes_sign_is_no_new_birth(trace, device):
     weight = leaf(0.0, device=device)
     optimizer = torch.optim.SGD([weight], lr=0.1)
-    with trace() as result:
+    with trace(keep_going=True) as result:
         descend(weight.sqrt().sum(), optimizer)
     assert weight.item() == -INF
     assert gist(only(result))[1:4] == ("inf", "aten::div", "backward")
@@ -131,6 +131,7 @@ def test_a_new_fault_outranks_missing_labels_that_were_always_there(trace, devic
     assert gist(only(result)) == ("incident", "nan", "aten::sqrt", "forward", 4)
 
 
+@pytest.mark.run_only
 def test_keeps_the_origin_of_a_fault_that_does_damage_many_steps_later(trace, device):
     model = nn.Linear(4, 1).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
@@ -213,6 +214,7 @@ def test_a_checkpoint_with_nan_is_bad_input(trace, device, tmp_path):
     assert (only(result).kind, marks_origin(only(result))) == ("bad_input", True)
 
 
+@pytest.mark.run_only
 def test_does_not_blame_an_op_for_what_was_written_behind_its_back(trace):
     with trace() as result:
         x = torch.ones(4) * 2
@@ -264,12 +266,14 @@ def test_a_module_that_returns_nan_under_inference_mode_is_an_incident(trace, de
     assert gist(only(result))[:3] == ("incident", "overflow", "aten::addmm")
 
 
+@pytest.mark.run_only
 def test_stop_at_first_takes_even_a_mask(trace, device):
     with trace(stop_at="first") as result:
         torch.zeros(2, device=device).masked_fill(torch.tensor([True, False], device=device), -INF).softmax(0)
     assert only(result).op == "aten::masked_fill"
 
 
+@pytest.mark.run_only
 def test_fp16_range_names_only_the_op_that_crosses_it(trace, device):
     with trace(fp16_range=True) as result:
         x = torch.full((3,), 300.0, device=device)
@@ -277,6 +281,7 @@ def test_fp16_range_names_only_the_op_that_crosses_it(trace, device):
     assert gist(only(result))[:3] == ("warning", "fp16_range", "aten::mul")
 
 
+@pytest.mark.run_only
 def test_a_vanished_overflow_is_one_warning_with_a_count(trace, device):
     weight = leaf(300.0, device=device)
     optimizer = torch.optim.SGD([weight], lr=0)

@@ -108,6 +108,6 @@ def test_a_fault_that_repeats_is_reported_once_and_counted(watch, device, on_inc
     weight = nn.Parameter(torch.ones(4, device=device))
     with watch(on_incident=on_incident) as result:
         train(weight, torch.optim.SGD([weight], 0.001), lambda step: step >= 3, steps=1003)
-    assert only(result).count == 1000
+    assert only(result).raw["count"] == 1000
     assert result.run.raw["reruns"] <= 40
     assert result.path.stat().st_size < 200_000

@@ -212,7 +212,7 @@ def test_a_sampled_step_warns_of_an_overflow_that_vanishes(watch, device):
         for step in range(10):
             large = torch.full((4,), 300.0 if step > 0 else 1.0, device=device).half()
             descend((weight * large.square().clamp(max=100)).sum(), optimizer)
-    assert (gist(only(result)), only(result).count) == (("warning", "overflow", "aten::pow", "forward", 4), 2)
+    assert (gist(only(result)), only(result).raw["count"]) == (("warning", "overflow", "aten::pow", "forward", 4), 2)
 
 
 def test_a_rerun_that_does_not_fit_moves_activations_to_the_host(watch, gpu):

@@ -83,9 +83,11 @@ class TrainingLoop:
         self.counter.leave(identity(optimizer))
 
     def take_optimizers_after_backward(self, most: int) -> list[object]:
-        """All of the program's, once after each backward pass; none if it has more than `most`."""
+        """Those that step in this loop, once after each backward pass; none if the program has more than `most`."""
         fresh, self._has_new_gradients = self._has_new_gradients, False
-        return [known for known, _ in self._optimizers.items()] if fresh and len(self._optimizers) <= most else []
+        if not fresh or not 1 < len(self._optimizers) <= most:
+            return []
+        return [known for known, session in self._optimizers.items() if session == self._awaited_session]
 
     def note_compiled_code(self) -> None:
         if compiled_graphs():

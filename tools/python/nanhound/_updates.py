@@ -16,7 +16,7 @@ from nanhound._patching import guarded
 from nanhound._tensors import clear_gradients, gradient_handles, innermost, parameter_groups, parameter_handles
 
 # One backward pass may serve several optimizers. With more than this, each has a model of its own.
-_MOST_OPTIMIZERS = 8
+_MOST_OPTIMIZERS = 32
 
 
 def is_torchs_own(optimizer: object) -> bool:
