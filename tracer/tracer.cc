@@ -427,8 +427,8 @@ void Tracer::WriteSummary(bool finished) {
   *summary.mutable_coverage() = coverage.ToProto();
   summary.mutable_coverage()->set_ops(ops_);
   findings_.AddRepeats(&summary);
-  history_.Summarise([&findings = findings_](
-                         uint64_t site) { return findings.IsOrigin(site); },
+  const FindingBuilder& findings = findings_;
+  history_.Summarise([&](uint64_t site) { return findings.IsOrigin(site); },
                      &summary);
   if (last_loss_) summary.set_last_loss(*last_loss_);
   if (fix_applier_) summary.set_promoted_ops(fix_applier_->promoted_ops());

@@ -35,13 +35,14 @@ class Plan:
 
 
 PLANS = {
+    # First, since a process that has trained is not taken for one that only infers.
+    "llama_generate": Plan(7, steps=1),
     "gpt2": Plan(1, takes_turns=False),
     "llama_1b": Plan(1, takes_turns=False),
     "resnet50": Plan(2, takes_turns=False),
     "llama_full_card": Plan(1, takes_turns=False),
     "mask_rcnn": Plan(5),
     "tiny_gpt": Plan(9),
-    "llama_generate": Plan(7, steps=1),
     "sparse_table": Plan(30),
     "llama_compiled": Plan(1, takes_turns=False),
     "tiny_gpt_graphed": Plan(9),

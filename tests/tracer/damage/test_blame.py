@@ -119,10 +119,11 @@ def test_an_infinity_that_changes_sign_is_no_new_birth(trace, device):
     assert gist(only(result))[1:4] == ("inf", "aten::div", "backward")
 
 
-def test_a_new_fault_outranks_missing_labels_that_were_always_there(trace, device):
+def test_a_new_fault_outranks_missing_labels_that_were_always_there(trace, device, verb):
     model = nn.Linear(4, 2).to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    with trace() as result:
+    # `watch` learns what is always there from its sampled steps.
+    with trace(history_every=100 if verb == "watch" else 0) as result:
         for step in range(5):
             labels = torch.from_numpy(np.array([[1, np.nan]], dtype="f4")).to(device)
             gain = torch.full((1,), 3.5 - step, device=device).sqrt()  # origin

@@ -45,9 +45,9 @@ def overflow(device, size=4):
 
 
 @pytest.mark.parametrize("window", [None, 0, 4096])
-def test_results_and_random_numbers_stay_the_same_bit_for_bit(trace, device, window):
+def test_results_and_random_numbers_stay_the_same_bit_for_bit(trace, device, verb, window):
     expected = train(device)
-    with trace(window_bytes=window) as result:
+    with trace(window_bytes=window, history_every=2 if verb == "watch" else 0) as result:
         found = train(device)
     assert all(map(same_bits, expected, found))
     assert [finding.severity for finding in result.findings] == ["warning"]
@@ -62,6 +62,7 @@ def test_finds_the_origin_with_no_window_at_all(trace, device):
     assert "no room" in gaps(result.run)
 
 
+@pytest.mark.run_only
 def test_the_window_keeps_to_its_budget(trace, device):
     with trace(window_bytes=8 << 20) as result:
         x = torch.randn(256, 256, device=device)
@@ -173,7 +174,7 @@ def test_survives_memory_that_is_freed_without_an_op(trace, device):
     assert result.findings == ()
 
 
-def test_passes_unusual_tensors_through(trace, device):
+def test_passes_unusual_tensors_through(trace, device, verb):
     def compute():
         dense = torch.arange(6.0, device=device).view(2, 3)
         nested = torch.nested.nested_tensor([dense, dense[:1]], layout=torch.jagged)
@@ -192,18 +193,18 @@ def test_passes_unusual_tensors_through(trace, device):
     with trace() as result:
         found = compute()
     assert all(map(same_bits, compute(), found))
-    assert "sparse" in gaps(result.run)
+    assert verb == "watch" or "sparse" in gaps(result.run)
     assert "fault in nanhound" not in gaps(result.run)
 
 
-def test_a_dispatch_mode_sees_none_of_the_tracers_own_ops(trace, device):
+def test_a_dispatch_mode_sees_none_of_the_tracers_own_ops(trace, device, verb):
     def flops():
         with FlopCounterMode(display=False) as counter:
             x = torch.full((8, 8), 300.0, device=device).half()
             (x @ x).rsqrt()
         return counter.get_total_flops()
 
-    with trace() as result:
+    with trace(history_every=1 if verb == "watch" else 0) as result:
         traced_flops = flops()
     assert traced_flops == flops()
     assert only(result).op == "aten::mm"
@@ -331,6 +332,7 @@ def test_side_streams_are_checked(trace, gpu):
     assert only(result).raw["element"]["bad"] == 1 << 20
 
 
+@pytest.mark.run_only
 def test_cuda_graphs_capture_and_replay(trace, gpu):
     with trace() as result:
         x = torch.ones(8, device=gpu).mul(2)

@@ -156,7 +156,11 @@ DRIVER = """
 @pytest.mark.parametrize("allocator", ["pluggable", "backend:cudaMallocAsync", "expandable_segments:True"])
 def test_traces_and_captures_under_another_allocator(tmp_path, gpu, allocator):
     plain = """
-        void* get(size_t n, int device, void* stream) { u64 p = 0; if (n) CALL(cuMemAlloc_v2, &p, n); return (void*)p; }
+        // Autograd's thread has no context until its first launch.
+        void enter(int device) { void* c; CALL(cuDevicePrimaryCtxRetain, &c, device); CALL(cuCtxSetCurrent, c); }
+        void* get(size_t n, int device, void* stream) {
+          u64 p = 0; enter(device); if (n) CALL(cuMemAlloc_v2, &p, n); return (void*)p;
+        }
         void put(void* p, size_t n, int device, void* stream) { CALL(cuCtxSynchronize); CALL(cuMemFree_v2, p); }
         """
     source = """

@@ -132,10 +132,11 @@ def test_says_so_if_the_inputs_were_not_kept_and_traces_the_next_steps(watch, de
     batches = [torch.randn(64, 256, device=device) for _ in range(6)]
     with watch(on_incident="skip", window_bytes=4096) as result:
         for step in range(6):
-            output = model(batches.pop())
-            for _ in range(300):
-                output = output * 1
-            descend(distance(output, step >= 3), optimizer)
+            optimizer.zero_grad()
+            distance(model(batches.pop()), step >= 3).backward()
+            for _ in range(300):  # Meanwhile only the log holds the batch.
+                torch.ones(1)
+            optimizer.step()
     lost, found = result.findings
     assert (lost.kind, lost.step) == ("unlocated", 3)
     assert "could not keep all of the step's inputs" in " ".join(lost.report().split())
@@ -222,6 +223,7 @@ def test_a_rerun_that_does_not_fit_moves_activations_to_the_host(watch, gpu):
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     descend(distance(layers(x), False), optimizer)
+    optimizer.zero_grad()
     total = torch.cuda.get_device_properties(0).total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.max_memory_reserved() + 2**27) / total)
     try:
