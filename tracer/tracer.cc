@@ -400,7 +400,7 @@ void Tracer::ReportException(pb::Finding exception,
 }
 
 std::optional<std::string> Tracer::TakeIncident() {
-  if (!incident_due_.load(std::memory_order_relaxed)) return std::nullopt;
+  if (!incident_due()) return std::nullopt;
   std::optional<std::string> message;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     message = findings_.TakeIncident();

@@ -64,6 +64,9 @@ class Tracer final : public Session {
   void NoteSkippedUpdate();
   void Miss(Gap gap, absl::string_view cause);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
+  bool incident_due() const {
+    return incident_due_.load(std::memory_order_relaxed);
+  }
   // The message of an incident that is now the caller's to raise.
   std::optional<std::string> TakeIncident();
 

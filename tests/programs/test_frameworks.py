@@ -128,6 +128,14 @@ def test_a_framework_with_gradient_accumulation(tmp_path, device, source, op):
     assert (process.returncode, only(run).op, only(run).phase, only(run).step) == (3, op, "forward", 3)
 
 
+@pytest.mark.parametrize(("source", "op"), [(TRAINER, "aten::mul"), (LIGHTNING, "aten::div")], ids=["hf", "lightning"])
+def test_a_framework_trains_on_through_a_bad_batch(tmp_path, device, source, op):
+    flags = ["--on-incident", "skip"]
+    process, run = run_script(tmp_path, source, device, "yes", tmp_path, verb="watch", flags=flags)
+    assert (process.returncode, only(run).op, only(run).phase, only(run).step) == (0, op, "forward", 3), process.stderr
+    assert (run.raw["steps"], run.raw["reruns"], only(run).raw["count"]) == (6, 1, run.raw["skipped_updates"])
+
+
 def test_mask_rcnn_under_autocast_with_an_overflow_in_its_mask_head(tmp_path, device):
     process, run = run_script(tmp_path, MASK_RCNN, device)
     finding = only(run)

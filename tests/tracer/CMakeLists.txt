@@ -7,3 +7,8 @@ if("replay" IN_LIST NANHOUND_PARTS)
   target_link_libraries(check_origins PRIVATE nanhound_replay)
   set_target_properties(check_origins PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)
 endif()
+
+add_executable(watch_from_cpp watch/watch_from_cpp.cc)
+target_include_directories(watch_from_cpp PRIVATE ${PROJECT_SOURCE_DIR}/tracer/include)
+target_link_libraries(watch_from_cpp PRIVATE nanhound_tracer nanhound_torch)
+set_target_properties(watch_from_cpp PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/test-bin)

@@ -19,6 +19,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,14 +37,14 @@ class Plan:
 
 PLANS = {
     # First, since a process that has trained is not taken for one that only infers.
-    "llama_generate": Plan(7, steps=1),
+    "llama_generate": Plan(5, steps=1),
     "gpt2": Plan(1, takes_turns=False),
     "llama_1b": Plan(1, takes_turns=False),
-    "resnet50": Plan(2, takes_turns=False),
+    "resnet50": Plan(2),
     "llama_full_card": Plan(1, takes_turns=False),
-    "mask_rcnn": Plan(5),
-    "tiny_gpt": Plan(9),
-    "sparse_table": Plan(30),
+    "mask_rcnn": Plan(3),
+    "tiny_gpt": Plan(7),
+    "sparse_table": Plan(21),
     "llama_compiled": Plan(1, takes_turns=False),
     "tiny_gpt_graphed": Plan(9),
 }
@@ -118,8 +119,8 @@ def compare(workload: str, contestants: list[Contestant]) -> None:
     plan = PLANS[workload]
     rounds: dict[Contestant, list[Any]] = {contestant: [] for contestant in contestants}
     for group in [contestants] if plan.takes_turns else [[contestant] for contestant in contestants]:
-        for contestant in group:
-            contestant.ask("build", workload)
+        with ThreadPoolExecutor(len(group)) as pool:
+            list(pool.map(lambda contestant: contestant.ask("build", workload), group))
         for _, contestant in itertools.product(range(plan.rounds), group):
             rounds[contestant].append(contestant.ask("time", plan.steps))
         for contestant in group:

@@ -109,11 +109,16 @@ Role RoleOf(int damage, const char* name) {
           SiteTable::Get().InternName(name)};
 }
 
-// Returns the id that was current. An id of -1 only asks.
+// Enters the module `id`, and returns the id that was current. An id of -1 only
+// asks, and one of -2 - n goes back to the module n.
 uint32_t SetModule(int64_t id) {
   ThreadState& thread = ThisThread();
-  if (id < 0) return thread.module;
-  NoteModuleBoundary();
+  if (id == -1) return thread.module;
+  if (id < 0) {
+    LeaveModuleCall();
+    return std::exchange(thread.module, -2 - id);
+  }
+  EnterModuleCall();
   if (thread.module == 0) {
     thread.trains = true;
     // An optimizer that raised has not said that it was done.

@@ -157,8 +157,8 @@ class Call {
   // __torch_dispatch__ might take it for the op's own error, and a collective
   // that is not joined leaves the other ranks hanging.
   void RaiseIfDue(Tracer& tracer) {
-    if (!(thread_->trains || InBackward()) || InTorchDispatch() ||
-        kind_->info.type() == OpInfo::Type::kCollective ||
+    if (!tracer.incident_due() || !(thread_->trains || InBackward()) ||
+        InTorchDispatch() || kind_->info.type() == OpInfo::Type::kCollective ||
         std::uncaught_exceptions() > 0) {
       return;
     }

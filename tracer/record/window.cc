@@ -11,7 +11,8 @@ namespace {
 constexpr size_t kMaxOpenOps = 256;
 constexpr size_t kMaxFlushedOps = 8192;
 constexpr size_t kMaxSettledOps = 4096;
-constexpr size_t kMaxSettledInferenceOps = 512;
+constexpr size_t kMaxSettledInferenceOps = 128;
+constexpr size_t kMaxOpenInferenceOps = 96;
 
 // For a flush. The sooner a scan is queued, the further the host is ahead of
 // the device when the window fills and it has to wait for that scan.
@@ -68,7 +69,7 @@ void Window::Append(Shared<Op> op) {
   // Freeing a tensor of a dead context can abort the process.
   if (scans_->health().ok()) EvictSpent(weight);
 
-  if (scans_->open_ops() >= kMaxOpenOps) {
+  if (scans_->open_ops() >= (inference_ ? kMaxOpenInferenceOps : kMaxOpenOps)) {
     scans_->FlushSome(ScanQueue::kAnyCost);
   } else if (grew && account.unswept > account.between_sweeps()) {
     scans_->FlushSome(
@@ -193,8 +194,7 @@ void Window::SetFrugal(bool frugal) {
   for (const c10::Device device : devices_) UpdateBudget(device);
 }
 
-void Window::BeforeOp() {
-  if (!frugal_) return;
+void Window::SweepIfLarge() {
   // The program may have dropped a tensor as large as the budget since.
   for (const c10::Device device : devices_) {
     const Account& account = accounts_[SlotOf(device)];

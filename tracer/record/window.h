@@ -82,7 +82,9 @@ class Window {
   // more verdicts.
   void SetFrugal(bool frugal);
   // Call it before an op allocates its results.
-  void BeforeOp();
+  void BeforeOp() {
+    if (frugal_) SweepIfLarge();
+  }
 
   void LimitBudget(int64_t bytes) { wanted_budget_ = bytes; }
 
@@ -97,6 +99,7 @@ class Window {
 
   Account& AccountOf(c10::Device device);
   void Sweep(c10::Device device, int64_t room);
+  void SweepIfLarge();
   void UpdateBudget(c10::Device device);
   void EvictSpent(int64_t weight);
   void EvictOldest();

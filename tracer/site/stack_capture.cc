@@ -9,6 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
+#include "absl/container/inlined_vector.h"
 #include "absl/hash/hash.h"
 #include "absl/numeric/int128.h"
 #include "absl/strings/match.h"
@@ -28,14 +29,22 @@ std::atomic<void*> engine_entry = nullptr;
 std::atomic<void*> module_call_code = nullptr;
 std::atomic<uint64_t> module_call_epoch = 0;
 
-// The frames from the innermost module call outwards, which stay as they are
-// until a module is entered or left.
+// The frames from a module call outwards, which stay as they are until that
+// module is left.
 struct OuterFrames {
-  void* module_call = nullptr;
+  void* module_call = nullptr;  // Null until a stack has been taken inside it.
   uint64_t key = 0;
+};
+struct ModuleCalls {
+  std::vector<OuterFrames> entered;  // Outermost first.
   uint64_t epoch = 0;
 };
-thread_local OuterFrames outer_frames;
+
+ModuleCalls& ThreadsModuleCalls() {
+  thread_local ModuleCalls calls;
+  if (calls.epoch != module_call_epoch) calls = {.epoch = module_call_epoch};
+  return calls;
+}
 
 std::string TextAttribute(void* object, const char* name) {
   void* text = PyObject_GetAttrString(object, name);
@@ -80,25 +89,29 @@ void Pin(void* code) {
 
 // 0 for a stack with no frames.
 uint64_t PythonStackKey(bool in_backward) {
-  OuterFrames& known = outer_frames;
-  OuterFrames outer{.epoch = module_call_epoch};
-  uint64_t inner_key = 0;
-  WalkPythonFrames([&](void* frame, void* code, uint64_t key) {
+  std::vector<OuterFrames>& entered = ThreadsModuleCalls().entered;
+  // Each part runs from a module call up to the next one outwards.
+  absl::InlinedVector<OuterFrames, 8> parts(1);
+  uint64_t key = 0;
+  WalkPythonFrames([&](void* frame, void* code, uint64_t frame_key) {
     if (in_backward && code == engine_entry) return false;
-    if (outer.module_call == nullptr && code == module_call_code) {
-      if (frame == known.module_call && outer.epoch == known.epoch) {
-        outer = known;
+    if (code == module_call_code) {
+      if (parts.size() <= entered.size() &&
+          entered[entered.size() - parts.size()].module_call == frame) {
+        key = entered[entered.size() - parts.size()].key;
         return false;
       }
-      outer.module_call = frame;
+      parts.push_back({frame});
     }
-    uint64_t& part = outer.module_call != nullptr ? outer.key : inner_key;
-    part = Mix(part, key);
+    parts.back().key = Mix(parts.back().key, frame_key);
     return true;
   });
-  if (outer.module_call == nullptr) return inner_key;
-  known = outer;
-  return Mix(inner_key, outer.key);
+  for (size_t part = parts.size() - 1; part > 0; --part) {
+    key = Mix(parts[part].key, key);
+    if (part <= entered.size())
+      entered[entered.size() - part] = {parts[part].module_call, key};
+  }
+  return key == 0 ? parts[0].key : Mix(parts[0].key, key);
 }
 
 pb::Frame DescribePythonFrame(void* frame, void* code) {
@@ -197,7 +210,12 @@ void SetModuleCallCode(void* code) {
   module_call_code = code;
 }
 
-void NoteModuleBoundary() { outer_frames = {}; }
+void EnterModuleCall() { ThreadsModuleCalls().entered.emplace_back(); }
+
+void LeaveModuleCall() {
+  std::vector<OuterFrames>& entered = ThreadsModuleCalls().entered;
+  if (!entered.empty()) entered.pop_back();
+}
 
 void ForgetModuleCalls() { ++module_call_epoch; }
 

@@ -16,9 +16,10 @@ uint32_t CaptureStack(bool in_backward);
 // The frames outside the innermost module call stay the same from op to op, so
 // CaptureStack() can reuse their hash, if it is told when a module is entered
 // or left. `code` is that of the Python function which calls modules, and which
-// must call NoteModuleBoundary() before and after each. Requires the GIL.
+// must call the next two around each. Requires the GIL.
 void SetModuleCallCode(void* code);
-void NoteModuleBoundary();
+void EnterModuleCall();
+void LeaveModuleCall();
 // Drops every thread's saved hash. Call it if boundaries may have been missed.
 void ForgetModuleCalls();
 

@@ -82,8 +82,8 @@ LoggedTensor& StepLog::AddLayout(const at::Tensor& tensor) {
                       .rank = static_cast<uint8_t>(sizes.size()),
                       .conjugate = impl.is_conj(),
                       .negative = impl.is_neg()});
-  for (const int64_t size : sizes) dims_.push_back(size);
-  for (const int64_t stride : strides) dims_.push_back(stride);
+  dims_.insert(dims_.end(), sizes.begin(), sizes.end());
+  dims_.insert(dims_.end(), strides.begin(), strides.end());
   return tensors_.back();
 }
 

@@ -290,9 +290,10 @@ void StepStorages::Lose(LoggedStorage& logged) {
 
 void StepStorages::Tidy() {
   ++ops_since_shrink_;
-  // A look at every input must not cost more than the ops since the last did.
+  // A look at every input must cost far less than the ops since the last did.
   if (held_since_shrink_ > 0.25 ||
-      ops_since_shrink_ >= std::max(kLeastOpsBetweenShrinks, inputs_.size())) {
+      ops_since_shrink_ >=
+          std::max(kLeastOpsBetweenShrinks, 4 * inputs_.size())) {
     Shrink(1);
   }
 }

@@ -49,6 +49,15 @@ int64_t Watcher::BudgetOn(c10::Device device) {
 }
 
 void Watcher::Guarded(absl::FunctionRef<void()> action) {
+  // Its own ops must meet no mode or transform of the program's.
+  const c10::impl::ForceDispatchKeyGuard plain(
+      c10::default_included_set,
+      c10::default_excluded_set |
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  Locked(action);
+}
+
+void Watcher::Locked(absl::FunctionRef<void()> action) {
   ThreadState& thread = ThisThread();
   // A finaliser that nanhound set off, or a custom op in a rerun.
   if (thread.in_watcher || thread.in_tracer) return;
@@ -57,11 +66,6 @@ void Watcher::Guarded(absl::FunctionRef<void()> action) {
   thread.in_watcher = true;
   const absl::Cleanup leave = [&] { thread.in_watcher = false; };
   const RunningOp unseen(&thread, kUnloggedOp);
-  // Its own ops must meet no mode or transform of the program's.
-  const c10::impl::ForceDispatchKeyGuard plain(
-      c10::default_included_set,
-      c10::default_excluded_set |
-          c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   try {
     action();
   } catch (const std::exception& error) {

@@ -76,11 +76,14 @@ class Watcher final : public Session, private StepStorages::Host {
   // Runs `action` under the lock, with its ops unseen, unless the tracer has
   // ended. It swallows what that throws.
   void Guarded(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
+  // The same, for an action that runs no op.
+  void Locked(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
 
   // In watcher_ops.cc.
   bool Logs(const OpContext& context) const;
   void Prepare(TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Follow(const TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool IsLong() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool BeginsStretch(const TracedCall& call)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool WritesParameter(const TracedCall& call)
@@ -122,6 +125,7 @@ class Watcher final : public Session, private StepStorages::Host {
   std::atomic<bool> updating_ = false;
   // The next op may be the first of a new stretch.
   std::atomic<bool> stretch_may_end_ = false;
+  std::atomic<bool> ends_in_module_ = false;  // Even one inside a module.
 
   GilAwareMutex mutex_;
   Scanners scanners_ ABSL_GUARDED_BY(mutex_);
@@ -133,6 +137,7 @@ class Watcher final : public Session, private StepStorages::Host {
   std::optional<OpenUpdate> update_ ABSL_GUARDED_BY(mutex_);
   // The tracer's damage_count when the weights were last known to be good.
   uint64_t damage_before_update_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool has_trained_ ABSL_GUARDED_BY(mutex_) = false;
   bool weights_unjudged_ ABSL_GUARDED_BY(mutex_) = false;
   // If not empty, no log can be rerun, and none is kept.
   std::string unseen_code_ ABSL_GUARDED_BY(mutex_);

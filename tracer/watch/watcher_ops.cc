@@ -16,6 +16,8 @@ namespace {
 // A program with no optimizer never ends a step. A stretch of it that has this
 // many ops is ended where the next can do without it.
 constexpr uint64_t kOpsOfLongStretch = 16384;
+// In a program that only infers, a short log is enough, and stays in the cache.
+constexpr uint64_t kOpsOfInferenceStretch = 1024;
 // The log is emptied wherever it reaches this, to bound the host's memory.
 constexpr uint32_t kMaxLogEntries = 262144;
 
@@ -52,7 +54,10 @@ void Watcher::Begin(TracedCall& call) {
   const bool plain = !kind.info.may_write() &&
                      kind.asserts == Asserts::kNever &&
                      !kind.info.IsRandom(call.arguments);
-  if (stretch_may_end_ || (!tracing_ && !plain)) {
+  // Inference goes on in the same stretch as long as it is in a module.
+  const bool may_end =
+      stretch_may_end_ && (call.context.own.module == 0 || ends_in_module_);
+  if (may_end || (!tracing_ && !plain)) {
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { Prepare(call); });
   }
   if (tracing_ && !call.op) tracer_->Begin(call);
@@ -85,10 +90,16 @@ void Watcher::Prepare(TracedCall& call) {
   if (call.kind().info.may_write()) BeforeWrites(call);
 }
 
+bool Watcher::IsLong() const {
+  return tracer_->ops() - stretch_.first_op >= (tracing_ || has_trained_
+                                                    ? kOpsOfLongStretch
+                                                    : kOpsOfInferenceStretch);
+}
+
 bool Watcher::BeginsStretch(const TracedCall& call) {
   if (log_.size() >= kMaxLogEntries) return true;
   if (updating_ || !Logs(call.context)) return false;
-  const bool is_long = tracer_->ops() - stretch_.first_op >= kOpsOfLongStretch;
+  const bool is_long = IsLong();
   // A training loop with no optimizer, at its next forward pass.
   if (stretch_.has_update || (is_long && tracing_ && stretch_.has_backward &&
                               tracer_->progress().step == 0)) {
@@ -152,8 +163,8 @@ void Watcher::End(TracedCall& call, Arguments results) {
   if (call.op) tracer_->End(call, results);
   if (updating_ && call.context.phase == pb::OPTIMIZER) return;
   const bool makes_graph = MakesGraph(call);
-  thread_makes_graphs |= makes_graph;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  if (makes_graph) thread_makes_graphs = true;
+  Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const bool logs = Logs(call.context);
     stretch_.has_graph |= makes_graph;
     if (logs) Follow(call);
@@ -174,9 +185,12 @@ void Watcher::End(TracedCall& call, Arguments results) {
 
 void Watcher::Follow(const TracedCall& call) {
   stretch_.has_backward |= call.context.phase == pb::BACKWARD;
+  has_trained_ |= stretch_.has_backward;
   stretch_.scales_loss |= call.activity == Activity::kScalingLoss;
   stretch_.was_in_module = call.context.own.module != 0;
-  const bool is_long = tracer_->ops() - stretch_.first_op >= kOpsOfLongStretch;
+  const bool is_long = IsLong();
+  ends_in_module_.store(stretch_.has_backward || log_.size() >= kMaxLogEntries,
+                        std::memory_order_relaxed);
   stretch_may_end_.store(stretch_.has_update || log_.size() >= kMaxLogEntries ||
                              (is_long && (!stretch_.has_graph ||
                                           (tracing_ && stretch_.has_backward))),
@@ -211,7 +225,7 @@ bool Watcher::ReleaseForRetry(TracedCall& call) {
 void Watcher::NoteAllocation(const OpContext& context, Arguments results) {
   if (tracing_) return tracer_->NoteAllocation(context, results);
   if (!Logs(context)) return;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (unseen_code_.empty()) log_.AddAllocation(context, results);
   });
 }

@@ -1,8 +1,12 @@
 """What `watch` does to the program after an incident, and `run` too."""
 
+import os
+import subprocess
+
+import nanhound
 import pytest
 import torch
-from support import command, descend, only, run_script
+from support import ROOT, command, descend, only, run_script
 from torch import nn
 
 PROGRAM = """
@@ -111,3 +115,11 @@ def test_a_fault_that_repeats_is_reported_once_and_counted(watch, device, on_inc
     assert only(result).raw["count"] == 1000
     assert result.run.raw["reruns"] <= 40
     assert result.path.stat().st_size < 200_000
+
+
+@pytest.mark.parametrize(("action", "printed"), [("continue", "6 spoilt"), ("stop", "3 finite"), ("skip", "6 finite")])
+def test_the_cpp_api(tmp_path, action, printed):
+    program = os.path.join(os.environ.get("NANHOUND_BUILD", ROOT / "build/main"), "test-bin/watch_from_cpp")
+    process = subprocess.run([program, tmp_path, action], capture_output=True, text=True, check=True)
+    run = nanhound.load(tmp_path)
+    assert (process.stdout, only(run).op, only(run).step, run.raw["reruns"]) == (printed, "aten::div", 3, 1)

@@ -262,3 +262,16 @@ def test_the_whole_step_is_saved_from_its_weights_and_batch(trace, device):
     replay = ask("replay", "--device", "cpu", whole.path)
     assert (marks_origin(only(whole)), replay["reproduced"], replay["fp32_cures"]) == (True, True, True)
     assert ask("bisect", "--device", "cpu", "-o", whole.path.with_name("fix.json"), whole.path)["fp32_sites"]
+
+
+def test_a_rerun_calls_a_custom_op_again(watch):
+    calls = []
+
+    @torch.library.custom_op("nanhound_test::counted_log", mutates_args=())
+    def counted_log(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x.sum().item())
+        return x.log()
+
+    with watch() as result:
+        (counted_log(torch.zeros(2)) * torch.ones(2, requires_grad=True)).sum().backward()
+    assert (only(result).op, calls) == ("nanhound_test::counted_log", [0, 0])

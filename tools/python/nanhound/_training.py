@@ -124,7 +124,7 @@ class TrainingHooks:
             try:
                 result = original(module, *args, **kwargs)
             finally:
-                set_module(outer)
+                set_module(-2 - outer)
             if not outer and not loop.saw_backward:
                 check_output(module, result)
             return result
