@@ -307,7 +307,14 @@ bool Tracer::BeforeUpdate(const Update& update) {
                                update.parameters[i]);
     }
     AppendCheck(std::move(check));
-    if (!options_.keep_going()) window_.Drain();
+    // The tape cannot follow a sparse gradient, so the wait would not keep that
+    // model's weights good. Only on the host does it cost nothing.
+    const bool is_futile =
+        std::any_of(update.gradients.begin(), update.gradients.end(),
+                    [](const at::Tensor& gradient) {
+                      return gradient.is_sparse() && !gradient.is_cpu();
+                    });
+    if (!options_.keep_going() && !is_futile) window_.Drain();
   });
   return false;
 }
