@@ -5,7 +5,7 @@
 // To add a kind of damage: give it a pb::Damage::Type in proto/trace.proto, and
 // have OnSettled() call a rule that passes a FindingRequest to Save(). A rule
 // with state of its own gets a file, as grad_scaler.h has. The wording is in
-// tools/cli/report/. Errors that end the program are not seen
+// tools/cli/report/headline.cc. Errors that end the program are not seen
 // here, but in failure_analyzer.h.
 #ifndef NANHOUND_TRACER_DAMAGE_DAMAGE_DETECTOR_H_
 #define NANHOUND_TRACER_DAMAGE_DAMAGE_DETECTOR_H_

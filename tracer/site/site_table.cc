@@ -137,7 +137,9 @@ uint32_t SiteTable::Keep(absl::Span<const NewFrame> innermost_first) {
 SiteTable::Frame SiteTable::Classify(const pb::Frame& frame) const {
   Frame result{frame, absl::HashOf(frame.file(), frame.line()),
                IsOurs(frame.file()), IsPlumbing(frame.file())};
-  result.frame.set_user(IsUserFile(frame.file()));
+  // Every op under a mode passes through its handler, whoever wrote that.
+  result.frame.set_user(IsUserFile(frame.file()) &&
+                        frame.function() != "__torch_dispatch__");
   return result;
 }
 

@@ -242,13 +242,16 @@ def test_a_full_disk_costs_only_the_tensors(trace, capfd):
     assert capfd.readouterr().err.count("nanhound: warning") == 1
 
 
-def test_a_folder_that_vanishes_does_not_fail_the_program(tmp_path, capfd):
+@pytest.mark.parametrize("for_good", [False, True])
+def test_a_folder_that_vanishes_does_not_fail_the_program(tmp_path, capfd, for_good):
     with nanhound.trace(tmp_path / "out") as result:
         os.rmdir(tmp_path / "out")
+        if for_good:
+            (tmp_path / "out").write_text("A file keeps the folder from being made again.")
         found = train("cpu")
     assert all(map(same_bits, train("cpu"), found))
-    assert result.run is None
-    assert capfd.readouterr().err.count("nanhound: warning") == 1
+    assert [finding.op for finding in result.findings] == ([] if for_good else ["aten::pow"])
+    assert (result.run is None, capfd.readouterr().err.count("nanhound: warning")) == (for_good, for_good)
 
 
 def test_an_interrupt_that_lands_inside_the_tracer_reaches_the_program(trace, monkeypatch):

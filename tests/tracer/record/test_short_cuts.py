@@ -187,7 +187,8 @@ def test_an_optimizer_step_that_fits_the_window_is_not_cut_into_batches(trace):
     with trace(window_bytes=6 * size) as result:
         optimizer.step()
     # Only the new parameters have no witness, and the denominators, since x / inf is 0.
-    assert result.run.raw["coverage"]["scanned_bytes"] == pytest.approx(2 * size, rel=0.01)
+    # No traced op made the gradients, so their check before the step reads them too.
+    assert result.run.raw["coverage"]["scanned_bytes"] == pytest.approx(3 * size, rel=0.01)
 
 
 def story(result):
