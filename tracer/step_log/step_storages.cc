@@ -15,7 +15,7 @@ namespace {
 // One copy of so small a share of the budget is quicker than several gathers.
 constexpr int64_t kBudgetPerSmallStorage = 64;
 constexpr int64_t kLargestBatchToCopy = 1 << 20;
-constexpr size_t kMaxPartialWrites = 4096;
+constexpr size_t kMaxGathers = 4096;
 constexpr size_t kLeastOpsBetweenShrinks = 256;
 
 Extent ExtentOfAll(const c10::Storage& storage) {
@@ -141,7 +141,7 @@ void StepStorages::BeforeWrite(const at::Tensor& tensor, bool reads,
   if (!rows) rows = std::make_shared<Selection>(*region);
   if (!input.held || rows->bytes() * 2 >= logged.bytes ||
       logged.bytes <= BudgetOn(logged.device) / kBudgetPerSmallStorage ||
-      input.overwritten.size() >= kMaxPartialWrites) {
+      input.overwritten.size() >= kMaxGathers) {
     return CopyWhole(logged, storage);
   }
   if (!Charge(logged, rows->bytes())) return;

@@ -31,7 +31,7 @@ def is_torchs_own(optimizer: object) -> bool:
 def _has_odd_settings(optimizer: object) -> bool:
     for group in items(attribute(innermost(optimizer), "param_groups")):
         for name in ("lr", "weight_decay", "eps") if is_a(group, dict) else ():
-            value = dict.get(group, name)
+            value: Any = dict.get(group, name)
             if is_a(value, float) and not math.isfinite(value):
                 return True
             if name == "eps" and type(value) in (int, float) and value < 1e-30:
