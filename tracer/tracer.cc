@@ -434,9 +434,11 @@ void Tracer::WriteSummary(bool finished) {
   *summary.mutable_coverage() = coverage.ToProto();
   summary.mutable_coverage()->set_ops(ops_);
   findings_.AddRepeats(&summary);
-  const FindingBuilder& findings = findings_;
-  history_.Summarise([&](uint64_t site) { return findings.IsOrigin(site); },
-                     &summary);
+  const auto is_origin = [&](uint64_t site) {
+    mutex_.AssumeHeld();
+    return findings_.IsOrigin(site);
+  };
+  history_.Summarise(is_origin, &summary);
   if (last_loss_) summary.set_last_loss(*last_loss_);
   if (fix_applier_) summary.set_promoted_ops(fix_applier_->promoted_ops());
   output_.Write(std::move(summary));

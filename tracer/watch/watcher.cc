@@ -217,10 +217,10 @@ void Watcher::JudgeWeights() {
   if (!std::exchange(weights_unjudged_, false)) return;
   std::vector<FailedCheck> failed = Wait(weight_checks_).failed;
   for (FailedCheck& check : failed) NameByStorage(check);
-  const auto spoilt =
-      absl::c_find_if(failed, [&policy = policy_](const FailedCheck& check) {
-        return !policy.IsHarmless(check);
-      });
+  const auto spoilt = absl::c_find_if(failed, [&](const FailedCheck& check) {
+    mutex_.AssumeHeld();
+    return !policy_.IsHarmless(check);
+  });
   if (spoilt != failed.end() && tracing_) tracer_->Drain();
   const uint64_t damage_count = tracer_->progress().damage_count;
   const bool explained =
