@@ -22,10 +22,6 @@ namespace {
 constexpr double kShareOfHost = 1.0 / 20;
 // What empty_cache() leaves the log: enough for most batches and buffers.
 constexpr double kShareAfterEmptyCache = 1.0 / 8;
-// Its square still fits float32 and bfloat16, with room for a running sum.
-constexpr double kLargestSafeGradient = 1e15;
-// An optimizer overwrites its parameters, and about two states for each.
-constexpr int64_t kOverwrittenPerParameterByte = 4;
 
 }  // namespace
 
@@ -118,122 +114,6 @@ void Watcher::SetRole(const at::Tensor& tensor, Role role) {
   });
 }
 
-bool Watcher::BeforeUpdate(const Update& update) {
-  if (tracer_->IsPaused()) return false;
-  OpContext context = CaptureContext(nullptr);
-  context.phase = pb::OPTIMIZER;
-  bool skip = false;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const bool unguarded = update.guard == Update::Guard::kNone;
-    Queue(checks_, context, update.gradients,
-          {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
-           /*gradient=*/true});
-    Queue(checks_, context, update.other_gradients, {});
-    const double largest_gradient = Judge(&update);
-    if (tracer_->ended() || update.guard == Update::Guard::kSkipped) return;
-    skip = options_.skip_bad_steps() && policy_.bad_step();
-
-    context.step = tracer_->progress().step;
-    update_ = {context};
-    // Of a table with a sparse gradient, only a few rows change.
-    for (const at::Tensor& gradient : update.gradients) {
-      update_->changes.push_back(!skip && !gradient.is_sparse());
-    }
-    const bool careful = !skip && !policy_.failed() &&
-                         !policy_.weights_spoilt() &&
-                         NeedsTracing(update, largest_gradient);
-    if (careful && update.unusual) NoteNonFiniteWeights(update.parameters);
-    if (tracing_) {
-      tracer_->BeforeUpdate(update);
-    } else if (careful) {
-      update_->traced_alone = true;
-      StartTracing(Tracer::Stretch::kRoutine);
-    } else {
-      // The next optimizer's gradients have been checked too.
-      StartLogging();
-    }
-    updating_ = true;
-  });
-  return skip;
-}
-
-bool Watcher::NeedsTracing(const Update& update, double largest_gradient) {
-  if (update.unusual || largest_gradient > kLargestSafeGradient) return true;
-  int64_t bytes = 0;
-  for (const at::Tensor& parameter : update.parameters) {
-    if (parameter.scalar_type() == at::kHalf) return true;
-    if (IsPlain(parameter)) bytes += parameter.nbytes();
-  }
-  // Nothing is known of another optimizer, but tracing a large one is too dear.
-  return update.guard == Update::Guard::kUnknown && bytes > 0 &&
-         bytes * kOverwrittenPerParameterByte <=
-             log_.storages().BudgetOn(update.parameters.front().device());
-}
-
-void Watcher::NameByStorage(FailedCheck& check) {
-  if (const c10::Storage storage{check.storage.lock()}) {
-    const Role role = RoleOf(storage, check.extent);
-    if (role.type != pb::Damage::NONE) check.role = role;
-  }
-}
-
-std::vector<at::Tensor> Watcher::Changing(
-    absl::Span<const at::Tensor> parameters) const {
-  std::vector<at::Tensor> changing;
-  changing.reserve(parameters.size());
-  for (size_t i = 0; i < std::min(parameters.size(), update_->changes.size());
-       ++i) {
-    if (update_->changes[i]) changing.push_back(parameters[i]);
-  }
-  return changing;
-}
-
-// Such as a table of transitions with -inf for the forbidden ones.
-void Watcher::NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters) {
-  StepChecks before(&scanners_);
-  Queue(before, update_->context, Changing(parameters),
-        {pb::Damage::PARAMETER});
-  for (FailedCheck& check : Wait(before).failed) {
-    NameByStorage(check);
-    policy_.NoteHarmless(check);
-  }
-}
-
-void Watcher::AfterUpdate(absl::Span<const at::Tensor> parameters) {
-  const bool paused = tracer_->IsPaused();
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (update_ && !paused) {
-      if (update_->traced_alone) StartLogging();
-      const std::vector<at::Tensor> changed = Changing(parameters);
-      Queue(weight_checks_, update_->context, changed, {pb::Damage::PARAMETER});
-      weights_unjudged_ |= !changed.empty();
-    }
-    update_.reset();
-    updating_ = false;
-  });
-}
-
-void Watcher::JudgeWeights() {
-  if (!std::exchange(weights_unjudged_, false)) return;
-  std::vector<FailedCheck> failed = Wait(weight_checks_).failed;
-  for (FailedCheck& check : failed) NameByStorage(check);
-  const auto spoilt = absl::c_find_if(failed, [&](const FailedCheck& check) {
-    mutex_.AssumeHeld();
-    return !policy_.IsHarmless(check);
-  });
-  if (spoilt != failed.end() && tracing_) tracer_->Drain();
-  const uint64_t damage_count = tracer_->progress().damage_count;
-  const bool explained =
-      std::exchange(damage_before_update_, damage_count) != damage_count;
-  if (spoilt != failed.end() && !explained && !policy_.weights_spoilt()) {
-    const RerunResult none{.flaw =
-                               "the weights changed in the optimizer's step, "
-                               "and no copy of them was kept"};
-    ReportUnexplained(*spoilt, spoilt->context.step, log_, none, tracer_.get());
-  }
-  policy_.NoteWeights(spoilt != failed.end());
-}
-
 void Watcher::CheckWrittenWeights() {
   std::vector<StorageId> written = std::exchange(stretch_.written, {});
   absl::c_sort(written);
@@ -270,8 +150,8 @@ double Watcher::Judge(const Update* update, bool must_catch_up) {
       NameByStorage(check);
     } else if (check.role.type == pb::Damage::LOSS && stretch_.scales_loss &&
                check.census.nan == 0) {
-      check.role.type =
-          pb::Damage::NONE;  // The scale may be all that is wrong.
+      // The scale may be all that is wrong.
+      check.role.type = pb::Damage::NONE;
     }
     if (policy_.IsHarmless(check)) continue;
     policy_.NoteFailure(check.role.gradient ||
@@ -313,8 +193,9 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
   tracer_->BeginStretch(unseen_code_.empty() ? Tracer::Stretch::kRerun
                                              : Tracer::Stretch::kSuspect);
   tracing_ = true;
-  if (unseen_code_.empty())
+  if (unseen_code_.empty()) {
     rerun = RerunLog(log_, request, &scanners_, tracer_.get());
+  }
   if (rerun.flaw.empty() &&
       LaunchLog::Get().foreign_launches() > foreign_launches_) {
     rerun.flaw = "the program launches kernels outside any op";
@@ -325,7 +206,8 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
 
   const auto must_be_told = [&](const FailedCheck& check) {
     return IsSurelyDamage(check) ||
-           check.role.type == pb::Damage::MODULE_OUTPUT;
+           check.role.type == pb::Damage::MODULE_OUTPUT ||
+           (check.role.type == pb::Damage::PARAMETER && check.census.nan > 0);
   };
   const auto first = absl::c_find_if(failed, must_be_told);
   bool explained = tracer_->progress().damage_count != before.damage_count;

@@ -92,6 +92,16 @@ class Watcher final : public Session, private StepStorages::Host {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsBoundToAssert(TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // In watcher_updates.cc.
+  void JudgeWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  bool NeedsTracing(const Update& update, double largest_gradient)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void NameByStorage(FailedCheck& check);
+  void NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  std::vector<at::Tensor> Changing(absl::Span<const at::Tensor> parameters)
+      const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
   // In watcher.cc.
   void Queue(StepChecks& checks, const OpContext& context,
              absl::Span<const at::Tensor> tensors, Role role,
@@ -101,16 +111,8 @@ class Watcher final : public Session, private StepStorages::Host {
   // tracing. Returns the largest gradient.
   double Judge(const Update* update = nullptr, bool must_catch_up = false)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void JudgeWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CatchUp(const std::vector<FailedCheck>& failed)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  bool NeedsTracing(const Update& update, double largest_gradient)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void NameByStorage(FailedCheck& check);
-  void NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::vector<at::Tensor> Changing(absl::Span<const at::Tensor> parameters)
-      const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CheckWrittenWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ClearLog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StartTracing(Tracer::Stretch stretch)

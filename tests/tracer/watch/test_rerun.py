@@ -197,6 +197,15 @@ def test_weights_that_an_untraced_update_spoils_are_reported(watch, device):
     assert (finding.kind, finding.step, finding.raw["damage"]["type"]) == ("unlocated", 3, "parameter")
 
 
+def test_weights_that_hold_infinities_by_design_survive_a_first_step_that_is_skipped(watch, device):
+    scores = nn.Parameter(torch.tensor([0.0, 1.0, -torch.inf], device=device))
+    optimizer = torch.optim.SGD([scores], 0.1)
+    with watch(on_incident="skip") as result:
+        for step in range(4):
+            descend(scores.logsumexp(0) / torch.tensor(float(step), device=device), optimizer)
+    assert (only(result).op, only(result).step, result.run.raw["skipped_updates"]) == ("aten::div", 0, 1)
+
+
 def test_weights_that_hold_infinities_by_design_are_left_alone(watch, device):
     scores = nn.Parameter(torch.tensor([0.0, 1.0, -torch.inf], device=device))
     optimizer = torch.optim.SGD([scores], 0.1)

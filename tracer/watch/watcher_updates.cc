@@ -1,0 +1,138 @@
+// What a Watcher does around an optimizer's step.
+#include <algorithm>
+#include <utility>
+
+#include "absl/algorithm/container.h"
+#include "tracer/tape/tensor_facts.h"
+#include "tracer/watch/unexplained.h"
+#include "tracer/watch/watcher.h"
+
+namespace nanhound {
+namespace {
+
+// Its square still fits float32 and bfloat16, with room for a running sum.
+constexpr double kLargestSafeGradient = 1e15;
+// An optimizer overwrites its parameters, and about two states for each.
+constexpr int64_t kOverwrittenPerParameterByte = 4;
+
+}  // namespace
+
+bool Watcher::BeforeUpdate(const Update& update) {
+  if (tracer_->IsPaused()) return false;
+  OpContext context = CaptureContext(nullptr);
+  context.phase = pb::OPTIMIZER;
+  bool skip = false;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool unguarded = update.guard == Update::Guard::kNone;
+    Queue(checks_, context, update.gradients,
+          {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
+           /*gradient=*/true});
+    Queue(checks_, context, update.other_gradients, {});
+    const double largest_gradient = Judge(&update);
+    if (tracer_->ended() || update.guard == Update::Guard::kSkipped) return;
+    skip = options_.skip_bad_steps() && policy_.bad_step();
+
+    context.step = tracer_->progress().step;
+    update_ = {context};
+    // Of a table with a sparse gradient, only a few rows change.
+    for (const at::Tensor& gradient : update.gradients) {
+      update_->changes.push_back(!gradient.is_sparse());
+    }
+    const bool careful = !skip && !policy_.failed() &&
+                         !policy_.weights_spoilt() &&
+                         NeedsTracing(update, largest_gradient);
+    if (update.unusual && !policy_.weights_spoilt()) {
+      NoteNonFiniteWeights(update.parameters);
+    }
+    if (tracing_) {
+      tracer_->BeforeUpdate(update);
+    } else if (careful) {
+      update_->traced_alone = true;
+      StartTracing(Tracer::Stretch::kRoutine);
+    } else {
+      // The next optimizer's gradients have been checked too.
+      StartLogging();
+    }
+    updating_ = true;
+  });
+  return skip;
+}
+
+bool Watcher::NeedsTracing(const Update& update, double largest_gradient) {
+  if (update.unusual || largest_gradient > kLargestSafeGradient) return true;
+  int64_t bytes = 0;
+  for (const at::Tensor& parameter : update.parameters) {
+    if (parameter.scalar_type() == at::kHalf) return true;
+    if (IsPlain(parameter)) bytes += parameter.nbytes();
+  }
+  // Nothing is known of another optimizer, but tracing a large one is too dear.
+  return update.guard == Update::Guard::kUnknown && bytes > 0 &&
+         bytes * kOverwrittenPerParameterByte <=
+             log_.storages().BudgetOn(update.parameters.front().device());
+}
+
+void Watcher::NameByStorage(FailedCheck& check) {
+  if (const c10::Storage storage{check.storage.lock()}) {
+    const Role role = RoleOf(storage, check.extent);
+    if (role.type != pb::Damage::NONE) check.role = role;
+  }
+}
+
+std::vector<at::Tensor> Watcher::Changing(
+    absl::Span<const at::Tensor> parameters) const {
+  std::vector<at::Tensor> changing;
+  changing.reserve(parameters.size());
+  for (size_t i = 0; i < std::min(parameters.size(), update_->changes.size());
+       ++i) {
+    if (update_->changes[i]) changing.push_back(parameters[i]);
+  }
+  return changing;
+}
+
+// Such as a table of transitions with -inf for the forbidden ones.
+void Watcher::NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters) {
+  StepChecks before(&scanners_);
+  Queue(before, update_->context, Changing(parameters),
+        {pb::Damage::PARAMETER});
+  for (FailedCheck& check : Wait(before).failed) {
+    NameByStorage(check);
+    policy_.NoteHarmless(check);
+  }
+}
+
+void Watcher::AfterUpdate(absl::Span<const at::Tensor> parameters) {
+  const bool paused = tracer_->IsPaused();
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (update_ && !paused) {
+      if (update_->traced_alone) StartLogging();
+      const std::vector<at::Tensor> changed = Changing(parameters);
+      Queue(weight_checks_, update_->context, changed, {pb::Damage::PARAMETER});
+      weights_unjudged_ |= !changed.empty();
+    }
+    update_.reset();
+    updating_ = false;
+  });
+}
+
+void Watcher::JudgeWeights() {
+  if (!std::exchange(weights_unjudged_, false)) return;
+  std::vector<FailedCheck> failed = Wait(weight_checks_).failed;
+  for (FailedCheck& check : failed) NameByStorage(check);
+  const auto spoilt = absl::c_find_if(failed, [&](const FailedCheck& check) {
+    mutex_.AssumeHeld();
+    return !policy_.IsHarmless(check);
+  });
+  if (spoilt != failed.end() && tracing_) tracer_->Drain();
+  const uint64_t damage_count = tracer_->progress().damage_count;
+  const bool explained =
+      std::exchange(damage_before_update_, damage_count) != damage_count;
+  if (spoilt != failed.end() && !explained && !policy_.weights_spoilt()) {
+    const RerunResult none{.flaw =
+                               "the weights changed in the optimizer's step, "
+                               "and no copy of them was kept"};
+    ReportUnexplained(*spoilt, spoilt->context.step, log_, none, tracer_.get());
+  }
+  policy_.NoteWeights(spoilt != failed.end());
+}
+
+}  // namespace nanhound
