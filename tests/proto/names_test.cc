@@ -15,7 +15,8 @@ TEST(NameTest, GivesTheWordsOfTheJsonOutput) {
 TEST(IsNumericTest, LeavesOutErrorsAndRangeWarnings) {
   for (int kind = pb::Kind_MIN; kind <= pb::Kind_MAX; ++kind) {
     EXPECT_EQ(IsNumeric(static_cast<pb::Kind>(kind)),
-              kind >= pb::KIND_OVERFLOW && kind <= pb::KIND_BAD_INPUT);
+              (kind >= pb::KIND_OVERFLOW && kind <= pb::KIND_BAD_INPUT) ||
+                  kind == pb::KIND_TRANSIENT || kind == pb::KIND_UNLOCATED);
   }
 }
 
