@@ -157,7 +157,7 @@ void CallOrRetry(const OpInfo& op, bool retry_in_fp32, Stack* stack) {
   try {
     CallKernel(op, &results);
     *stack = std::move(results);
-  } catch (const c10::Error&) {
+  } catch (const std::exception&) {  // Not every library throws c10::Error.
     CallInFloat(op, stack);
   }
 }

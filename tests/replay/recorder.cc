@@ -139,8 +139,10 @@ at::Tensor Recorder::Op(const std::string& name, const Stack& arguments,
   Stack results = stack;
   try {
     info.Call(&results);
-  } catch (const c10::Error& error) {
-    op->set_error(error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    // Ops built on the stable ABI throw a plain std::runtime_error.
+    const auto* torchs = dynamic_cast<const c10::Error*>(&error);
+    op->set_error(torchs ? torchs->what_without_backtrace() : error.what());
     return {};
   }
   std::vector<at::Tensor> written;
