@@ -130,7 +130,7 @@ def test_patched_functions_take_and_give_what_they_did(trace):
         scaler.step(optimizer=torch.optim.SGD([weight]))
         assert scaler.update() == "updated"
         assert pickle.loads(pickle.dumps(torch.cuda.empty_cache)) is torch.cuda.empty_cache
-        scripted = torch.jit.script(nn.BatchNorm1d(1))
+        scripted = torch.jit._script.script(nn.BatchNorm1d(1))
         scripted.register_buffer("running_mean", torch.ones(1))
         assert scripted.running_mean.item() == 1
 
