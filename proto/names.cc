@@ -70,6 +70,8 @@ bool HasOrigin(pb::Kind kind) {
 
 std::string Place(const pb::Frame& frame) {
   if (frame.file().empty()) return "";
+  if (frame.cell() > 0)
+    return absl::StrCat("In[", frame.cell(), "]:", frame.line());
   return absl::StrCat(Printable(BaseName(frame.file())), ":", frame.line());
 }
 

@@ -10,6 +10,7 @@
 
 #include "absl/types/span.h"
 #include "proto/trace.pb.h"
+#include "tracer/damage/program_error.h"
 #include "tracer/record/traced_call.h"
 
 namespace nanhound {
@@ -56,7 +57,8 @@ class Session {
   virtual void NoteAllocation(const OpContext& context, Arguments results) = 0;
 
   // A non-finite `tensor` is damage of `role.type`, unless it takes the place
-  // of a `replaced` one that was non-finite too.
+  // of a `replaced` one that was non-finite too. With ESCAPE, the program is
+  // reading it, whatever its dtype.
   virtual void Check(const OpContext& context, const at::Tensor& tensor,
                      Role role, const at::Tensor& replaced) = 0;
   // From now on, so is an op that makes `tensor` non-finite.
@@ -65,7 +67,7 @@ class Session {
   // weights change. True if the update is to be skipped.
   virtual bool BeforeUpdate(const Update& update) = 0;
   // With the same parameters, whose tensors the optimizer may have replaced.
-  virtual void AfterUpdate(absl::Span<const at::Tensor> /*parameters*/) {}
+  virtual void AfterUpdate(absl::Span<const at::Tensor> parameters) = 0;
   virtual void EndStep() = 0;
 
   // The storage is about to be resized, or has moved into shared memory.
@@ -79,9 +81,9 @@ class Session {
   // The process only prepares data: it keeps little, and has no incidents.
   virtual void BecomeWorker() = 0;
 
-  // See FailureAnalyzer::ReportException.
-  virtual void ReportException(pb::Finding exception,
-                               const std::string& messages) = 0;
+  virtual void ReportException(ProgramError error) = 0;
+  // Settles every verdict. See FindingBuilder::BeginTest.
+  virtual void EndTest(bool failed) = 0;
   // Settles every verdict and closes the trace. False if the device was lost,
   // and then the session must never be destroyed: freeing a tensor of a dead
   // context can abort the process.

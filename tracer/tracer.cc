@@ -57,6 +57,7 @@ bool Tracer::Finish() {
   bool healthy = true;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     ended_ = true;
+    findings_.EndTest(/*failed=*/true);  // If one was cut short.
     healthy = scans_.health().ok();
     if (ops_ > 0 || output_.used()) WriteSummary(/*finished=*/true);
   });
@@ -274,7 +275,9 @@ void Tracer::Check(const OpContext& context, const at::Tensor& tensor,
     if (worker_) return;
     Shared<Op> check = NewOp(context);
     check->check = role;
-    recorder_.RecordChecked(*check, tensor, replaced);
+    role.type == pb::Damage::ESCAPE
+        ? recorder_.RecordRead(*check, tensor)
+        : recorder_.RecordChecked(*check, tensor, replaced);
     AppendCheck(std::move(check));
     if (role.type == pb::Damage::LOSS) Settle();
   });
@@ -299,6 +302,7 @@ bool Tracer::BeforeUpdate(const Update& update) {
   }
   const OpContext context = CaptureContext(nullptr);
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    update_may_hide_writes_ = !unguarded;
     Shared<Op> check = NewOp(context);
     check->check = {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
                     /*gradient=*/true};
@@ -317,6 +321,23 @@ bool Tracer::BeforeUpdate(const Update& update) {
     if (!options_.keep_going() && !is_futile) window_.Drain();
   });
   return false;
+}
+
+void Tracer::AfterUpdate(absl::Span<const at::Tensor> parameters) {
+  if (IsPaused()) return;
+  const OpContext context = CaptureContext(nullptr);
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // Fused optimizers from outside torch write through raw pointers.
+    if (!std::exchange(update_may_hide_writes_, false)) return;
+    if (options_.keep_going()) window_.Drain();
+    if (!damage_.gradients_spoilt()) return;
+    Shared<Op> check = NewOp(context);
+    check->rewritten = true;
+    for (const at::Tensor& parameter : parameters)
+      recorder_.RecordRewritten(*check, parameter);
+    AppendCheck(std::move(check));
+    window_.Drain();
+  });
 }
 
 void Tracer::Settle() {
@@ -360,14 +381,6 @@ void Tracer::EndStep() {
   });
 }
 
-void Tracer::NoteLoss(double loss) {
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { last_loss_ = loss; });
-}
-
-void Tracer::NoteSkippedUpdate() {
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { ++skipped_updates_; });
-}
-
 void Tracer::Miss(Gap gap, absl::string_view cause) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     coverage_.Miss(gap, 1, cause);
@@ -393,16 +406,27 @@ void Tracer::BecomeWorker() {
   });
 }
 
-void Tracer::ReportException(pb::Finding exception,
-                             const std::string& messages) {
+void Tracer::ReportException(ProgramError error) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (output_.gpu() && SpeaksOfCuda(messages)) {
+    if (output_.gpu() && SpeaksOfCuda(error.messages)) {
       scans_.CheckHealth(*output_.gpu());
     }
     window_.Drain();
-    const bool ours = !raised_.empty() && absl::StrContains(messages, raised_);
+    const bool ours =
+        !raised_.empty() && absl::StrContains(error.messages, raised_);
     if (ours || !scans_.health().ok()) return;
-    failures_.ReportException(std::move(exception), messages, step_);
+    const Shared<Op> variables = NewOp({});
+    for (const at::Tensor& tensor : error.tensors)
+      recorder_.RecordRead(*variables, tensor);
+    failures_.ReportException(std::move(error), *variables);
+  });
+}
+
+void Tracer::EndTest(bool failed) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    window_.Drain();
+    if (scans_.health().ok()) damage_.Finish();
+    findings_.EndTest(failed);
   });
 }
 

@@ -42,12 +42,13 @@ class Tracer final : public Session {
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
   bool BeforeUpdate(const Update& update) override;
+  void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   void EndStep() override;
   void LetGo(const c10::Storage& storage, bool for_good) override;
   void ReleaseMemory(bool all) override;
   void BecomeWorker() override;
-  void ReportException(pb::Finding exception,
-                       const std::string& messages) override;
+  void ReportException(ProgramError error) override;
+  void EndTest(bool failed) override;
   bool Finish() override;
 
   // Whether ops must run untouched for now, as during a CUDA graph capture.
@@ -62,6 +63,18 @@ class Tracer final : public Session {
   void Discard(TracedCall& call);
   void NoteLoss(double loss);
   void NoteSkippedUpdate();
+  // `steps` are those that the optimizer had done, if it counts them.
+  void NoteResume(std::optional<int64_t> steps);
+  void BeginTest(const std::string& name);
+  // A DataLoader's tensors, for the dataset's `indices`. Each has the samples
+  // along its first dimension, unless `rows` has the one that it belongs to.
+  void NoteBatch(absl::Span<const at::Tensor> tensors,
+                 absl::Span<const int64_t> rows, std::vector<int64_t> indices);
+  bool has_batches() const {
+    return has_batches_.load(std::memory_order_relaxed);
+  }
+  // A trainer may move a batch to its device steps before it uses that.
+  void NoteBatchCopy(const at::Tensor& from, const at::Tensor& to);
   void Miss(Gap gap, absl::string_view cause);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
   bool incident_due() const {
@@ -126,6 +139,7 @@ class Tracer final : public Session {
   std::atomic<int> pauses_ = 0;
   std::atomic<int> gpu_index_ = -1;
   std::atomic<bool> ended_ = false;
+  std::atomic<bool> has_batches_ = false;
   std::atomic<bool> incident_due_ = false;
 
   // Members that hold ops come after the pool, the ledgers, the storages and
@@ -154,6 +168,7 @@ class Tracer final : public Session {
   uint64_t skipped_updates_ ABSL_GUARDED_BY(mutex_) = 0;
   bool wants_launches_ ABSL_GUARDED_BY(mutex_);  // And is not getting them.
   int faults_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool update_may_hide_writes_ ABSL_GUARDED_BY(mutex_) = false;
   bool worker_ ABSL_GUARDED_BY(mutex_) = false;
   bool saw_backward_ ABSL_GUARDED_BY(mutex_) = false;
   bool distributed_ ABSL_GUARDED_BY(mutex_) = false;

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -56,6 +57,12 @@ absl::Status FromJson(const char* json, google::protobuf::Message* message) {
                      : absl::InvalidArgumentError(status.ToString());
 }
 
+// How often this thread has called each outermost module.
+absl::flat_hash_map<uint32_t, uint32_t>& CallsByModule() {
+  thread_local absl::flat_hash_map<uint32_t, uint32_t> calls;
+  return calls;
+}
+
 absl::Status Start(pb::Options options) {
   if (options.run_id().empty()) {
     std::error_code error;
@@ -70,6 +77,7 @@ absl::Status Start(pb::Options options) {
   }
   NANHOUND_RETURN_IF_ERROR(InstallHook());
   ForgetModuleCalls();
+  CallsByModule().clear();
   NANHOUND_RETURN_IF_ERROR(StartSession(options));
   ThisThread().trains = true;
   return absl::OkStatus();
@@ -121,6 +129,7 @@ uint32_t SetModule(int64_t id) {
   EnterModuleCall();
   if (thread.module == 0) {
     thread.trains = true;
+    thread.call = ++CallsByModule()[id];
     // An optimizer that raised has not said that it was done.
     if (thread.activity == Activity::kOptimizer) {
       thread.activity = Activity::kNone;
@@ -146,7 +155,9 @@ void OnTerminate() {
          SiteTable::Get().Frames(CaptureContext(nullptr).own.stack)) {
       finding.mutable_stack()->Add(std::move(frame));
     }
-    WithSession([&](Session& s) { s.ReportException(finding, error.what()); });
+    WithSession([&](Session& s) {
+      s.ReportException({finding, error.what()});
+    });
   } catch (...) {
     // It has no message to report.
   }
@@ -227,10 +238,12 @@ NANHOUND_API const char* nanhound_run_id() {
 // `library_folders` are separated by newlines.
 NANHOUND_API void nanhound_connect(const char* library_folders,
                                    SiteTable::LineReader read_line,
+                                   SiteTable::CellReader read_cell,
                                    ProcessDescriber describe) {
   SiteTable::Get().SetLibraryFolders(
       absl::StrSplit(library_folders, '\n', absl::SkipEmpty()));
   SiteTable::Get().SetLineReader(read_line);
+  SiteTable::Get().SetCellReader(read_cell);
   SetProcessDescriber(describe);
 }
 
@@ -367,13 +380,47 @@ NANHOUND_API void nanhound_leave_cupti() {
   });
 }
 
-// `finding` is a pb::Finding: see FailureAnalyzer::ReportException.
+// See ProgramError. `finding` is JSON, and `names` are separated by spaces.
 NANHOUND_API void nanhound_report_exception(const char* finding,
-                                            const char* messages) {
-  pb::Finding exception;
-  if (!FromJson(finding, &exception).ok()) return;
-  WithSession([&](Session& s) { s.ReportException(exception, messages); });
+                                            const char* messages, int topic,
+                                            const char* names,
+                                            void* const* tensors) {
+  ProgramError error{.messages = messages,
+                     .topic = static_cast<ProgramError::Topic>(topic)};
+  if (!FromJson(finding, &error.finding).ok()) return;
+  error.names = absl::StrSplit(names, ' ', absl::SkipEmpty());
+  error.tensors =
+      TensorsFromHandles(tensors, static_cast<int64_t>(error.names.size()));
+  WithSession(
+      [&](Session& session) { session.ReportException(std::move(error)); });
 }
+
+NANHOUND_API void nanhound_begin_test(const char* name) {
+  WithTracer([&](Tracer& tracer) { tracer.BeginTest(name); });
+}
+
+NANHOUND_API void nanhound_end_test(int failed) {
+  WithSession([&](Session& session) { session.EndTest(failed != 0); });
+}
+
+// `steps` is negative if it is not known.
+NANHOUND_API void nanhound_note_resume(int64_t steps) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.NoteResume(steps < 0 ? std::nullopt : std::optional(steps));
+  });
+}
+
+// See Tracer::NoteBatch. A row is -1 for a tensor that has all the samples.
+NANHOUND_API void nanhound_note_batch(void* const* tensors, const int64_t* rows,
+                                      int64_t count, const int64_t* indices,
+                                      int64_t samples) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.NoteBatch(TensorsFromHandles(tensors, count),
+                     absl::MakeSpan(rows, count), {indices, indices + samples});
+  });
+}
+
+NANHOUND_API void nanhound_note_autocast_block() { NoteAutocastBlock(); }
 
 // For the tests: the stems of the ops with a pass rule, separated by spaces.
 NANHOUND_API const char* nanhound_pass_rule_ops() {

@@ -16,17 +16,32 @@ namespace {
 
 constexpr uint64_t kMaxOpsBetweenReviews = 4096;
 constexpr size_t kHarmlessSitesNamed = 3;
+constexpr size_t kMaxDeferred = 16;
 
-// Whether a non-finite operand leaves a tensor with this role worse than it
-// was.
-bool IsNewlySpoilt(Role role, const Operand& operand) {
+// What it is when a computed value turns a tensor with a role non-finite.
+std::optional<pb::Severity> SeverityOf(Role role, const Operand& operand,
+                                       const Birth& birth, bool accumulates) {
+  if (operand.replaced && operand.replaced->dirty()) return std::nullopt;
   const Value& value = *operand.value;
-  // A buffer of zeros and -inf is a mask, as log() of zeros and ones gives. One
-  // that is -inf throughout would mask everything, so it is a fault.
-  const bool is_mask =
-      role.type == pb::Damage::BUFFER && value.is_mask() &&
-      value.census.neg_inf < static_cast<uint64_t>(value.region.elements());
-  return !is_mask && !(operand.replaced && operand.replaced->dirty());
+  const Census& census = value.census;
+  const bool throughout = census.nan + census.pos_inf + census.neg_inf >=
+                          static_cast<uint64_t>(value.region.elements());
+  if (role.type != pb::Damage::BUFFER || throughout) return pb::INCIDENT;
+  if (value.is_mask()) return std::nullopt;
+  // A running statistic never recovers, but a table is filled anew, and may
+  // well hold log(0) or 0 / 0 where it is never used.
+  if (accumulates) return pb::INCIDENT;
+  if (census.nan == 0 && birth.context.own.op != nullptr &&
+      birth.context.own.op->has_poles)
+    return std::nullopt;
+  return pb::WARNING;
+}
+
+bool ReadsWhatItWrites(const Op& op, const Operand& output) {
+  return std::any_of(op.inputs.begin(), op.inputs.end(),
+                     [&](const Operand& input) {
+                       return input.value && input.storage == output.storage;
+                     });
 }
 
 }  // namespace
@@ -54,9 +69,14 @@ DamageDetector::DamageDetector(const pb::Options& options,
 void DamageDetector::OnSettled(const Shared<Op>& op) {
   birth_ops_.NoteSettled(*op);
   tracker_.Follow(op);
-  const OpTraits* kind = op->kind();
-  if (kind == nullptr) {
-    op->check.gradient ? OnGradients(*op) : OnCheck(*op);
+  if (auto found = gradients_.Follow(*op)) SaveOrDefer(*std::move(found));
+  if (auto found = escapes_.Follow(*op)) SaveOrDefer(*std::move(found));
+  if (op->check.gradient) {
+    OnGradients(*op);
+  } else if (op->rewritten) {
+    OnRewritten(*op);
+  } else if (op->kind() == nullptr) {
+    OnCheck(*op);
   } else {
     for (size_t i = 0; i < op->outputs.size(); ++i) {
       if (op->outputs[i].value->chains()) OnNonFiniteOutput(op, i);
@@ -68,10 +88,6 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
                                           .end = {.last = op}}));
     }
     if (op->sends) OnSend(*op);
-    if (kind->unscales) skipped_.OnUnscale(*op);
-    if (kind->updates_scale) {
-      if (auto found = skipped_.OnUpdate(*op)) Save(*std::move(found));
-    }
     if (op->sampled) history_->Add(*op);
   }
   if (op->context.step > step_ ||
@@ -84,8 +100,13 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
 void DamageDetector::OnCheck(const Op& check) {
   if (check.check.type == pb::Damage::LOSS) {
     saw_backward_ = true;
-    nan_output_.reset();
+    std::optional<Report> output = std::exchange(nan_output_, std::nullopt);
+    if (output && std::exchange(nan_output_escaped_, false)) {
+      output->draft.finding.set_severity(pb::WARNING);
+      findings_->Save(*std::move(output));
+    }
   }
+  if (check.check.type == pb::Damage::ESCAPE) return;
   for (const Operand& input : check.inputs) {
     if (!input.value || !input.value->chains()) continue;
     FindingRequest found{
@@ -109,26 +130,47 @@ void DamageDetector::OnCheck(const Op& check) {
         if (!nan_output_) nan_output_ = findings_->Prepare(std::move(found));
         break;
       default:
-        if (IsReal(found.chain) && birth.entry == ValueSource::kComputed &&
-            IsNewlySpoilt(check.check, input)) {
-          Save(std::move(found));
+        if (!IsReal(found.chain) || birth.entry != ValueSource::kComputed)
+          break;
+        if (const auto severity =
+                SeverityOf(check.check, input, birth, /*accumulates=*/false)) {
+          found.severity = *severity;
+          SaveOrDefer(std::move(found));
         }
     }
   }
 }
 
 void DamageDetector::OnGradients(const Op& check) {
-  gradients_spoilt_ = false;
+  spoilt_gradient_ = {};
   for (const Operand& input : check.inputs) {
     const Chain chain = WorstOf(input);
     if (!chain) continue;
     if (check.check.type == pb::Damage::NONE) {
-      gradients_spoilt_ = true;
+      spoilt_gradient_ = {chain, input.value};
       return;
     }
     Save({.chain = chain,
           .damage = DamageAt(check.context, input.role, *input.value),
           .end = {.damaged = input.value}});
+  }
+}
+
+void DamageDetector::OnRewritten(const Op& check) {
+  const ValueOnChain gradient = std::exchange(spoilt_gradient_, {});
+  for (const Operand& input : check.inputs) {
+    if (!gradient.chain || !WorstOf(input) ||
+        (input.replaced && input.replaced->dirty()))
+      continue;
+    // No op shows it, so the chain is carried over by hand.
+    for (Chain& chain : input.value->taint->chains) {
+      if (chain) chain = gradient.chain;
+    }
+    Save({.chain = gradient.chain,
+          .damage =
+              DamageAt(check.context, {pb::Damage::PARAMETER, input.role.name},
+                       *input.value),
+          .end = {.damaged = gradient.value}});
   }
 }
 
@@ -159,17 +201,23 @@ void DamageDetector::OnNonFiniteOutput(const Shared<Op>& op, size_t index) {
   // Loading a checkpoint that holds a NaN does no harm until the NaN is used.
   const bool loaded = birth.entry != ValueSource::kComputed &&
                       op->kind()->copies && op->context.phase != pb::OPTIMIZER;
-  // A mask may be kept in a buffer, but no constant belongs in an update.
-  const bool unwanted = IsReal(chain) || (op->context.phase == pb::OPTIMIZER &&
-                                          op->constants.clean());
-  const bool spoils = output.in_place && output.value->is_float &&
-                      output.role.type != pb::Damage::NONE && unwanted &&
-                      !loaded && IsNewlySpoilt(output.role, output);
-  if (!spoils && !stop_at_first_) return;
-  Save({.chain = chain,
-        .damage =
-            DamageAt(op->context, spoils ? output.role : Role(), *output.value),
-        .end = {.damaged = output.value}});
+  // A mask may be kept in a buffer, but no constant belongs in an update,
+  // unless the optimizer writes an infinity there itself.
+  const bool unwanted =
+      IsReal(chain) || (op->context.phase == pb::OPTIMIZER &&
+                        (op->constants.clean() || op->constants.nan > 0));
+  std::optional<pb::Severity> severity;
+  if (output.in_place && output.value->is_float &&
+      output.role.type != pb::Damage::NONE && unwanted && !loaded) {
+    severity =
+        SeverityOf(output.role, output, birth, ReadsWhatItWrites(*op, output));
+  }
+  if (!severity && !stop_at_first_) return;
+  SaveOrDefer({.severity = stop_at_first_ ? pb::INCIDENT : *severity,
+               .chain = chain,
+               .damage = DamageAt(op->context, severity ? output.role : Role(),
+                                  *output.value),
+               .end = {.damaged = output.value}});
 }
 
 void DamageDetector::WarnOfRange(const Shared<Op>& op, size_t index) {
@@ -195,7 +243,7 @@ void DamageDetector::WarnOfRange(const Shared<Op>& op, size_t index) {
 void DamageDetector::OnSend(const Op& op) {
   for (const Operand& input : op.inputs) {
     const Chain chain = WorstOf(input);
-    if (!IsReal(chain) || chain->birth->scaled ||
+    if (!IsReal(chain) || (chain->birth->scaled && tracker_.scaler_in_use()) ||
         chain->birth->entry == ValueSource::kReceived) {
       continue;
     }
@@ -218,9 +266,31 @@ void DamageDetector::Save(FindingRequest found) {
   findings_->Save(findings_->Prepare(std::move(found)));
 }
 
+void DamageDetector::SaveOrDefer(FindingRequest found) {
+  if (found.severity != pb::WARNING) return Save(std::move(found));
+  found.chain->birth->damaging = true;
+  if (deferred_.empty()) damage_before_deferred_ = findings_->damage_count();
+  const uint64_t serial = found.chain->birth->serial;
+  if (deferred_.size() < kMaxDeferred)
+    deferred_.try_emplace(serial, std::move(found));
+}
+
+void DamageDetector::SaveDeferred() {
+  const bool overtaken = findings_->damage_count() != damage_before_deferred_;
+  for (auto& [serial, found] : std::exchange(deferred_, {})) {
+    const uint64_t site = SiteTable::Get().SiteKey(found.chain->birth->context);
+    if (nan_output_ && nan_output_->site == site) {
+      nan_output_escaped_ = true;
+    } else if (!overtaken && !findings_->HasIncidentAt(site)) {
+      Save(std::move(found));
+    }
+  }
+}
+
 // Finds the births that no live tensor carries any more.
 void DamageDetector::Review() {
   ops_since_review_ = 0;
+  SaveDeferred();
   absl::flat_hash_set<const Birth*> live;
   const auto note = [&](const Value& value) {
     if (!value.taint) return;
@@ -229,7 +299,11 @@ void DamageDetector::Review() {
     }
   };
   if (!birth_ops_.empty()) {
-    if (skipped_.chain()) live.insert(skipped_.chain()->birth.get());
+    for (const Chain& chain : gradients_.chains()) {
+      if (chain) live.insert(chain->birth.get());
+    }
+    if (const ValueOnChain* read = escapes_.just_read())
+      live.insert(read->chain->birth.get());
     storages_->ForEachLiveValue(note);
     for (const auto& op : scans_->ops()) {
       for (const Operand& input : op->inputs) {
@@ -274,15 +348,24 @@ void DamageDetector::OnHarmless(const BirthOps& ops) {
        .end = {.last = end.op, .last_output = end.output}}));
 }
 
+void DamageDetector::CloseBirths() {
+  for (FindingRequest& found : gradients_.Flush())
+    SaveOrDefer(std::move(found));
+  SaveDeferred();
+  escapes_ = {};
+  birth_ops_.Review({});
+}
+
 void DamageDetector::Finish() {
-  if (nan_output_ && !findings_->saved_incident()) {
-    findings_->Save(*std::exchange(nan_output_, std::nullopt));
-  }
+  std::optional<Report> output = std::exchange(nan_output_, std::nullopt);
+  if (output && !findings_->saved_incident())
+    findings_->Save(*std::move(output));
+  saw_backward_ = nan_output_escaped_ = false;
   CloseBirths();
 }
 
 void DamageDetector::AddIgnored(pb::Finding* finding) const {
-  if (const std::string probes = skipped_.DescribeProbes(); !probes.empty()) {
+  if (const std::string probes = gradients_.DescribeProbes(); !probes.empty()) {
     finding->add_ignored(probes);
   }
   if (const uint64_t count = tracker_.constants()) {

@@ -4,13 +4,14 @@
 //
 // To add a kind of damage: give it a pb::Damage::Type in proto/trace.proto, and
 // have OnSettled() call a rule that passes a FindingRequest to Save(). A rule
-// with state of its own gets a file, as grad_scaler.h has. The wording is in
+// with state of its own gets a file, as escapes.h has. The wording is in
 // tools/cli/report/headline.cc. Errors that end the program are not seen
 // here, but in failure_analyzer.h.
 #ifndef NANHOUND_TRACER_DAMAGE_DAMAGE_DETECTOR_H_
 #define NANHOUND_TRACER_DAMAGE_DAMAGE_DETECTOR_H_
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -18,7 +19,8 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "proto/options.pb.h"
-#include "tracer/damage/grad_scaler.h"
+#include "tracer/damage/bad_gradients.h"
+#include "tracer/damage/escapes.h"
 #include "tracer/finding/finding_builder.h"
 #include "tracer/finding/magnitude_history.h"
 #include "tracer/provenance/birth_ops.h"
@@ -54,20 +56,23 @@ class DamageDetector : public Window::Listener {
   // Whether an optimizer that may guard itself was last given a gradient that
   // is not finite. Each op that writes a parameter must then be passed to
   // BeforeParameterWrite(), once all before it have settled.
-  bool gradients_spoilt() const { return gradients_spoilt_; }
+  bool gradients_spoilt() const { return spoilt_gradient_.chain != nullptr; }
   void BeforeParameterWrite(const Op& op);
 
   // Every op has settled, and those that come next will not be seen.
-  void CloseBirths() { birth_ops_.Review({}); }
-  // The program is ending, and every op has settled.
+  void CloseBirths();
+  // The program or a test is ending, and every op has settled.
   void Finish();
 
   const TaintTracker& tracker() const { return tracker_; }
+  const Escapes& escapes() const { return escapes_; }
 
  private:
   // A loss or a module's output, which the front end asked to have checked.
   void OnCheck(const Op& check);
   void OnGradients(const Op& check);
+  // The weights after an optimizer's step that was given a bad gradient.
+  void OnRewritten(const Op& check);
   // A parameter, a buffer or an optimizer's state may have been spoilt.
   void OnNonFiniteOutput(const Shared<Op>& op, size_t index);
   void WarnOfRange(const Shared<Op>& op, size_t index);
@@ -77,6 +82,9 @@ class DamageDetector : public Window::Listener {
   void OnHarmless(const BirthOps& ops);
   void AddIgnored(pb::Finding* finding) const;
   void Save(FindingRequest found);
+  // A warning waits until the step ends, since an incident may take its place.
+  void SaveOrDefer(FindingRequest found);
+  void SaveDeferred();
 
   const bool stop_at_first_;
   const bool fp16_range_;
@@ -92,10 +100,14 @@ class DamageDetector : public Window::Listener {
   int64_t step_ = 0;
   uint64_t ops_since_review_ = 0;
   bool saw_backward_ = false;
-  bool gradients_spoilt_ = false;
-  SkippedSteps skipped_;
+  ValueOnChain spoilt_gradient_;
+  BadGradients gradients_;
+  Escapes escapes_;
+  std::map<uint64_t, FindingRequest> deferred_;  // By the serial of the birth.
+  uint64_t damage_before_deferred_ = 0;
   // An incident only if the program ends without calling backward().
   std::optional<Report> nan_output_;
+  bool nan_output_escaped_ = false;  // It is then a warning otherwise.
   absl::flat_hash_map<uint64_t, uint64_t> vanishings_;   // By site.
   absl::flat_hash_map<uint64_t, std::string> harmless_;  // The first few sites.
 };

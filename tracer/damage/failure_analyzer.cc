@@ -1,9 +1,10 @@
 #include "tracer/damage/failure_analyzer.h"
 
 #include <algorithm>
-#include <regex>
+#include <exception>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -12,6 +13,7 @@
 #include "tracer/record/assert_guards.h"
 #include "tracer/site/launch_log.h"
 #include "tracer/site/site_table.h"
+#include "tracer/tape/restore.h"
 
 namespace nanhound {
 namespace {
@@ -19,11 +21,27 @@ namespace {
 constexpr size_t kFailuresKept = 8;
 constexpr char kAssertMessage[] = "device-side assert triggered";
 
-bool SpeaksOfNan(const std::string& text) {
-  static const auto& words = *new std::regex(
-      "(^|[^a-z]|is)(nans?|infs?|infinity|finite)($|[^a-z])|converge",
-      std::regex::icase);
-  return std::regex_search(text, words);
+// How far back the unnamed arguments of a failing call are looked for.
+constexpr size_t kOpsOfOneLine = 64;
+
+// Whether the op accepts the same arguments once they are made finite. It is
+// tried on the host, where a failure does no harm.
+bool PassesIfFinite(const Op& op) {
+  const OpInfo& info = op.kind()->info;
+  if (op.random || op.partly_traced || !info.Has(OpFact::kNoSideEffects))
+    return false;
+  try {
+    Stack stack = RebuildArguments(op, {}, [](const Operand& input) {
+      const at::Tensor tensor = Restore(input)
+                                    .value_or(at::Tensor())
+                                    .to(at::kCPU, false, /*copy=*/true);
+      return input.value->dirty() ? tensor.nan_to_num(1, 1, -1) : tensor;
+    });
+    info.Call(&stack);
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 // Whether an exception's `text` holds an op's error `message`. Python keeps
@@ -47,8 +65,8 @@ Chain CauseOfFailure(const Op& op, const pb::Failure& facts) {
   if (chain && chain->birth->habitual && !facts.has_bad_index()) {
     chain = nullptr;
   }
-  if (!chain && (op.kind()->asserts == Asserts::kOnValues ||
-                 SpeaksOfNan(facts.message()))) {
+  if (!chain && IsReal(taint.Worst()) &&
+      (op.kind()->asserts == Asserts::kOnValues || PassesIfFinite(op))) {
     chain = taint.Worst();
   }
   return IsReal(chain) ? chain : nullptr;
@@ -200,12 +218,11 @@ void FailureAnalyzer::ReportUnknownKernel() {
   findings_->Save(std::move(report));
 }
 
-void FailureAnalyzer::ReportException(pb::Finding exception,
-                                      const std::string& messages,
-                                      int64_t step) {
+void FailureAnalyzer::ReportException(ProgramError error, const Op& variables) {
+  pb::Finding& exception = error.finding;
   for (auto failure = failures_.rbegin(); failure != failures_.rend();
        ++failure) {
-    if (!Quotes(messages, failure->facts.message())) continue;
+    if (!Quotes(error.messages, failure->facts.message())) continue;
     failure->facts.set_exception_type(exception.failure().exception_type());
     if (const Shared<Op> op = failure->op.lock()) {
       findings_->Save(PrepareFailure(op, failure->facts, pb::Damage::OP_ERROR));
@@ -221,12 +238,46 @@ void FailureAnalyzer::ReportException(pb::Finding exception,
     findings_->Save({{std::move(exception)}});
     return;
   }
-  ReportProgramError(std::move(exception), step);
+  ReportProgramError(std::move(error), variables);
 }
 
-void FailureAnalyzer::ReportProgramError(pb::Finding exception, int64_t step) {
+void FailureAnalyzer::AddDtypes(ProgramError& error,
+                                const Op& variables) const {
+  pb::Failure& failure = *error.finding.mutable_failure();
+  const pb::Frame& line = error.finding.site().frame();
+  // What the failing line computed and no op has read was meant for the call.
+  const std::deque<Shared<Op>>& ops = window_->settled();
+  for (size_t i = ops.size() - std::min(ops.size(), kOpsOfOneLine);
+       i < ops.size(); ++i) {
+    const Op& op = *ops[i];
+    if (op.outputs.empty() || op.outputs[0].value->read ||
+        !op.outputs[0].value->is_float)
+      continue;
+    if (absl::c_any_of(SiteTable::Get().Frames(op.context.own.stack),
+                       [&](const pb::Frame& frame) {
+                         return frame.line() == line.line() &&
+                                frame.file() == line.file();
+                       })) {
+      *failure.add_dtypes() = DtypeSourceOf(
+          op.outputs[0], absl::StrCat("a result of ", op.kind()->info.stem()));
+    }
+  }
+  for (const Operand& input : variables.inputs) {
+    const std::string role = SiteTable::Get().Name(input.role.name);
+    *failure.add_dtypes() =
+        DtypeSourceOf(input, role.empty() ? error.names[input.slot] : role);
+  }
+}
+
+void FailureAnalyzer::ReportProgramError(ProgramError error,
+                                         const Op& variables) {
+  pb::Finding& exception = error.finding;
+  const int64_t step = variables.context.step;
   std::vector<pb::Frame*> frames;
-  for (pb::Frame& frame : *exception.mutable_stack()) frames.push_back(&frame);
+  for (pb::Frame& frame : *exception.mutable_stack()) {
+    SiteTable::Get().AddText(&frame);
+    frames.push_back(&frame);
+  }
   pb::Site* site = exception.mutable_site();
   SiteTable::Get().Locate(frames, site);
   exception.set_kind(pb::KIND_PROGRAM_ERROR);
@@ -237,20 +288,20 @@ void FailureAnalyzer::ReportProgramError(pb::Finding exception, int64_t step) {
   *damage->mutable_site() = *exception.mutable_failure()->mutable_site() =
       *site;
 
-  const Chain& chain = damage_->tracker().latest();
-  const bool recent = chain && chain->hop.context.step + 1 >= step;
-  // The program's own check, such as `assert loss.isfinite()`, met the chain.
-  if (recent && SpeaksOfNan(absl::StrCat(exception.failure().message(), "\n",
-                                         site->frame().text()))) {
-    chain->birth->damaging = true;
-    Report report = findings_->Prepare(
-        {.chain = chain,
-         .damage = *damage,
-         .end = {.damaged = damage_->tracker().latest_value()}});
+  // The program's own check, such as `assert loss.isfinite()`, met a chain.
+  const ValueOnChain* read = damage_->escapes().just_read();
+  if (read != nullptr && error.topic == ProgramError::Topic::kValues) {
+    read->chain->birth->damaging = true;
+    Report report = findings_->Prepare({.chain = read->chain,
+                                        .damage = *damage,
+                                        .end = {.damaged = read->value}});
     *report.draft.finding.mutable_failure() = exception.failure();
     findings_->Save(std::move(report));
     return;
   }
+  if (error.topic == ProgramError::Topic::kDtypes) AddDtypes(error, variables);
+  const Chain& chain = damage_->tracker().latest();
+  const bool recent = chain && chain->hop.context.step + 1 >= step;
   if (recent && !chain->birth->habitual && !chain->birth->damaging &&
       !chain->birth->scaled) {
     const pb::Site born = SiteTable::Get().SiteOf(chain->birth->context);

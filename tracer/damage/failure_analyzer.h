@@ -12,6 +12,7 @@
 
 #include "proto/trace.pb.h"
 #include "tracer/damage/damage_detector.h"
+#include "tracer/damage/program_error.h"
 #include "tracer/finding/finding_builder.h"
 #include "tracer/record/scan_queue.h"
 #include "tracer/record/window.h"
@@ -39,10 +40,8 @@ class FailureAnalyzer {
   // Call it once, when ScanQueue::health() has gone bad.
   void ReportLostDevice();
 
-  // `exception` has the stack, and the type and message in its failure.
-  // `messages` are those of the exception and of all that led to it.
-  void ReportException(pb::Finding exception, const std::string& messages,
-                       int64_t step);
+  // The inputs of `variables` are the error's tensors. It is on no tape.
+  void ReportException(ProgramError error, const Op& variables);
 
  private:
   struct Failure {
@@ -54,7 +53,8 @@ class FailureAnalyzer {
   Report PrepareFailure(const Shared<Op>& op, pb::Failure facts,
                         pb::Damage::Type type);
   void ReportUnknownKernel();
-  void ReportProgramError(pb::Finding exception, int64_t step);
+  void ReportProgramError(ProgramError error, const Op& variables);
+  void AddDtypes(ProgramError& error, const Op& variables) const;
 
   ScanQueue* const scans_;
   Window* const window_;

@@ -50,12 +50,7 @@ void AddDtypes(const Op& op, pb::Failure* failure) {
   const std::vector<const Operand*> floats = MixedFloats(op);
   if (floats.empty()) return;
   for (const Operand* input : floats) {
-    pb::Failure::DtypeSource* source = failure->add_dtypes();
-    source->set_argument(ArgumentName(op, *input));
-    source->set_dtype(DtypeName(input->dtype));
-    if (!input->value || input->value->place.op == nullptr) continue;
-    *source->mutable_site() = FullSite({.own = input->value->place});
-    source->set_autocast(input->value->dtype_by_autocast);
+    *failure->add_dtypes() = DtypeSourceOf(*input, ArgumentName(op, *input));
   }
   const c10::Device device = floats[0]->device;
   failure->set_device_type(c10::DeviceTypeName(device.type(), true));
@@ -74,6 +69,18 @@ const Operand* GuardedInput(const Op& op, const IndexGuard& guard) {
 }
 
 }  // namespace
+
+pb::Failure::DtypeSource DtypeSourceOf(const Operand& operand,
+                                       const std::string& name) {
+  pb::Failure::DtypeSource source;
+  source.set_argument(name);
+  source.set_dtype(DtypeName(operand.dtype));
+  if (operand.value && operand.value->place.op != nullptr) {
+    *source.mutable_site() = FullSite({.own = operand.value->place});
+    source.set_autocast(operand.value->dtype_by_autocast);
+  }
+  return source;
+}
 
 pb::Failure FactsOf(const Op& op) {
   pb::Failure failure;

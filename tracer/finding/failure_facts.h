@@ -25,6 +25,10 @@ std::pair<const Operand*, std::vector<int64_t>> FaultyElementOf(const Op& op);
 // The bad index argument, as its guard saved it, if its device is lost.
 absl::flat_hash_map<const Operand*, at::Tensor> RescuedIndices(const Op& op);
 
+// The operand's dtype, and the op that gave it that.
+pb::Failure::DtypeSource DtypeSourceOf(const Operand& operand,
+                                       const std::string& name);
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_TRACER_FINDING_FAILURE_FACTS_H_

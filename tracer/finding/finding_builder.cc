@@ -28,6 +28,7 @@ constexpr int64_t kDefaultWholeStepBytes = int64_t{8} << 30;
 // This fraction of --slice is left for the records that go with the tensors.
 constexpr int64_t kBudgetPerRecordByte = 64;
 constexpr size_t kMaxFindings = 256;
+constexpr size_t kMaxFindingsPerTest = 8;
 // In slice budgets: once a trace is this large, findings have no tensors.
 constexpr int64_t kRoomForWarnings = 4;
 constexpr int64_t kRoomForIncidents = 12;
@@ -46,6 +47,7 @@ void DescribeOrigin(const OpContext& context, c10::ScalarType dtype,
   finding->set_step(context.step);
   finding->set_dtype(DtypeName(dtype));
   finding->set_autocast(context.autocast);
+  finding->set_call(context.call);
   AddStack(context.own.stack, finding->mutable_stack());
   AddStack(context.forward.stack, finding->mutable_forward_stack());
 }
@@ -87,9 +89,11 @@ const char* NoteOn(const Birth& birth, const BirthKind& diagnosis) {
     case ValueSource::kComputed:
       break;
   }
-  return birth.strength == Strength::kConstant
+  if (birth.strength != Strength::kConstant) return nullptr;
+  return birth.infinite()
              ? "The value is a constant that this op wrote on purpose."
-             : nullptr;
+             : "The op was given NaN as a plain number. Look at where the "
+               "program computes that, such as a learning rate's schedule.";
 }
 
 std::string ParameterOf(const Op& op, int position) {
@@ -158,6 +162,8 @@ bool FindingBuilder::CountRepeat(pb::Severity severity, uint64_t site,
   damage_count_ += severity == pb::INCIDENT ? 1 : 0;
   // The run is being stopped, and what else goes wrong meanwhile is noise.
   if (severity == pb::INCIDENT && has_incident_to_raise()) return true;
+  if (IsHeld(severity, site) || held_.size() >= kMaxFindingsPerTest)
+    return true;
   const auto found = saved_.find({severity, site});
   if (found != saved_.end()) {
     // One fault may damage many values in a step.
@@ -225,9 +231,15 @@ void FindingBuilder::DescribeBirth(FindingRequest& found,
   if (const char* note = NoteOn(birth, diagnosis)) finding->add_notes(note);
   if (birth.constant) {
     const pb::Site site = SiteTable::Get().SiteOf(*birth.constant);
+    const std::string source =
+        absl::StrCat(", from ", site.op(), " at ", Place(site.frame()), ".");
     finding->add_notes(
-        absl::StrCat("Its input held a deliberate infinity, from ", site.op(),
-                     " at ", Place(site.frame()), "."));
+        birth.from_missing_value
+            ? absl::StrCat("Its input held a NaN that the loss leaves out",
+                           source,
+                           " But a gradient of 0 times NaN is NaN. Mask the "
+                           "NaN before this line, not after it.")
+            : absl::StrCat("Its input held a deliberate infinity", source));
   }
   if (diagnosis.outside_dispatcher) {
     finding->set_outside_dispatcher(true);
@@ -251,7 +263,12 @@ void FindingBuilder::DescribeBirth(FindingRequest& found,
     found.end.faulty = &faulty;
     found.end.faulty_index = {element->index().begin(), element->index().end()};
   }
-  if (context.phase == pb::OPTIMIZER) {
+  if (context.phase != pb::OPTIMIZER)
+    batches_.Locate(op, faulty, diagnosis.bad_boxes, finding);
+  if (birth.entry != ValueSource::kComputed &&
+      faulty.role.type == pb::Damage::PARAMETER) {
+    finding->set_parameter(SiteTable::Get().Name(faulty.role.name));
+  } else if (context.phase == pb::OPTIMIZER) {
     const std::string name =
         op->kind() ? ParameterOf(*op, found.end.position) : "";
     // The name of an optimizer's state is "KEY of PARAMETER".
@@ -310,6 +327,15 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
 
 void FindingBuilder::Save(Report report) {
   pb::Finding& finding = report.draft.finding;
+  finding.MergeFrom(circumstances_);
+  if (!circumstances_.test().empty()) {
+    // The test runner reports any other failure better.
+    if (finding.kind() != pb::KIND_PROGRAM_ERROR &&
+        !IsHeld(finding.severity(), report.site)) {
+      held_.push_back(std::move(report));
+    }
+    return;
+  }
   finding.set_id(findings_++);
   pb::Summary::Repeats repeats;
   repeats.set_finding(finding.id());
@@ -321,12 +347,40 @@ void FindingBuilder::Save(Report report) {
 
   if (finding.severity() == pb::INCIDENT) {
     // An error stops the program by itself.
-    const bool stops = !keep_going_ && !IsError(finding.damage());
+    const bool stops =
+        !keep_going_ && !runs_tests_ && !IsError(finding.damage());
     if (stops && !saved_incident()) to_raise_ = Headline(finding);
     last_incident_site_ = report.site;
     if (keep_going_) Tell(Headline(finding));
   }
   output_->Write(std::move(report.draft));
+}
+
+void FindingBuilder::NoteResume(std::optional<int64_t> steps) {
+  circumstances_.set_resumed(true);
+  if (steps) circumstances_.set_steps_before_resume(*steps);
+}
+
+void FindingBuilder::BeginTest(std::string name) {
+  runs_tests_ = true;
+  circumstances_.set_test(std::move(name));
+}
+
+void FindingBuilder::EndTest(bool failed) {
+  circumstances_.clear_test();
+  for (Report& report : std::exchange(held_, {})) {
+    if (failed) Save(std::move(report));
+  }
+}
+
+bool FindingBuilder::IsHeld(pb::Severity severity, uint64_t site) const {
+  return absl::c_any_of(held_, [&](const Report& report) {
+    return report.site == site && report.draft.finding.severity() == severity;
+  });
+}
+
+bool FindingBuilder::HasIncidentAt(uint64_t site) const {
+  return saved_.contains({pb::INCIDENT, site}) || IsHeld(pb::INCIDENT, site);
 }
 
 std::optional<std::string> FindingBuilder::TakeIncident() {

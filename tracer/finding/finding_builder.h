@@ -9,10 +9,12 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "proto/options.pb.h"
 #include "tracer/base/coverage.h"
+#include "tracer/finding/batch_rows.h"
 #include "tracer/finding/slice_choice.h"
 #include "tracer/finding/slice_encoder.h"
 #include "tracer/finding/trace_output.h"
@@ -56,6 +58,14 @@ class FindingBuilder {
   Report Prepare(FindingRequest found);
   void Save(Report report);
 
+  Batches& batches() { return batches_; }
+  // `steps` is what to add to the tracer's count, if that is known.
+  void NoteResume(std::optional<int64_t> steps);
+  // A test may make a NaN on purpose. So its findings wait for its end, and are
+  // saved only if it failed. From the first test on, no incident is raised.
+  void BeginTest(std::string name);
+  void EndTest(bool failed);
+
   // Called for each finding, to list the harmless values that were seen.
   std::function<void(pb::Finding*)> add_ignored;
 
@@ -67,11 +77,13 @@ class FindingBuilder {
   // It rises whenever an incident is saved or repeats.
   uint64_t damage_count() const { return damage_count_; }
   bool IsOrigin(uint64_t site) const;
+  bool HasIncidentAt(uint64_t site) const;
   void AddRepeats(pb::Summary* summary) const;
 
  private:
   void DescribeBirth(FindingRequest& found, pb::Finding* finding);
   void AddSlice(FindingRequest& found, Draft* draft);
+  bool IsHeld(pb::Severity severity, uint64_t site) const;
 
   const bool keep_going_;
   const bool save_tensors_;
@@ -84,6 +96,10 @@ class FindingBuilder {
   std::optional<uint64_t> last_incident_site_;
   uint64_t damage_count_ = 0;
   std::optional<std::string> to_raise_;
+  Batches batches_;
+  pb::Finding circumstances_;  // The fields that every finding gets.
+  bool runs_tests_ = false;
+  std::vector<Report> held_;  // Those of the current test.
 };
 
 }  // namespace nanhound

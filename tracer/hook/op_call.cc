@@ -2,6 +2,7 @@
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <cmath>
 #include <exception>
 #include <memory>
 #include <stdexcept>
@@ -81,6 +82,22 @@ class Call {
       ReportFailure(session, call, error);
       throw;
     }
+    if (kind_->reads_out) TraceRead(session);
+  }
+
+  void TraceRead(Session& session) {
+    // A finite number, or a verdict of "equal", shows that floats are fine.
+    const c10::IValue& result = Results()[0];
+    const bool floats_are_fine = result.isDouble()
+                                     ? std::isfinite(result.toDouble())
+                                     : result.isBool() && result.toBool();
+    for (const c10::IValue& argument : arguments_) {
+      ForEachTensor(argument, [&](const at::Tensor& tensor, int) {
+        if (floats_are_fine && tensor.is_floating_point()) return;
+        session.Check(CaptureContext(nullptr), tensor, {pb::Damage::ESCAPE},
+                      {});
+      });
+    }
   }
 
   void TraceAllocation(Session& session, const OpContext& context) {
@@ -140,6 +157,10 @@ class Call {
     }
     call.promoted = promoted_;
     session.End(call, Results());
+    if (kind_->casts && context.own.module == 0 && tracer.has_batches() &&
+        arguments_[0].toTensor().is_cpu()) {
+      tracer.NoteBatchCopy(arguments_[0].toTensor(), Results()[0].toTensor());
+    }
     return true;
   }
 

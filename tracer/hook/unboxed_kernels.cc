@@ -51,7 +51,7 @@ class UnboxedKernel<Aten, Result(Args...)> : public c10::OperatorKernel {
   Result operator()(c10::DispatchKeySet keys, Args... args) {
     ThreadState& thread = ThisThread();
     if (IsInnerCall(thread)) return PassOn(keys, args...);
-    if (traits_.info.type() != OpInfo::Type::kView) {
+    if (traits_.info.type() != OpInfo::Type::kView || traits_.reads_out) {
       return boxed_.call<Result, Args...>(op_, keys, args...);
     }
     const std::shared_ptr<Session> session = SessionFor(keys);

@@ -53,6 +53,11 @@ enum class OpFact {
   kHasPoles,     // It can be infinite without overflowing, as 1 / 0 is.
   kGrowsFast,    // It can overflow fp64 on inputs that fit fp32.
   kFactorises,   // Its integer `info` result says whether it failed.
+  kAverages,     // With nothing to count, it gives 0 / 0.
+  kScrubs,       // It replaces them with numbers.
+  kTestsForThem,
+  kCompares,
+  kReadsOut,  // It hands the program a number that depends on the elements.
 
   // When its GPU kernel asserts, which destroys the context.
   kAssertsOnIndices,  // If one is out of bounds. It needs OpRow::indexing.

@@ -35,6 +35,11 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
                  (info.is_pointwise() || info.Has(OpFact::kRepeatable))),
       may_rerun(!info.Has(OpFact::kOnlyChecks) && !RefusalToRun(info.name())),
       unscales(info.Has(OpFact::kUnscales)),
-      updates_scale(info.Has(OpFact::kUpdatesScale)) {}
+      updates_scale(info.Has(OpFact::kUpdatesScale)),
+      scrubs(info.Has(OpFact::kScrubs)),
+      reads_out(info.Has(OpFact::kReadsOut)),
+      casts(copies && info.Find("dtype") == 1U),
+      examines(scrubs || unscales || casts || info.Has(OpFact::kTestsForThem) ||
+               info.Has(OpFact::kCompares)) {}
 
 }  // namespace nanhound

@@ -35,6 +35,11 @@ struct OpTraits {
   bool may_rerun;  // Running it again in the process changes only tensors.
   bool unscales;
   bool updates_scale;
+  bool scrubs;
+  bool reads_out;
+  bool casts;  // It copies into the dtype that its second argument names.
+  // It may be how the program looks for non-finite values, or loses them.
+  bool examines;
 };
 
 }  // namespace nanhound

@@ -11,6 +11,7 @@ namespace nanhound {
 namespace {
 
 constexpr int64_t kPieceElements = 1 << 22;
+constexpr size_t kMaxRanges = 32;
 
 // Calls `visit` with consecutive pieces, in row-major order, until it is true.
 bool AnyPiece(const at::Tensor& tensor,
@@ -49,6 +50,13 @@ std::optional<pb::Element> FirstWhere(
   return element;
 }
 
+at::Tensor IsOfClass(const at::Tensor& piece, NonFiniteClass of) {
+  if (of == kNan) return piece.isnan();
+  if (piece.is_complex()) return piece.isinf();
+  // An infinity of the other sign may only have been passed on.
+  return of == kPosInf ? piece.isposinf() : piece.isneginf();
+}
+
 }  // namespace
 
 at::Tensor Workable(const at::Tensor& tensor) {
@@ -67,13 +75,8 @@ bool IsFinite(const at::Tensor& tensor) {
 
 std::optional<pb::Element> FirstBadElement(const at::Tensor& tensor,
                                            NonFiniteClass of) {
-  std::optional<pb::Element> element =
-      FirstWhere(tensor, [&](const at::Tensor& piece) {
-        if (of == kNan) return piece.isnan();
-        if (piece.is_complex()) return piece.isinf();
-        // An infinity of the other sign may only have been passed on.
-        return of == kPosInf ? piece.isposinf() : piece.isneginf();
-      });
+  std::optional<pb::Element> element = FirstWhere(
+      tensor, [&](const at::Tensor& piece) { return IsOfClass(piece, of); });
   if (!element) return std::nullopt;
   for (const int64_t size : tensor.sizes()) element->add_sizes(size);
   int64_t finite = 0;
@@ -84,6 +87,32 @@ std::optional<pb::Element> FirstBadElement(const at::Tensor& tensor,
   element->set_bad(tensor.numel() - finite);
   element->set_value(ValueAt(tensor, *element));
   return element;
+}
+
+std::vector<IndexRange> BadRanges(const at::Tensor& tensor, int64_t dim,
+                                  NonFiniteClass of) {
+  const at::Tensor rows = tensor.transpose(0, dim);
+  const int64_t row_elements = rows.numel() / rows.size(0);
+  std::vector<IndexRange> ranges;
+  int64_t position = 0;
+  AnyPiece(rows, [&](const at::Tensor& piece) {
+    // A piece holds whole rows, or a part of one.
+    const int64_t count = std::max<int64_t>(piece.numel() / row_elements, 1);
+    const at::Tensor bad =
+        IsOfClass(piece, of).reshape({count, -1}).any(1).cpu();
+    for (int64_t i = 0; i < count; ++i) {
+      if (!bad.const_data_ptr<bool>()[i]) continue;
+      const int64_t row = position / row_elements + i;
+      if (ranges.empty() ||
+          (row > ranges.back().end && ranges.size() < kMaxRanges)) {
+        ranges.push_back({row, row});
+      }
+      ranges.back().end = row + 1;
+    }
+    position += piece.numel();
+    return false;
+  });
+  return ranges;
 }
 
 std::optional<pb::Element> FirstElementBeyond(const at::Tensor& tensor,

@@ -7,8 +7,10 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <vector>
 
 #include "proto/trace.pb.h"
+#include "tracer/tape/operand_box.h"
 #include "tracer/tape/taint.h"
 
 namespace nanhound {
@@ -21,6 +23,11 @@ bool IsFinite(const at::Tensor& tensor);
 // The first element of that class, with the count of all non-finite ones.
 std::optional<pb::Element> FirstBadElement(const at::Tensor& tensor,
                                            NonFiniteClass of);
+
+// The indices along `dim` that hold an element of that class. If there are many
+// ranges, the last covers all the rest.
+std::vector<IndexRange> BadRanges(const at::Tensor& tensor, int64_t dim,
+                                  NonFiniteClass of);
 
 // The first finite element above `limit` in magnitude, with only its index.
 std::optional<pb::Element> FirstElementBeyond(const at::Tensor& tensor,

@@ -109,6 +109,18 @@ void BlameOutside(const Birth& birth, std::optional<ForeignLaunch> launch,
   diagnosis->kind = birth.infinite() ? pb::KIND_INF : pb::KIND_NAN;
 }
 
+void FindBadElements(const Birth& birth, const Operand& operand,
+                     const at::Tensor& tensor, BirthKind* diagnosis) {
+  diagnosis->element = FirstBadElement(tensor, birth.born);
+  if (!diagnosis->element) return;
+  const auto dims = DimsByStride(operand);
+  if (dims.empty()) return diagnosis->bad_boxes.push_back(WholeBox(operand));
+  for (const IndexRange& range :
+       BadRanges(tensor, static_cast<int64_t>(dims[0]), birth.born)) {
+    diagnosis->bad_boxes.emplace_back(WholeBox(operand))[dims[0]] = range;
+  }
+}
+
 void DiagnoseInput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   const Operand& input = op.inputs[birth.operand];
   if (birth.entry != ValueSource::kReceived) {
@@ -117,7 +129,7 @@ void DiagnoseInput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
     }
   }
   if (const auto tensor = Restore(input); tensor.ok()) {
-    diagnosis->element = FirstBadElement(*tensor, birth.born);
+    FindBadElements(birth, input, *tensor, diagnosis);
   }
 }
 
@@ -163,7 +175,7 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   const Operand& output = op.outputs[birth.operand];
   const auto tensor = Restore(output);
   if (!tensor.ok()) return;
-  diagnosis->element = FirstBadElement(*tensor, birth.born);
+  FindBadElements(birth, output, *tensor, diagnosis);
   const OpAroundElement around = Around(op, output, diagnosis->element);
   if (WasWrittenOutside(birth, op, around, diagnosis) || !diagnosis->element)
     return;

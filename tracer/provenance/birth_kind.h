@@ -5,9 +5,11 @@
 #define NANHOUND_TRACER_PROVENANCE_BIRTH_KIND_H_
 
 #include <optional>
+#include <vector>
 
 #include "proto/trace.pb.h"
 #include "tracer/site/launch_log.h"
+#include "tracer/tape/operand_box.h"
 #include "tracer/tape/taint.h"
 
 namespace nanhound {
@@ -20,6 +22,8 @@ struct BirthKind {
   bool outside_dispatcher = false;
   std::optional<ForeignLaunch> launch;  // That code's kernel, if it is known.
   std::optional<pb::Element> element;
+  // Where all its bad elements lie, told apart by the outermost dimension.
+  std::vector<Box> bad_boxes;
 };
 
 // It needs the Tracer's lock, is slow, and waits for the device. Of a large op

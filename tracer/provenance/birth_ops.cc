@@ -159,11 +159,13 @@ void BirthOpsStore::Trim(BirthOps& ops) const {
 void BirthOpsStore::Open(const std::shared_ptr<Birth>& birth,
                          const Shared<Op>& origin) {
   const uint64_t site = SiteTable::Get().SiteKey(birth->context);
-  birth->habitual = harmless_sites_.contains(site);
+  birth->habitual = harmless_sites_.contains({site, birth->infinite()});
   std::vector<size_t> same_site;
   size_t recent = 0;
   for (size_t i = 0; i < held_.size(); ++i) {
-    if (held_[i]->site != site) continue;
+    if (held_[i]->site != site ||
+        held_[i]->birth->infinite() != birth->infinite())
+      continue;
     same_site.push_back(i);
     recent += held_[i]->review == reviews_ ? 1 : 0;
   }
@@ -328,7 +330,8 @@ void BirthOpsStore::Release(size_t index) {
 
 void BirthOpsStore::NoteHarmless(BirthOps& ops) {
   if (ops.birth->damaging) return;
-  if (ops.review < reviews_) harmless_sites_.insert(ops.site);
+  if (ops.review < reviews_)
+    harmless_sites_.insert({ops.site, ops.birth->infinite()});
   on_harmless_(ops);
   ops.vanished_chain = nullptr;
 }

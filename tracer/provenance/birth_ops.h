@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
@@ -94,7 +95,8 @@ class BirthOpsStore {
   const OnHarmless on_harmless_;
   std::vector<std::shared_ptr<BirthOps>> held_;  // Oldest first.
   std::deque<Shared<Op>> large_;                 // Oldest first.
-  absl::flat_hash_set<uint64_t> harmless_sites_;
+  // With whether it is their infinities that were harmless, or their NaNs.
+  absl::flat_hash_set<std::pair<uint64_t, bool>> harmless_sites_;
   uint64_t reviews_ = 0;
   uint64_t latest_ = 0;  // The sequence number of the last op to settle.
 };

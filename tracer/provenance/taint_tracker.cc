@@ -40,6 +40,54 @@ bool EndsHarmlessly(const Op& op, const Operand& input, const Link& link) {
          (op.promoted && link.always_promoted);
 }
 
+void Inherit(const ValueOnChain& comparison, Value& value) {
+  const Chain known = value.comparison ? value.comparison->chain : nullptr;
+  if (Worse(known, comparison.chain) != known) {
+    value.comparison = std::make_unique<ValueOnChain>(comparison);
+  }
+}
+
+// For an op that read a value on a chain, or a comparison of one.
+void FollowComparisons(const Op& op) {
+  for (const Operand& output : op.outputs) {
+    Value& value = *output.value;
+    const bool is_truth = output.dtype == at::kBool;
+    if (value.is_float || !(is_truth || value.region.elements() == 1)) continue;
+    for (const Operand* input :
+         JoinedOperands(op, op.inputs, op.PositionOf(output))) {
+      if (!input->value) continue;
+      if (input->value->comparison) Inherit(*input->value->comparison, value);
+      if (const Taint* taint = input->value->chains(); taint && is_truth) {
+        Inherit({taint->Worst(), input->value}, value);
+      }
+    }
+  }
+}
+
+// A NaN that marks a missing value is data, and the loss may rightly leave it
+// out. But the backward pass multiplies it by that zero gradient, which is the
+// fault. This gives the NaN's chain if the op is the one that does so.
+Chain MissingValueIn(const Op& op, const Value& output, const Taint& inputs) {
+  const Chain& nan = inputs.chains[kNan];
+  if (!nan || !output.gradient || output.census.nan == 0 ||
+      nan->birth->damaging || nan->birth->context.phase != pb::FORWARD) {
+    return nullptr;
+  }
+  const Birth& birth = *nan->birth;
+  const bool is_data = birth.entry == ValueSource::kHandedIn ||
+                       birth.entry == ValueSource::kUnseen ||
+                       birth.strength == Strength::kConstant;
+  const bool by_element =
+      op.kind()->info.is_pointwise() ||
+      op.kind()->info.row().separable == Separable::kByElement;
+  const bool gradient_is_finite = std::none_of(
+      op.inputs.begin(), op.inputs.end(), [](const Operand& input) {
+        return input.value && input.value->gradient &&
+               input.value->from_backward && input.value->dirty();
+      });
+  return is_data && by_element && gradient_is_finite ? nan : nullptr;
+}
+
 }  // namespace
 
 Taint TaintOfInputs(const Op& op, int position, std::optional<size_t> except) {
@@ -55,10 +103,12 @@ Taint TaintOfInputs(const Op& op, int position, std::optional<size_t> except) {
 void TaintTracker::Follow(const Shared<Op>& op) {
   scaler_in_use_ |= op->scales_loss;
   bool tainted = false;
+  bool compared = false;
   for (size_t i = 0; i < op->inputs.size(); ++i) {
     const Value* value = op->inputs[i].value.get();
     if (value == nullptr) continue;
     if (!value->judged) JudgeInput(op, i);
+    compared |= value->comparison != nullptr;
     if (value->chains() == nullptr) continue;
     tainted = true;
     latest_was_read_ |= latest_ && value->taint->Carries(latest_->birth.get());
@@ -72,6 +122,7 @@ void TaintTracker::Follow(const Shared<Op>& op) {
     value.judged = true;
     if (value.dirty() || (tainted && !value.is_float)) JudgeOutput(op, i);
   }
+  if (tainted || compared) FollowComparisons(*op);
   if (tainted && op->kind() != nullptr) NoteVanishing(op);
 }
 
@@ -79,6 +130,14 @@ void TaintTracker::JudgeInput(const Shared<Op>& op, size_t input) {
   Value& value = *op->inputs[input].value;
   if (value.state != Value::State::kKnown) return;
   if (value.unknown) {
+    // An in-place collective overwrites its input before that can be scanned.
+    for (const auto& source : value.sources) {
+      if (source->dirty() && value.region.Covers(source->region)) {
+        value.census.nan += source->census.nan;
+        value.census.pos_inf += source->census.pos_inf;
+        value.census.neg_inf += source->census.neg_inf;
+      }
+    }
     for (const Operand& output : op->outputs) {
       if (output.value->dirty()) value.census = output.value->census;
     }
@@ -86,6 +145,7 @@ void TaintTracker::JudgeInput(const Shared<Op>& op, size_t input) {
   Taint offered = value.taint ? *value.taint : Taint();
   for (const auto& source : value.sources) {
     if (source->taint) offered.Merge(*source->taint);
+    if (source->comparison) Inherit(*source->comparison, value);
   }
   Taint taint;
   if (!value.is_float) taint.chains[kInteger] = offered.chains[kInteger];
@@ -121,7 +181,9 @@ Chain TaintTracker::BirthOutside(const Shared<Op>& op, size_t input,
   }
   Birth birth{.entry = entrance.entry,
               .born = born,
-              .scaled = scaler_in_use_ && op->context.phase != pb::FORWARD,
+              .scaled = scaler_in_use_
+                            ? op->context.phase != pb::FORWARD
+                            : value.gradient && value.dtype() == at::kHalf,
               .context = op->context,
               .census = value.census,
               .dtype = value.region.dtype,
@@ -141,23 +203,30 @@ void TaintTracker::JudgeOutput(const Shared<Op>& op, size_t output) {
   Value& value = *operand.value;
   const OpTraits& kind = *op->kind();
   const bool infinite = value.census.pos_inf + value.census.neg_inf > 0;
-  const Taint inputs = TaintOfInputs(*op, op->PositionOf(operand),
-                                     infinite ? kind.mask : std::nullopt);
+  Taint inputs = TaintOfInputs(*op, op->PositionOf(operand),
+                               infinite ? kind.mask : std::nullopt);
+  const Chain missing = MissingValueIn(*op, value, inputs);
+  if (missing) inputs.chains[kNan] = nullptr;
+  // A program may have a loss scaler of its own, which is there for fp16.
+  const bool scalable =
+      value.gradient && (scaler_in_use_ || operand.dtype == at::kHalf);
   const Hop hop{op->context, value.census, !value.is_float, op->promoted};
   Taint taint;
   if (value.is_float) {
     taint = Propagate(
-        inputs, {op->constants, kind.adds}, hop,
+        inputs, {op->constants, kind.adds, kind.has_poles}, hop,
         [&](Strength strength, NonFiniteClass born, const Chain& from) {
-          Birth birth{
-              .strength = strength,
-              .born = born,
-              .scaled = op->scales_loss || (scaler_in_use_ && value.gradient),
-              .context = op->context,
-              .census = value.census,
-              .dtype = value.region.dtype,
-              .operand = output};
-          if (from) birth.constant = from->birth->context;
+          Birth birth{.strength = strength,
+                      .born = born,
+                      .scaled = op->scales_loss || scalable,
+                      .context = op->context,
+                      .census = value.census,
+                      .dtype = value.region.dtype,
+                      .operand = output};
+          birth.from_missing_value = missing && born == kNan;
+          if (const Chain& cause = birth.from_missing_value ? missing : from) {
+            birth.constant = cause->birth->context;
+          }
           return Register(std::move(birth), op);
         });
   } else if (value.from_float) {
@@ -176,7 +245,6 @@ void TaintTracker::JudgeOutput(const Shared<Op>& op, size_t output) {
   const Chain worst = taint.Worst();
   if (IsReal(worst)) {
     latest_ = worst;
-    latest_value_ = operand.value;
     latest_sequence_ = op->sequence;
     latest_was_read_ = false;
   }
@@ -212,7 +280,7 @@ std::shared_ptr<Birth> TaintTracker::Register(Birth birth,
   auto shared = std::make_shared<Birth>(std::move(birth));
   if (shared->strength == Strength::kReal) {
     birth_ops_->Open(shared, op);
-  } else {
+  } else if (shared->infinite()) {
     ++constants_;
   }
   return shared;

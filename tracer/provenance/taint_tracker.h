@@ -24,10 +24,10 @@ class TaintTracker {
   // For each op, in order.
   void Follow(const Shared<Op>& op);
 
-  // The real chain that an op last wrote, and that value. It may be null.
+  // The real chain that an op last wrote, which may be null.
   const Chain& latest() const { return latest_; }
-  Shared<Value> latest_value() const { return latest_value_.lock(); }
-  uint64_t constants() const { return constants_; }
+  uint64_t constants() const { return constants_; }      // Infinite ones.
+  bool scaler_in_use() const { return scaler_in_use_; }  // One of torch's.
 
  private:
   void JudgeInput(const Shared<Op>& op, size_t input);
@@ -41,7 +41,6 @@ class TaintTracker {
   uint64_t constants_ = 0;
   bool scaler_in_use_ = false;
   Chain latest_;
-  Weak<Value> latest_value_;
   uint64_t latest_sequence_ = 0;
   bool latest_was_read_ = false;
 };

@@ -41,6 +41,7 @@ Shared<Value> NewValue(Region&& region, ValueSource entry,
   value->step = context.step;
   // Whatever appears from nowhere during backward may be a gradient.
   value->gradient = context.phase == pb::BACKWARD;
+  value->from_backward = value->gradient && entry == ValueSource::kComputed;
   return value;
 }
 
@@ -97,6 +98,18 @@ bool MayCarryChain(const Value& value) {
   return value.entry != ValueSource::kUnseen || !value.sources.empty();
 }
 
+// Whether the op itself made the output wider than one of its inputs.
+bool Promotes(const Op& op, const Operand& output) {
+  return !output.in_place &&
+         std::any_of(
+             op.inputs.begin(), op.inputs.end(), [&](const Operand& in) {
+               return in.dtype != output.dtype &&
+                      c10::isFloatingType(in.dtype) && !in.shape.empty() &&
+                      c10::elementSize(in.dtype) <
+                          c10::elementSize(output.dtype);
+             });
+}
+
 // Sets what a computed value takes over from the op's inputs.
 void Inherit(const Op& op, const Operand& output) {
   Value& value = *output.value;
@@ -105,6 +118,7 @@ void Inherit(const Op& op, const Operand& output) {
   value.dtype_by_autocast = op.context.autocast;
   // Long parallel lists would make this quadratic, and hold one dtype anyway.
   if (op.kind()->info.is_foreach()) return;
+  const bool promotes = Promotes(op, output);
   bool reads_floats = false;
   bool gradient = false;
   for (auto input = op.inputs.rbegin(); input != op.inputs.rend(); ++input) {
@@ -116,7 +130,7 @@ void Inherit(const Op& op, const Operand& output) {
       value.from_float |=
           from.is_float ? op.kind()->taints_integers : from.from_float;
     }
-    if (input->dtype == output.dtype && from.place.op != nullptr &&
+    if (!promotes && input->dtype == output.dtype && from.place.op != nullptr &&
         (from.entry == ValueSource::kComputed || from.covered_by_writes) &&
         !(from.dtype_by_autocast && from.place.op->copies)) {
       value.place = from.place;
@@ -303,12 +317,27 @@ void Recorder::RecordChecked(Op& check, const at::Tensor& tensor,
           NewValue(*std::move(region), ValueSource::kUnseen, check.context));
     }
   }
-  AddInput(check, tensor, check.inputs.size(), -1, /*reads=*/true);
+  RecordRead(check, tensor);
   if (!replaced.defined()) return;
   if (const std::optional<Region> region = TracedRegionOf(replaced)) {
     check.inputs.back().replaced =
         storages_->Of(StorageOf(replaced)).Find(*region);
   }
+}
+
+void Recorder::RecordRead(Op& check, const at::Tensor& tensor) {
+  AddInput(check, tensor, check.inputs.size(), -1, /*reads=*/true);
+}
+
+void Recorder::RecordRewritten(Op& check, const at::Tensor& tensor) {
+  std::optional<Region> region = TracedRegionOf(tensor);
+  if (!region) return;
+  StorageState& state = storages_->Of(StorageOf(tensor));
+  Shared<Value> before = state.Find(*region);
+  state.AddWrite(
+      NewValue(*std::move(region), ValueSource::kUnseen, check.context));
+  RecordRead(check, tensor);
+  check.inputs.back().replaced = std::move(before);
 }
 
 void Recorder::RecordGradient(Op& check, const at::Tensor& gradient,

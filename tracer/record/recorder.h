@@ -33,6 +33,10 @@ class Recorder {
   // that is defined.
   void RecordChecked(Op& check, const at::Tensor& tensor,
                      const at::Tensor& replaced);
+  // The same for one that is taken to be as the tape last saw it.
+  void RecordRead(Op& check, const at::Tensor& tensor);
+  // The same for one that may have been written through its address.
+  void RecordRewritten(Op& check, const at::Tensor& tensor);
   // The same for a gradient, which takes the role of its parameter.
   void RecordGradient(Op& check, const at::Tensor& gradient,
                       const at::Tensor& parameter);

@@ -272,7 +272,7 @@ void ScanQueue::RescanBehindDirtyWitnesses() {
 bool ScanQueue::ResolveInputs(const Op& op) {
   bool suspect = op.kind() == nullptr || !op.error.empty();
   for (const Operand& output : op.outputs) {
-    suspect |= output.value->dirty() ||
+    suspect |= output.value->dirty() || output.dtype == at::kBool ||
                (output.value->from_float && op.kind()->taints_integers);
   }
   bool known = true;

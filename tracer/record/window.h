@@ -86,6 +86,9 @@ class Window {
     if (frugal_) SweepIfLarge();
   }
 
+  // Oldest first.
+  const std::deque<Shared<Op>>& settled() const { return settled_; }
+
   void LimitBudget(int64_t bytes) { wanted_budget_ = bytes; }
 
  private:

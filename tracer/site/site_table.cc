@@ -6,6 +6,7 @@
 #include "absl/hash/hash.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "proto/base/text.h"
 #include "tracer/ops/op_traits.h"
 
@@ -205,7 +206,13 @@ std::vector<pb::Frame> SiteTable::Frames(uint32_t stack) {
 }
 
 void SiteTable::AddText(pb::Frame* frame) {
-  if (frame->line() <= 0 || !frame->text().empty()) return;
+  if (frame->line() <= 0) return;
+  if (const CellReader read_cell = cell_reader_) {
+    const char* text = read_cell(frame->file().c_str());
+    int cell = 0;
+    if (text != nullptr && absl::SimpleAtoi(text, &cell)) frame->set_cell(cell);
+  }
+  if (!frame->text().empty()) return;
   const LineReader read = line_reader_;
   const char* text =
       read == nullptr ? nullptr : read(frame->file().c_str(), frame->line());

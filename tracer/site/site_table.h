@@ -31,6 +31,8 @@ class SiteTable {
  public:
   // The text of a source line. It may take the GIL.
   using LineReader = const char* (*)(const char* file, int line);
+  // The number of the notebook cell that a file stands for, as text. Likewise.
+  using CellReader = const char* (*)(const char* file);
 
   // The table of the process.
   static SiteTable& Get();
@@ -39,6 +41,7 @@ class SiteTable {
   // stack is taken.
   void SetLibraryFolders(std::vector<std::string> folders);
   void SetLineReader(LineReader reader) { line_reader_ = reader; }
+  void SetCellReader(CellReader reader) { cell_reader_ = reader; }
 
   // A module's path and type, or a lone name. Never 0.
   uint32_t InternName(absl::string_view name, absl::string_view type = "");
@@ -101,6 +104,7 @@ class SiteTable {
   };
 
   std::atomic<LineReader> line_reader_ = nullptr;
+  std::atomic<CellReader> cell_reader_ = nullptr;
   std::vector<std::string> library_folders_ ABSL_GUARDED_BY(TableMutex());
   std::deque<std::pair<std::string, std::string>> names_
       ABSL_GUARDED_BY(TableMutex()){{"", ""}};

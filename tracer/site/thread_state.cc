@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include <algorithm>
 #include <atomic>
 #include <vector>
 
@@ -93,12 +94,18 @@ void AddAutogradNode(OpContext* context) {
   if (context->forward.stack == 0) context->forward.stack = backward_call;
 }
 
-// Autocast switches itself off before it passes an op on, so its state does not
-// tell. The depth of `with autocast` blocks does, and can be read only by
-// changing it.
-bool UnderAutocast() {
+// The bit of the innermost `with autocast` block; 0 outside any. The depth can
+// be read only by changing it.
+uint64_t AutocastBlock() {
   at::autocast::increment_nesting();
-  return at::autocast::decrement_nesting() > 0 || AutocastIsOn();
+  const int depth = at::autocast::decrement_nesting();
+  return depth > 0 ? uint64_t{1} << std::min(depth, 63) : 0;
+}
+
+// Autocast switches itself off before it passes an op on, so its state alone
+// does not tell.
+bool UnderAutocast(const ThreadState& thread) {
+  return (AutocastBlock() & ~thread.disabled_autocasts) != 0 || AutocastIsOn();
 }
 
 bool InOptimizer(const ThreadState& thread) {
@@ -122,11 +129,18 @@ bool AutocastIsOn() {
       {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}));
 }
 
+void NoteAutocastBlock() {
+  uint64_t& disabled = ThisThread().disabled_autocasts;
+  disabled =
+      AutocastIsOn() ? disabled & ~AutocastBlock() : disabled | AutocastBlock();
+}
+
 OpContext CaptureContext(const OpTraits* op) {
   ThreadState& thread = ThisThread();
   const bool backward = InBackward();
   OpContext context{.own = {op, CaptureStack(backward), thread.module},
-                    .autocast = UnderAutocast()};
+                    .autocast = UnderAutocast(thread),
+                    .call = thread.module == 0 ? 0 : thread.call};
   if (backward) {
     context.phase = pb::BACKWARD;
     AddAutogradNode(&context);
@@ -135,6 +149,7 @@ OpContext CaptureContext(const OpTraits* op) {
     context.phase = pb::OPTIMIZER;
   }
   if (op != nullptr && JustMadeNode(thread)) {
+    context.in_graph = true;
     RememberNode(thread,
                  context.own.stack != 0 ? context.own : context.forward);
   }

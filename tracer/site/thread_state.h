@@ -26,6 +26,9 @@ inline constexpr uint64_t kUnloggedOp = ~uint64_t{0};
 
 struct ThreadState {
   uint32_t module = 0;
+  uint32_t call = 0;  // Of the outermost module that it is in.
+  // Bit n is set if the autocast block at depth n is a disabled one.
+  uint64_t disabled_autocasts = 0;
   Activity activity = Activity::kNone;
   // An incident may be raised here. Helper threads would only swallow it.
   bool trains = false;
@@ -53,6 +56,8 @@ class RunningOp {
 
 bool InBackward();
 bool AutocastIsOn();
+// The thread has just entered a `with autocast` block, which may be disabled.
+void NoteAutocastBlock();
 
 // The context of an op that is about to run; `op` is null for a mere check. It
 // may take the GIL. The step is left at 0.

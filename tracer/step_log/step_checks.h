@@ -43,7 +43,7 @@ class StepChecks {
   // Whether every answer is in. It never waits.
   bool Ready();
   // Among those that are in.
-  bool has_failure() const { return !verdict_.failed.empty(); }
+  const std::vector<FailedCheck>& failed() const { return verdict_.failed; }
   // The log has been emptied.
   void ForgetEntries();
 

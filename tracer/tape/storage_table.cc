@@ -69,6 +69,7 @@ void StorageState::AddRead(const Shared<Value>& value, bool trusted) {
     value->sources.push_back(*it);
     value->from_float |= write.from_float;
     value->gradient |= write.gradient;
+    value->from_backward |= write.from_backward;
     all_computed &= write.entry == ValueSource::kComputed &&
                     write.region.dtype == value->region.dtype;
     if (write.region.dense() || write.region == value->region) {

@@ -14,7 +14,7 @@ bool SameClasses(const Hop& a, const Hop& b) {
   return a.integer == b.integer && (a.census.nan > 0) == (b.census.nan > 0);
 }
 
-// Lower is more to blame. While GradScaler's probing overflows, it alone is
+// Lower is more to blame. While a scaler's probing overflows, it alone is
 // reason enough for the gradients to be non-finite.
 std::tuple<int, bool, bool> Standing(const Birth& birth) {
   return {-static_cast<int>(birth.strength), !birth.scaled, birth.habitual};
@@ -126,6 +126,7 @@ Taint Propagate(const Taint& inputs, const OpFacts& op, const Hop& hop,
     } else if (Holds(op.constants, kNan)) {
       taint.chains[kNan] = born_here(Strength::kConstant, kNan, nullptr);
     } else {
+      if (op.has_poles) by_strength = {};
       taint.chains[kNan] =
           born_here(Strength::kReal, kNan,
                     Worse(inputs.chains[kPosInf], inputs.chains[kNegInf]));

@@ -46,12 +46,14 @@ struct Birth {
   NonFiniteClass born =
       kNan;               // Of several that were born together, an infinity.
   bool habitual = false;  // Its site has given birth harmlessly before.
-  bool scaled = false;    // It may be GradScaler's probing.
-  bool damaging = false;
+  bool scaled = false;    // It may be a loss scaler's probing.
+  bool damaging = false;  // Or it would be, had the program not survived it.
+  bool in_gradients = false;  // It has come out of a backward pass.
   OpContext context;
   Census census;
   int16_t dtype = 0;
   std::optional<OpContext> constant;  // The constant that it was made from.
+  bool from_missing_value = false;    // That is a NaN which the loss left out.
   // The op that gave birth, and which output. If the value was not computed:
   // the first op to read it, and which input.
   Weak<Op> op;
@@ -98,7 +100,7 @@ struct Taint {
 bool Holds(const Census& census, NonFiniteClass of);
 
 // Of two chains, either of which may be null, the one more to blame: the
-// stronger, then the one that may be GradScaler's probing, then the one from a
+// stronger, then the one that may be a scaler's probing, then the one from a
 // site not known to be harmless, then the older.
 const Chain& Worse(const Chain& a, const Chain& b);
 
@@ -110,6 +112,9 @@ struct OpFacts {
   // It is how masks are applied, so a mask does not account for the opposite
   // infinity in its output.
   bool adds = false;
+  // Its infinities and its NaNs have different causes, and a guard may catch
+  // only one of the two.
+  bool has_poles = false;
 };
 
 // Makes a birth at the op; `from` is the constant that it was made from, if

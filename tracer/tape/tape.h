@@ -25,6 +25,12 @@ namespace nanhound {
 
 class Selection;
 class StorageVersion;
+struct Value;
+
+struct ValueOnChain {
+  Chain chain;
+  Shared<Value> value;
+};
 
 // The contents of one region of a storage, from one write to the next.
 struct Value {
@@ -59,8 +65,9 @@ struct Value {
   bool read = false;      // By an op that has run.
   // Its sources hold all its bytes, and can be trusted.
   bool covered_by_writes = false;
-  bool from_float = false;  // An integer that descends from a cast float.
-  bool gradient = false;    // It scales with the loss given to backward().
+  bool from_float = false;     // An integer that descends from a cast float.
+  bool gradient = false;       // It scales with the loss given to backward().
+  bool from_backward = false;  // An op of a backward pass computed it.
   bool dtype_by_autocast = false;
   uint32_t output = 0;  // Which of its producer's outputs it is.
   uint64_t order = 0;   // Its producer's place on the tape.
@@ -79,6 +86,9 @@ struct Value {
   PoolVector<Shared<Value>> sources;
   // Null if it is clean. Until a lazy value is judged, what it may hold.
   std::unique_ptr<Taint> taint;
+  // For truth values and single integers: what they were derived from. It is no
+  // part of the chain, since a mask that skips the NaNs spoils nothing.
+  std::unique_ptr<ValueOnChain> comparison;
 };
 
 // What the front end says a tensor is, with its name in SiteTable.
@@ -156,6 +166,7 @@ struct Op {
   Census constants;  // Its non-finite scalar arguments.
   int64_t written_bytes = 0;
   Role check;  // For a check: the damage that a dirty input would be.
+  bool rewritten = false;  // A check of weights that no op was seen to write.
   bool promoted = false;
   bool random = false;
   bool scan_all = false;     // Each output is to be measured.

@@ -14,7 +14,9 @@ constexpr int kMostStepsToFollow = 4;
 
 uint64_t KeyOf(const FailedCheck& check) {
   const Census& census = check.census;
-  return absl::HashOf(static_cast<int>(check.role.type), check.role.name,
+  const bool by_line = check.role.type == pb::Damage::ESCAPE;
+  return absl::HashOf(static_cast<int>(check.role.type),
+                      by_line ? check.context.own.stack : check.role.name,
                       census.nan > 0, census.pos_inf > 0, census.neg_inf > 0);
 }
 

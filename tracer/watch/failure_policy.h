@@ -18,8 +18,9 @@ bool IsSurelyDamage(const FailedCheck& check);
 
 class FailurePolicy {
  public:
-  // For a buffer, a weight or an output that is non-finite and has done no
-  // damage. It is passed over for as long as it holds the same kinds of value.
+  // For a buffer, a weight, an output or a line's read that is non-finite and
+  // has done no damage. It is passed over for as long as it holds the same
+  // kinds of value.
   void NoteHarmless(const FailedCheck& check);
   bool IsHarmless(const FailedCheck& check) const;
 

@@ -9,6 +9,11 @@ namespace {
 
 std::atomic<PeerVote> peer_vote = nullptr;
 
+bool IsCollective(const LogEntry& entry) {
+  return entry.type == LogEntry::Type::kOp &&
+         entry.context.own.op->info.type() == OpInfo::Type::kCollective;
+}
+
 }  // namespace
 
 void SetPeerVote(PeerVote vote) { peer_vote = vote; }
@@ -22,19 +27,19 @@ bool CanLeaveOut(const LogEntry& collective) {
          (context.phase == pb::BACKWARD || context.own.module == 0);
 }
 
-bool PeersRerunToo(const StepLog& log, int64_t step) {
-  int collectives = 0;
-  bool needed = false;
+bool NeedsPeers(const StepLog& log) {
   for (uint32_t i = 0; i < log.size(); ++i) {
-    if (log[i].type != LogEntry::Type::kOp ||
-        log[i].context.own.op->info.type() != OpInfo::Type::kCollective) {
-      continue;
-    }
-    ++collectives;
-    needed |= !CanLeaveOut(log[i]);
+    if (IsCollective(log[i]) && !CanLeaveOut(log[i])) return true;
   }
+  return false;
+}
+
+bool PeersRerunToo(const StepLog& log, int64_t step) {
   const PeerVote vote = peer_vote;
-  if (!needed || vote == nullptr) return false;
+  if (!NeedsPeers(log) || vote == nullptr) return false;
+  int collectives = 0;
+  for (uint32_t i = 0; i < log.size(); ++i)
+    collectives += IsCollective(log[i]) ? 1 : 0;
   const char* answer =
       vote(absl::StrCat("rerun/", step, "/", collectives).c_str());
   return answer != nullptr && absl::string_view(answer) == "yes";

@@ -20,8 +20,9 @@ void SetPeerVote(PeerVote vote);
 // That is so for all that DDP runs.
 bool CanLeaveOut(const LogEntry& collective);
 
-// Whether the log has collectives that cannot be left out, and every rank is
-// about to rerun the same ones.
+// Whether the log has collectives that cannot be left out.
+bool NeedsPeers(const StepLog& log);
+// And whether every rank is about to rerun the same ones.
 bool PeersRerunToo(const StepLog& log, int64_t step);
 
 }  // namespace nanhound

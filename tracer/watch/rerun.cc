@@ -295,7 +295,8 @@ class Rerunner {
       result_.collective = std::min(result_.collective, LeftOutBehind(entry));
     // Gradients are checked again once the tracer has the program's. And what
     // only the rerun gets wrong has done no damage.
-    if (!logged.role.gradient && (failed || !fails)) {
+    if (!logged.role.gradient &&
+        (failed || !fails || logged.role.type == pb::Damage::ESCAPE)) {
       tracer_->Check(logged.context, tensor, logged.role, replaced);
     }
   }

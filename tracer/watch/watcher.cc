@@ -91,6 +91,8 @@ void Watcher::Check(const OpContext& context, const at::Tensor& tensor,
                     Role role, const at::Tensor& replaced) {
   if (tracer_->IsPaused() || !IsPlain(tensor)) return;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (role.type == pb::Damage::ESCAPE) return OnRead(context, tensor);
+    if (role.type == pb::Damage::LOSS) JudgeIfNoUpdateWill();
     if (role.type == pb::Damage::LOSS && context.phase != pb::OPTIMIZER &&
         update_) {
       // The optimizer raised, or is calling its closure again.
@@ -256,7 +258,7 @@ void Watcher::EndStep() {
     CheckWrittenWeights();
     const bool in_doubt =
         tracing_ || policy_.failed() || weight_checks_.Ready();
-    if (in_doubt || !checks_.Ready() || checks_.has_failure()) {
+    if (in_doubt || !checks_.Ready() || !checks_.failed().empty()) {
       Judge();
     }
     tracer_->EndStep();
@@ -299,15 +301,28 @@ void Watcher::NoteUnseenCode(const std::string& what) {
   });
 }
 
-void Watcher::ReportException(pb::Finding exception,
-                              const std::string& messages) {
+void Watcher::ReportException(ProgramError error) {
   // The tracer needs the ops that led up to it, unless it is the incident.
   if (!tracer_->IsPaused()) {
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       Judge(nullptr, /*must_catch_up=*/!tracer_->progress().has_incident);
     });
   }
-  tracer_->ReportException(std::move(exception), messages);
+  tracer_->ReportException(std::move(error));
+}
+
+void Watcher::EndTest(bool failed) {
+  if (!tracer_->IsPaused()) {
+    Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      if (failed) Judge();
+      Wait(checks_);
+      StartLogging();
+      policy_ = {};
+      stretch_ = {.first_op = tracer_->ops()};
+      stretch_may_end_ = false;
+    });
+  }
+  tracer_->EndTest(failed);
 }
 
 bool Watcher::Finish() {

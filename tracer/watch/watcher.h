@@ -45,8 +45,8 @@ class Watcher final : public Session, private StepStorages::Host {
   void ReleaseMemory(bool all) override;
   void NoteUnseenCode(const std::string& what) override;
   void BecomeWorker() override { tracer_->Pause(); }
-  void ReportException(pb::Finding exception,
-                       const std::string& messages) override;
+  void ReportException(ProgramError error) override;
+  void EndTest(bool failed) override;
   bool Finish() override;
 
  private:
@@ -55,7 +55,8 @@ class Watcher final : public Session, private StepStorages::Host {
     uint64_t first_op = 0;
     bool has_graph = false;  // A backward pass may be yet to come.
     bool has_backward = false;
-    bool has_update = false;  // Of a parameter, by no optimizer.
+    bool after_backward = false;  // And no forward pass has begun since.
+    bool has_update = false;      // Of a parameter, by no optimizer.
     bool scales_loss = false;
     bool was_in_module = false;
     // The weights and buffers that its ops wrote.
@@ -91,6 +92,15 @@ class Watcher final : public Session, private StepStorages::Host {
   void BeforeWrites(const TracedCall& call)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsBoundToAssert(TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  // In watcher_reads.cc.
+  void OnRead(const OpContext& context, const at::Tensor& tensor)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckExamined(const TracedCall& call) ABSL_LOCKS_EXCLUDED(mutex_);
+  void QueueExamined(const OpContext& context,
+                     absl::Span<const at::Tensor> tensors)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void JudgeIfNoUpdateWill() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // In watcher_updates.cc.
   void JudgeWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

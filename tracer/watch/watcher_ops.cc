@@ -60,6 +60,7 @@ void Watcher::Begin(TracedCall& call) {
   if (may_end || (!tracing_ && !plain)) {
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { Prepare(call); });
   }
+  if (kind.examines) CheckExamined(call);
   if (tracing_ && !call.op) tracer_->Begin(call);
 }
 
@@ -167,6 +168,7 @@ void Watcher::End(TracedCall& call, Arguments results) {
   Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const bool logs = Logs(call.context);
     stretch_.has_graph |= makes_graph;
+    stretch_.after_backward &= !makes_graph;
     if (logs) Follow(call);
     if (tracing_ || !unseen_code_.empty()) return;
     if (!logs || traced) return log_.LeaveOut(call);
@@ -185,6 +187,7 @@ void Watcher::End(TracedCall& call, Arguments results) {
 
 void Watcher::Follow(const TracedCall& call) {
   stretch_.has_backward |= call.context.phase == pb::BACKWARD;
+  stretch_.after_backward |= call.context.phase == pb::BACKWARD;
   has_trained_ |= stretch_.has_backward;
   stretch_.scales_loss |= call.activity == Activity::kScalingLoss;
   stretch_.was_in_module = call.context.own.module != 0;

@@ -104,6 +104,7 @@ void Watcher::AfterUpdate(absl::Span<const at::Tensor> parameters) {
   const bool paused = tracer_->IsPaused();
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (update_ && !paused) {
+      if (tracing_) tracer_->AfterUpdate(parameters);
       if (update_->traced_alone) StartLogging();
       const std::vector<at::Tensor> changed = Changing(parameters);
       Queue(weight_checks_, update_->context, changed, {pb::Damage::PARAMETER});

@@ -67,13 +67,13 @@ Lines DtypeLines(const pb::Failure& failure) {
 }
 
 Lines AutocastLines(const pb::Failure& failure) {
-  if (failure.dtypes().empty()) return {};
+  if (failure.dtypes().empty() || failure.device_type().empty()) return {};
   const bool on = failure.autocast_enabled();
   const bool rule = failure.autocast_rule();
-  return {absl::StrCat(
-      on ? "on" : "off", " at this op, ", on == rule ? "and" : "but",
-      " the op has ", rule ? "an" : "no", " autocast rule for ",
-      failure.device_type().empty() ? "this device" : failure.device_type())};
+  return {absl::StrCat(on ? "on" : "off", " at this op, ",
+                       on == rule ? "and" : "but", " the op has ",
+                       rule ? "an" : "no", " autocast rule for ",
+                       failure.device_type())};
 }
 
 // The advice is to cast the other arguments to the widest dtype among them. But
@@ -89,7 +89,13 @@ Lines CastLines(const pb::Finding& finding) {
     return {"a number in the call does not fit the tensor's dtype;",
             "for a mask, use torch.finfo(tensor.dtype).min"};
   }
-  if (failure.dtypes().empty()) return {};
+  if (absl::StrContains(failure.message(), "unscale FP16")) {
+    return {
+        "keep the trainable parameters in float32, and let autocast cast them"};
+  }
+  // Outside an op, it is not known which of the tensors was refused.
+  if (failure.dtypes().empty() || finding.kind() == pb::KIND_PROGRAM_ERROR)
+    return {};
   const std::string& op =
       (failure.has_site() ? failure.site() : finding.site()).op();
   // Never advise casting an in-place op's target: the write would go to the
@@ -138,7 +144,9 @@ Lines EarlierFaultLines(const Run& run, const RunFinding& found) {
   if (ops == 0 && found.finding.kind() == pb::KIND_PROGRAM_ERROR) {
     return {"no numeric fault was seen before this error: no op was traced"};
   }
-  return {"no numeric fault came before this error"};
+  return {found.finding.notes().empty()
+              ? "no numeric fault came before this error"
+              : "no numeric fault had done damage before this error"};
 }
 
 Lines VersionLines(const RunFinding& found) {

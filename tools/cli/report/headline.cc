@@ -70,6 +70,24 @@ std::string Fault(const pb::Finding& finding) {
   }
 }
 
+std::string SurvivedEvent(const pb::Damage& damage) {
+  const std::string value = OrElse(WorstValue(damage.census()),
+                                   "an integer cast from a non-finite value");
+  const bool escaped = damage.type() == pb::Damage::ESCAPE;
+  if (damage.skipped_steps() > 0) {
+    return absl::StrCat("the program had dropped ", damage.skipped_steps(),
+                        escaped ? " non-finite losses in a row"
+                                : " steps in a row over non-finite gradients");
+  }
+  if (damage.loss_scale() > 0) {
+    return absl::StrCat("skipped steps had brought GradScaler's scale down to ",
+                        Number(damage.loss_scale()));
+  }
+  return absl::StrCat(escaped ? "the program read "
+                              : "the program went on after a gradient became ",
+                      value);
+}
+
 std::string Event(const pb::Finding& finding) {
   const pb::Damage& damage = finding.damage();
   if (damage.type() == pb::Damage::EXCEPTION ||
@@ -92,6 +110,9 @@ std::string Event(const pb::Finding& finding) {
     case pb::Damage::SKIPPED_STEPS:
       return absl::StrCat("GradScaler had skipped ", damage.skipped_steps(),
                           " steps in a row");
+    case pb::Damage::GRADIENTS:
+    case pb::Damage::ESCAPE:
+      return SurvivedEvent(damage);
     case pb::Damage::OP_ERROR:
       return absl::StrCat(FailedOp(finding), " raised an error");
     case pb::Damage::DEVICE_ASSERT:
@@ -127,7 +148,12 @@ std::string DamagedThing(const pb::Damage& damage) {
     case pb::Damage::MODULE_OUTPUT:
       return Named("the output of", damage.name(), "the model's output");
     case pb::Damage::SKIPPED_STEPS:
+    case pb::Damage::GRADIENTS:
       return "the gradients";
+    case pb::Damage::ESCAPE:
+      return damage.site().source().file().empty()
+                 ? "read by the program"
+                 : "read at " + SitePlace(damage.site());
     default:
       return "";
   }

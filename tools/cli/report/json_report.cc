@@ -11,6 +11,7 @@
 #include "proto/run/blind_spots.h"
 #include "proto/run/run.h"
 #include "tools/cli/report/headline.h"
+#include "tools/cli/report/value_sections.h"
 
 namespace nanhound {
 namespace {
@@ -69,6 +70,10 @@ Json FindingJson(const Run& run, const RunFinding& found) {
   json["count"] = found.count;
   json["trace"] = TracePath(*found.trace);
   json["slice"] = SliceJson(found.finding.slice());
+  json["history"] = Json::array();
+  for (const auto& [step, max_abs] : OriginHistory(found)) {
+    json["history"].push_back({{"step", step}, {"max_abs", max_abs}});
+  }
   json["tensors"] = Json::array();
   for (const SavedTensor& saved : SavedTensors(found.finding)) {
     json["tensors"].push_back(TensorJson(saved));

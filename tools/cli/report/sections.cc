@@ -30,6 +30,27 @@ void AppendFrames(const pb::Frame& frame, const pb::Frame& source,
   }
 }
 
+// For the ops whose names say nothing to one who has not read torch's source.
+absl::string_view UsersWordsFor(absl::string_view op) {
+  static constexpr std::pair<absl::string_view, absl::string_view> kWords[] = {
+      {"lift_fresh", "torch.tensor(), as_tensor() or from_numpy()"},
+      {"lift_fresh_copy", "torch.tensor()"},
+      {"_to_copy", "a cast or a move: .to(), .half(), .cuda() or autocast's"},
+      {"empty_strided", "torch.empty() or empty_like()"},
+      {"addmm", "a matrix product with a bias, as in nn.Linear"},
+      {"nll_loss_forward", "the last step of cross_entropy() or nll_loss()"},
+      {"nll_loss2d_forward", "the last step of cross_entropy() or nll_loss()"},
+      {"index_put", "an assignment to indexed elements"},
+      {"_index_put_impl", "an assignment to indexed elements"},
+      {"threshold_backward", "the gradient of ReLU"},
+  };
+  const std::string stem = StemOf(op);
+  for (const auto& [name, words] : kWords) {
+    if (name == stem) return words;
+  }
+  return "";
+}
+
 Lines OriginLines(const pb::Finding& finding) {
   const pb::Site& site = finding.site();
   Lines lines;
@@ -48,7 +69,13 @@ Lines OriginLines(const pb::Finding& finding) {
                                  finding.autocast() ? " under autocast" : ""));
   }
   if (!finding.parameter().empty()) {
-    lines.push_back("updating parameter " + finding.parameter());
+    lines.push_back((site.phase() == pb::OPTIMIZER ? "updating parameter "
+                                                   : "it is parameter ") +
+                    finding.parameter());
+  }
+  if (const absl::string_view words = UsersWordsFor(site.op());
+      !words.empty()) {
+    lines.push_back(absl::StrCat("that op is ", words));
   }
   if (!site.forward_op().empty()) {
     lines.push_back(absl::StrCat(
@@ -82,6 +109,43 @@ Lines PathLines(const pb::Finding& finding) {
     if (!step.what.empty()) rows.back().push_back(step.what);
   }
   return Columns(rows);
+}
+
+Lines SampleLines(const pb::Finding& finding) {
+  if (finding.rows().empty()) return {};
+  const bool one = finding.rows_size() == 1;
+  std::string line =
+      absl::StrCat(one ? "row " : "rows ", absl::StrJoin(finding.rows(), ", "),
+                   " of the batch");
+  if (!finding.samples().empty()) {
+    absl::StrAppend(&line, one ? ": index " : ": indices ",
+                    absl::StrJoin(finding.samples(), ", "),
+                    " of the DataLoader's dataset");
+  }
+  return WrapSentence(line);
+}
+
+Lines WhenLines(const RunFinding& found) {
+  const pb::Finding& finding = found.finding;
+  Lines lines;
+  if (!finding.test().empty())
+    lines.push_back("in the failed test " + finding.test());
+  if (finding.call() > 1 && found.trace->summary().steps() == 0) {
+    lines.push_back(absl::StrCat("in call ", finding.call(),
+                                 " of its outermost module, counting from 1"));
+  }
+  if (finding.resumed()) {
+    lines.emplace_back(
+        "steps count from the start of this process, which resumed from a "
+        "checkpoint");
+  }
+  if (finding.has_steps_before_resume()) {
+    lines.push_back(absl::StrCat(
+        "by the optimizer's own count, step ", finding.step(), " is step ",
+        finding.step() + static_cast<uint64_t>(finding.steps_before_resume()),
+        " of the whole run"));
+  }
+  return lines;
 }
 
 Lines RankLines(const RunFinding& found) {
@@ -136,9 +200,16 @@ Lines NoteLines(const pb::Finding& finding) {
         "No op computed it. Look at the data, a checkpoint, or uninitialised "
         "memory.");
   }
-  if (finding.damage().type() == pb::Damage::SKIPPED_STEPS) {
+  const pb::Damage& damage = finding.damage();
+  if (damage.type() == pb::Damage::SKIPPED_STEPS || damage.loss_scale() > 0) {
     lines.emplace_back(
         "A lower loss scale does not remove it, so training has stalled.");
+  } else if (damage.skipped_steps() > 0) {
+    lines.emplace_back("The weights no longer learn from the batches.");
+  } else if (damage.type() == pb::Damage::GRADIENTS) {
+    lines.emplace_back(
+        "The program skipped the step or cleaned the gradient. Other steps "
+        "still learn.");
   }
   return lines;
 }
@@ -192,7 +263,9 @@ std::vector<Section> Explain(const Run& run, const RunFinding& found,
   std::vector<Section> sections = {
       {HasOrigin(finding.kind()) ? "origin" : "first in", OriginLines(finding)},
       {"forward", ForwardLines(finding)},
+      {"when", WhenLines(found)},
       {"values", ValueLines(finding)},
+      {"samples", SampleLines(finding)},
       {"path", PathLines(finding)}};
   for (Section& section : ExplainFailure(run, found)) {
     sections.push_back(std::move(section));

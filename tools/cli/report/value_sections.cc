@@ -1,11 +1,13 @@
 #include "tools/cli/report/value_sections.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "proto/dtype.h"
+#include "proto/io/fix.h"
 #include "proto/names.h"
 #include "proto/print/phrases.h"
 #include "tools/cli/report/headline.h"
@@ -127,6 +129,26 @@ void AppendEnd(const pb::Finding& finding, std::vector<PathStep>& steps) {
 std::vector<std::string> ValueLines(const pb::Finding& finding) {
   if (!finding.has_element()) return {};
   return {Arithmetic(finding), Whereabouts(finding.element())};
+}
+
+std::map<int64_t, double> OriginHistory(const RunFinding& found) {
+  const pb::Site& origin = found.finding.site();
+  std::map<int64_t, double> samples;
+  for (const pb::History& history : found.trace->summary().history()) {
+    const pb::Site& site = history.site();
+    if (FixKey(site) != FixKey(origin) || site.op() != origin.op() ||
+        site.phase() != origin.phase() || site.node() != origin.node()) {
+      continue;
+    }
+    for (int i = 0; i < std::min(history.steps_size(), history.max_abs_size());
+         ++i) {
+      const double value = history.max_abs(i);
+      if (!std::isfinite(value) || value <= 0) continue;
+      double& largest = samples[history.steps(i)];
+      largest = std::max(largest, value);
+    }
+  }
+  return samples;
 }
 
 std::vector<PathStep> PathSteps(const pb::Finding& finding) {

@@ -3,9 +3,12 @@
 
 // How a non-finite value was born, and where it went.
 
+#include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
+#include "proto/run/run.h"
 #include "proto/trace.pb.h"
 
 namespace nanhound {
@@ -22,6 +25,10 @@ struct PathStep {
 
 // From the origin to the damage.
 std::vector<PathStep> PathSteps(const pb::Finding& finding);
+
+// By sampled step, the largest magnitude that the origin's site wrote. It is
+// finite and above 0.
+std::map<int64_t, double> OriginHistory(const RunFinding& found);
 
 }  // namespace nanhound
 

@@ -9,6 +9,7 @@ import gc
 import json
 import linecache
 import os
+import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p, py_object
 from typing import Any
@@ -24,7 +25,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "start": (c_char_p, c_char_p),
     "stop": (None,),
     "run_id": (c_char_p,),
-    "connect": (None, c_char_p, c_void_p, c_void_p),
+    "connect": (None, c_char_p, c_void_p, c_void_p, c_void_p),
     "connect_peers": (None, c_void_p),
     "module_id": (c_uint32, c_char_p, c_char_p),
     "module_setter": (py_object, py_object),
@@ -46,11 +47,16 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "count_user_pools": (None, c_int),
     "become_worker": (None,),
     "leave_cupti": (None,),
-    "report_exception": (None, c_char_p, c_char_p),
+    "report_exception": (None, c_char_p, c_char_p, c_int, c_char_p, c_void_p),
+    "begin_test": (None, c_char_p),
+    "end_test": (None, c_int),
+    "note_resume": (None, c_int64),
+    "note_batch": (None, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
+    "note_autocast_block": (None,),
     "pass_rule_ops": (c_char_p,),
 }
 # These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
-_QUICK = ("module_setter", "set_activity", "module_id", "watch", "take_incident", "hide_ops")
+_QUICK = ("module_setter", "set_activity", "module_id", "watch", "take_incident", "hide_ops", "note_autocast_block")
 
 
 class Unavailable(RuntimeError):
@@ -65,6 +71,7 @@ class Damage(enum.IntEnum):
     OPTIMIZER_STATE = 3
     BUFFER = 4
     MODULE_OUTPUT = 9
+    ESCAPE = 13
 
 
 class Activity(enum.IntEnum):
@@ -99,6 +106,7 @@ class Library:
         self._answer = ctypes.create_string_buffer(0)
         self._callbacks = (
             ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(self._answering(_source_line)),
+            ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._answering(_cell_number)),
             ctypes.CFUNCTYPE(c_void_p)(self._answering(lambda: json.dumps(_describe.header()))),
         )
         self.connect(os.fsencode("\n".join(_describe.library_folders())), *self._callbacks)
@@ -136,6 +144,13 @@ def encode(text: str) -> bytes:
 
 def _source_line(file: bytes, line: int) -> str:
     return linecache.getline(os.fsdecode(file), line)
+
+
+def _cell_number(file: bytes) -> str:
+    """IPython compiles each cell under a file name of its own."""
+    shell_module = sys.modules.get("IPython.core.interactiveshell")
+    shell = getattr(getattr(shell_module, "InteractiveShell", None), "_instance", None)
+    return "" if shell is None else str(shell.compile._filename_map.get(os.fsdecode(file), ""))
 
 
 @functools.cache

@@ -6,8 +6,9 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from nanhound import _describe, _imports, _native, _patching, _torch_patches, _trial
+from nanhound import _describe, _errors, _imports, _native, _patching, _torch_patches, _trial
 from nanhound._loop import compiled_graphs
+from nanhound._pytest import Tests
 from nanhound._training import TrainingHooks
 
 
@@ -15,6 +16,7 @@ from nanhound._training import TrainingHooks
 class _State:
     options: dict[str, Any] | None = None
     hooks: TrainingHooks | None = None
+    tests: Tests | None = None
     hooks_problem: str = ""  # Some may be in already, so there is no second attempt.
 
 
@@ -32,6 +34,9 @@ def _hooks(chosen: dict[str, Any]) -> TrainingHooks:
             # Under `nanhound run`, torch has only just been imported.
             if "runner_pid" not in chosen:
                 hooks.adopt_existing()
+            else:
+                _state.tests = Tests(tracer, hooks.forget_backward)
+                _imports.after_import("_pytest.runner", _state.tests.hook)
             _state.hooks = hooks
         except Exception as error:
             _state.hooks_problem = f"its hooks do not fit this torch ({_describe.summary(error)}); try nanhound doctor"
@@ -85,17 +90,11 @@ def stop(error: BaseException | None = None) -> None:
     try:
         if _state.hooks is not None:
             _state.hooks.end()
-        _report_exception(error)
+        if _state.tests is None or not _state.tests.is_of_a_test(error):
+            _errors.report(error)
         _count_compiled_graphs()
     finally:
         _native.tracer().stop()
-
-
-@_patching.guarded
-def _report_exception(error: BaseException | None) -> None:
-    if finding := _describe.exception(error):
-        messages = "\n".join(map(_describe.message, _describe.causes(error)))
-        _native.tracer().report_exception(json.dumps(finding).encode(), _native.encode(messages))
 
 
 @_patching.guarded

@@ -6,6 +6,7 @@ For a tensor, that also rules out `__torch_function__` and `__torch_dispatch__`,
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -96,18 +97,24 @@ def addresses(values: list[Any]) -> list[int]:
 
 
 def float_tensors(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
-    """The plain float tensors in a value, and in the lists, tuples and mappings nested in it."""
+    """The plain float tensors in a value, and in the lists, tuples, mappings and records nested in it."""
     if is_a(value, torch.Tensor):
         if (tensor := plain_float(value)) is not None:
             yield tensor
     elif depth:
-        for item in _contents(value):
+        for item in contents(value):
             yield from float_tensors(item, depth - 1)
 
 
-def _contents(value: object) -> list[Any]:
-    if is_a(value, dict) or not _is_mapping(value):
-        return items(value)
+def contents(value: object) -> list[Any]:
+    """Of a container or a record; nothing for any other object."""
+    if is_a(value, dict) or is_a(value, list) or is_a(value, tuple) or is_a(value, SimpleNamespace):
+        return items(value) or items(attributes(value))
+    for base in class_bases(type(value)):
+        if fields := class_attributes(base).get("__dataclass_fields__"):
+            return [attribute(value, name) for name, _ in entries(fields)]
+    if not _is_mapping(value):
+        return []
     # Such as a UserDict, which keeps its values in an ordinary container.
     return [item for held in items(attributes(value)) for item in items(held)]
 

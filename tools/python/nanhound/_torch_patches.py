@@ -33,6 +33,14 @@ def install(tracer: Library) -> None:
     before(torch.cuda.memory, "_cuda_endAllocateToPool", lambda: tracer.count_user_pools(-1))
     # The first thing that a DataLoader worker does.
     before(torch.utils.data._utils.signal_handling, "_set_worker_signal_handlers", tracer.become_worker)
+
+    # `with torch.autocast` calls it once it has set the state, which ops cannot see.
+    @wrap(torch, "autocast_increment_nesting")
+    def enter_autocast(original: Original, /) -> Any:
+        depth = original()
+        tracer.note_autocast_block()
+        return depth
+
     graph = torch.cuda.CUDAGraph
     remedy = b"what they write is checked when an op reads it"
     before(graph, "replay", lambda: tracer.miss(b"replays of CUDA graphs", remedy, 1))

@@ -13,7 +13,7 @@ from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nanhound import _trial
+from nanhound import _batches, _trial
 from nanhound._buffers import SavedBuffers
 from nanhound._inspect import WeakIdentityMap, class_attributes, entries, is_a, type_name
 from nanhound._loop import TrainingLoop, identity
@@ -21,7 +21,18 @@ from nanhound._names import Names
 from nanhound._native import Activity, Damage, Library, encode
 from nanhound._patching import guarded, is_compiling, replace, wrap
 from nanhound._scaler import ScalerHooks
-from nanhound._tensors import addresses, float_tensors, handle, members, parameter_groups, plain, plain_float
+from nanhound._tensors import (
+    addresses,
+    float_tensors,
+    handle,
+    is_single,
+    members,
+    parameter_groups,
+    plain,
+    plain_float,
+    single_value,
+    states,
+)
 from nanhound._updates import Updates, is_torchs_own
 
 Original = Callable[..., Any]
@@ -52,6 +63,17 @@ def _addresses(optimizer: Optimizer) -> list[int]:
     return [address for group in parameter_groups(optimizer) for address in addresses(group)]
 
 
+def _steps_done(optimizer: Optimizer) -> int | None:
+    """By its state: None if it has none, and -1 if that holds no count."""
+    state = next(iter(states(optimizer).values()), None)
+    if not is_a(state, dict):
+        return None
+    count = dict(entries(state)).get("step")
+    if (tensor := plain(count)) is not None and is_single(tensor):
+        return int(single_value(tensor))
+    return count if type(count) is int else -1
+
+
 def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], None]) -> Call:
     """For the step of one of torch's optimizers, which take nothing but a closure. That makes the gradients."""
     closure = args[1] if len(args) > 1 else next(iter(kwargs.values()))
@@ -76,7 +98,9 @@ class TrainingHooks:
         self._hook_modules()
         self._hook_backward()
         self._hook_optimizers()
+        self._hook_reads()
         self._scalers.hook(GradScaler)
+        _batches.install(tracer, self._loop)
 
     def begin(self, options: dict[str, Any]) -> None:
         self._optimizer_steps: WeakIdentityMap[Optimizer, int] = WeakIdentityMap()
@@ -87,6 +111,9 @@ class TrainingHooks:
 
     def end(self) -> None:
         self._loop.end()
+
+    def forget_backward(self) -> None:
+        self._loop.saw_backward = False
 
     def adopt_existing(self) -> None:
         """For hooks that went in after the program had built its models."""
@@ -159,6 +186,17 @@ class TrainingHooks:
             loop.check_losses(args[0] if args else kwargs.get("tensors"))
             return loop.doing(Activity.SEEDING_BACKWARD, original, *args, **kwargs)
 
+    def _hook_reads(self) -> None:
+        """These hand a tensor's elements to the program with no op."""
+
+        def read(original: Original, value: object, /, *args: Any, **kwargs: Any) -> Any:
+            if self._loop.active and (tensor := plain(value)) is not None:
+                self._tracer.check(handle(tensor), Damage.ESCAPE, b"", None)
+            return original(value, *args, **kwargs)
+
+        for name in ("numpy", "tolist"):
+            wrap(torch.Tensor, name)(read)
+
     def _hook_optimizers(self) -> None:
         loop = self._loop
 
@@ -166,6 +204,13 @@ class TrainingHooks:
         def construct(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
             original(optimizer, *args, **kwargs)
             loop.note_optimizer(optimizer)
+
+        @wrap(Optimizer, "load_state_dict")
+        def load(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(optimizer, *args, **kwargs)
+            if loop.active and (steps := _steps_done(optimizer)) is not None:
+                self._tracer.note_resume(steps)
+            return result
 
         @guarded
         def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:

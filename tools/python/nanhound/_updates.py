@@ -97,7 +97,7 @@ class Updates:
             self._buffers.restore() if skipped else self._buffers.save()
 
     def after(self) -> None:
-        if self._watching:
+        if self._watching or self._updating:
             handles = array("Q", parameter_handles(self._updating))
             self._updating = []
             self._tracer.after_update(*handles.buffer_info())
@@ -112,7 +112,7 @@ class Updates:
         unusual = self._watching and (is_first or _has_odd_settings(optimizer))
         bad = self._tracer.before_update(handles.buffer_info()[0], len(gradients), len(others), guard, unusual)
         self._loop.raise_incident()
-        if self._watching and guard != Guard.SKIPPED:
+        if guard == Guard.UNKNOWN or (self._watching and guard != Guard.SKIPPED):
             self._updating = parameters
         return bool(bad)
 

@@ -13,6 +13,7 @@
 #include "proto/print/phrases.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"
+#include "tools/cli/report/value_sections.h"
 
 namespace nanhound {
 namespace {
@@ -24,27 +25,6 @@ constexpr double kLeft = 48;
 constexpr double kRight = 456;
 constexpr double kTop = 16;
 constexpr double kBottom = 170;
-
-// The samples that a logarithmic axis can show.
-Samples OriginSamples(const RunFinding& found) {
-  const pb::Site& origin = found.finding.site();
-  Samples samples;
-  for (const pb::History& history : found.trace->summary().history()) {
-    const pb::Site& site = history.site();
-    if (FixKey(site) != FixKey(origin) || site.op() != origin.op() ||
-        site.phase() != origin.phase() || site.node() != origin.node()) {
-      continue;
-    }
-    for (int i = 0; i < std::min(history.steps_size(), history.max_abs_size());
-         ++i) {
-      const double value = history.max_abs(i);
-      if (!std::isfinite(value) || value <= 0) continue;
-      double& largest = samples[history.steps(i)];
-      largest = std::max(largest, value);
-    }
-  }
-  return samples;
-}
 
 struct Axes {
   double X(double step) const {
@@ -97,7 +77,7 @@ std::string Curve(const Samples& samples, const Axes& axes) {
 
 std::string HistoryChart(const RunFinding& found) {
   const pb::Finding& finding = found.finding;
-  const Samples samples = OriginSamples(found);
+  const Samples samples = OriginHistory(found);
   if (samples.empty()) return "";
   const Dtype* dtype = FindDtype(finding.dtype());
   const double limit = finding.kind() == pb::KIND_FP16_RANGE ? kFloat16Largest

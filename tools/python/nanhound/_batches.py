@@ -1,0 +1,92 @@
+"""Tells the tracer which of a dataset's samples are in the tensors that a DataLoader hands out."""
+
+from __future__ import annotations
+
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._C import DisableTorchFunction, TensorBase
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from nanhound._inspect import WeakIdentityMap, attribute, is_a, items
+from nanhound._loop import TrainingLoop
+from nanhound._native import Library
+from nanhound._patching import wrap
+from nanhound._tensors import contents, handle, plain
+
+Original = Callable[..., Any]
+
+_ALL_ROWS = -1
+_MOST_TENSORS = 512
+
+
+def _numbers(indices: object) -> list[int]:
+    """Of what a batch sampler gave; none unless all are integers."""
+    found = items(indices) if is_a(indices, list) or is_a(indices, tuple) else [indices]
+    known = all(type(i) is int or (type(i).__module__ == "numpy" and hasattr(i, "__index__")) for i in found)
+    return [index.__index__() for index in found] if known else []
+
+
+def _length(value: object) -> int | None:
+    if (tensor := plain(value)) is None:
+        return len(items(value)) if is_a(value, list) or is_a(value, tuple) else None
+    with DisableTorchFunction():
+        return TensorBase.size(tensor, 0) if TensorBase.dim(tensor) else None
+
+
+def _parts(value: object, samples: int, row: int, depth: int = 4) -> Iterator[tuple[torch.Tensor, int]]:
+    """Each tensor of a batch, with the row that it belongs to."""
+    if (tensor := plain(value)) is not None:
+        if row != _ALL_ROWS or _length(tensor) == samples:
+            yield tensor, row
+        return
+    inner = contents(value) if depth else []
+    # A sequence with an item for each sample looks like the fields of a batch, if there are as many of those.
+    by_sample = row == _ALL_ROWS and _length(value) == samples and len(set(map(type, inner))) == 1
+    if by_sample and all(_length(item) == samples for item in inner):
+        if plain(inner[0]) is None:
+            return
+        by_sample = False
+    for position, item in enumerate(inner):
+        yield from _parts(item, samples, position if by_sample else row, depth - 1)
+
+
+def install(tracer: Library, loop: TrainingLoop) -> None:
+    # For each iterator, the indices that it has drawn and not yet handed out. Workers keep their order.
+    drawn: WeakIdentityMap[object, deque[list[int]]] = WeakIdentityMap()
+
+    @wrap(_BaseDataLoaderIter, "_reset")
+    def reset(original: Original, iterator: object, /, *args: Any, **kwargs: Any) -> Any:
+        drawn.set(iterator, deque())
+        return original(iterator, *args, **kwargs)
+
+    @wrap(_BaseDataLoaderIter, "_next_index")
+    def next_index(original: Original, iterator: object, /) -> Any:
+        indices = original(iterator)
+        pending = drawn.get(iterator, deque())
+        drawn.set(iterator, pending)
+        # A sampler may fill the same list again.
+        pending.append(_numbers(indices))
+        return indices
+
+    @wrap(_BaseDataLoaderIter, "__next__")
+    def next_batch(original: Original, iterator: object, /) -> Any:
+        try:
+            batch = original(iterator)
+        finally:
+            pending = drawn.get(iterator, deque())
+            indices = pending.popleft() if pending else []
+        # An iterator that was under way before the hooks went in has drawn more than is known here.
+        in_step = attribute(iterator, "_tasks_outstanding") is None or len(pending) == len(
+            attribute(iterator, "_task_info")
+        )
+        if indices and loop.active and in_step and attribute(iterator, "_in_order") is not False:
+            row = _ALL_ROWS if len(indices) > 1 else 0
+            parts = list(_parts(batch, len(indices), row))[:_MOST_TENSORS]
+            handles, rows = array("Q", (handle(tensor) for tensor, _ in parts)), array("q", (row for _, row in parts))
+            numbers = array("q", indices)
+            tracer.note_batch(handles.buffer_info()[0], *rows.buffer_info(), *numbers.buffer_info())
+        return batch
