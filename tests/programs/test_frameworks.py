@@ -126,6 +126,7 @@ def test_a_framework_with_gradient_accumulation(tmp_path, device, source, op):
     assert (process.returncode, run.findings, run.raw["steps"]) == (0, (), 6), process.stderr
     process, run = run_script(tmp_path, source, device, "yes", tmp_path)
     assert (process.returncode, only(run).op, only(run).phase, only(run).step) == (3, op, "forward", 3)
+    assert only(run).raw["samples"] == [13]
 
 
 @pytest.mark.parametrize(("source", "op"), [(TRAINER, "aten::mul"), (LIGHTNING, "aten::div")], ids=["hf", "lightning"])

@@ -15,7 +15,7 @@ for step in range(8):
     if step in (0, 2):
         y[:] = -100
     logits = model(x)
-    loss = F.cross_entropy(logits, y) + 0.01 * (logits * (step != 5)).square().sum().sqrt()
+    loss = F.cross_entropy(logits, y) + 0.01 * (logits * (step != 5)).square().sum().sqrt()  # origin
     if not loss.isfinite():
         print("skipped batch")
         continue
