@@ -40,6 +40,8 @@ absl::string_view Name(pb::Kind kind) {
       return "transient";
     case pb::KIND_UNLOCATED:
       return "unlocated";
+    case pb::KIND_SAVED_STEP:
+      return "saved_step";
     default:
       return "unknown";
   }

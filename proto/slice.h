@@ -15,6 +15,8 @@
 
 namespace nanhound {
 
+inline constexpr int kMaxOpsOfSlice = 100'000;
+
 struct TensorArgument {
   const pb::Tensor* tensor = nullptr;
   int argument = 0;   // An index into pb::Op::arguments.

@@ -12,6 +12,8 @@
 #include "proto/io/fix.h"
 #include "proto/io/saved_replay.h"
 #include "proto/print/bisection.h"
+#include "proto/print/comparison.h"
+#include "proto/print/fix_advice.h"
 #include "proto/print/fix_script.h"
 #include "proto/print/replay_json.h"
 #include "proto/print/replay_text.h"
@@ -58,6 +60,10 @@ Outcome WithFinding(const Flags& flags, Action action) {
 absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
                                       const RunFinding& found,
                                       Replayer& replayer) {
+  if (found.finding.kind() == pb::KIND_SAVED_STEP) {
+    return absl::InvalidArgumentError(
+        "this is a saved step, which `nanhound compare` takes");
+  }
   NANHOUND_ASSIGN_OR_RETURN(const Diagnosis diagnosis,
                             Diagnose(replayer, flags.dtypes));
   pb::ReplayAnswer answer;
@@ -73,14 +79,36 @@ absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
                      flags.format == Format::kJson ? json : ReplayText(replay)};
 }
 
-absl::StatusOr<Outcome> BisectFinding(const Flags& flags, Replayer& replayer) {
+absl::StatusOr<pb::Bisection> BisectStep(Replayer& replayer) {
+  NANHOUND_ASSIGN_OR_RETURN(const pb::Comparison comparison,
+                            replayer.CompareStep(/*smallest_fix=*/true));
+  pb::Bisection bisection;
+  bisection.set_verified(comparison.fix_agrees());
+  if (!comparison.agrees()) bisection.set_fp32_cures(true);
+  bisection.set_reason(
+      comparison.agrees()
+          ? "The step agrees with fp32, so there is nothing to fix."
+          : FixSentence(comparison));
+  *bisection.mutable_fix() = comparison.fix();
+  for (const std::string& advice : PlainAdvice(comparison.fix().plain()))
+    bisection.add_advice(advice);
+  return bisection;
+}
+
+absl::StatusOr<Outcome> BisectFinding(const Flags& flags,
+                                      const RunFinding& found,
+                                      Replayer& replayer) {
+  const bool is_step = found.finding.kind() == pb::KIND_SAVED_STEP;
+  if (is_step && !flags.from.empty())
+    return absl::InvalidArgumentError("--from does not apply to a saved step");
   pb::Fix from;
   if (!flags.from.empty()) {
     NANHOUND_ASSIGN_OR_RETURN(from, ReadFix(flags.from));
   }
   pb::ReplayAnswer answer;
-  NANHOUND_ASSIGN_OR_RETURN(*answer.mutable_bisection(),
-                            Bisect(replayer, from, flags.margin));
+  NANHOUND_ASSIGN_OR_RETURN(
+      *answer.mutable_bisection(),
+      is_step ? BisectStep(replayer) : Bisect(replayer, from, flags.margin));
   const pb::Bisection& bisection = answer.bisection();
   SavedFix saved;
   if (bisection.verified() && !flags.output.empty()) {
@@ -106,9 +134,28 @@ Outcome ReplayCommand(const Flags& flags) {
 }
 
 Outcome BisectCommand(const Flags& flags) {
-  return WithFinding(flags, [&](const RunFinding&, Replayer& replayer) {
-    return BisectFinding(flags, replayer);
+  return WithFinding(flags, [&](const RunFinding& found, Replayer& replayer) {
+    return BisectFinding(flags, found, replayer);
   });
+}
+
+Outcome CompareCommand(const Flags& flags) {
+  return WithFinding(
+      flags,
+      [&](const RunFinding& found,
+          Replayer& replayer) -> absl::StatusOr<Outcome> {
+        if (found.finding.kind() != pb::KIND_SAVED_STEP) {
+          return absl::InvalidArgumentError(
+              "this finding is no saved step: `nanhound replay` takes it, and "
+              "`nanhound compare -- COMMAND` saves a step");
+        }
+        NANHOUND_ASSIGN_OR_RETURN(const pb::Comparison comparison,
+                                  replayer.CompareStep(/*smallest_fix=*/false));
+        return Outcome{.status = comparison.agrees() ? 0 : kExitUnverified,
+                       .out = flags.format == Format::kJson
+                                  ? Dump(ComparisonJson(comparison))
+                                  : ComparisonText(comparison, flags.paths)};
+      });
 }
 
 Outcome ErrorOutcome(absl::string_view message, Format format) {

@@ -36,6 +36,7 @@ struct Outcome {
 
 Outcome ReplayCommand(const Flags& flags);
 Outcome BisectCommand(const Flags& flags);
+Outcome CompareCommand(const Flags& flags);
 
 Outcome ErrorOutcome(absl::string_view message, Format format);
 

@@ -281,6 +281,16 @@ at::Tensor Execution::Visible(int output) {
   return View(op().outputs(output).tensor());
 }
 
+at::Tensor Execution::Read(const pb::Tensor& tensor) {
+  return promoter_.Widen(View(tensor));
+}
+
+void Execution::Write(const pb::Tensor& tensor, const at::Tensor& wide) {
+  const at::Tensor view = View(tensor);
+  if (IsLowPrecision(view.scalar_type())) return promoter_.Store(wide, view);
+  view.copy_(wide);
+}
+
 at::Tensor Execution::Widened(int output) {
   return promoter_.Widen(Visible(output));
 }

@@ -44,6 +44,11 @@ class Execution {
   at::Tensor Visible(int output);
   at::Tensor Widened(int output);
 
+  // Any tensor of the slice as it is now, in fp32 if it has a shadow or is of
+  // low precision. Write() sets it and its shadow.
+  at::Tensor Read(const pb::Tensor& tensor);
+  void Write(const pb::Tensor& tensor, const at::Tensor& wide);
+
   const std::optional<OpFailure>& failure() const { return failure_; }
   // Whether the op that just ran was to be promoted, but has no fp32 kernel.
   bool lacks_fp32_kernel() const { return lacks_fp32_kernel_; }

@@ -55,6 +55,8 @@ Outcome ParseAndRun(int argc, char** argv, Format format) {
   bisect->add_option("--from", flags.from, "A fix whose sites stay in fp32");
   bisect->add_flag("--margin", flags.margin,
                    "Keep a few more sites, if they make the fix more accurate");
+  const CLI::App* compare =
+      AddCommand(app, "compare", "Compare a saved step with fp32", flags);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {
@@ -64,6 +66,7 @@ Outcome ParseAndRun(int argc, char** argv, Format format) {
   ReportCrashesAs(ErrorOutcome(
       "an op crashed on the arguments in the trace, which may be damaged",
       format));
+  if (compare->parsed()) return CompareCommand(flags);
   return replay->parsed() ? ReplayCommand(flags) : BisectCommand(flags);
 }
 

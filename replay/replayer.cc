@@ -17,6 +17,7 @@
 #include "replay/origin_check.h"
 #include "replay/remedy_search.h"
 #include "replay/side_by_side.h"
+#include "replay/step_comparison.h"
 
 namespace nanhound::replay {
 namespace {
@@ -131,6 +132,15 @@ absl::StatusOr<std::vector<RunResult>> Replayer::Compare(
     return RunSideBySide(*state_->loaded, what_ifs,
                          [](int, const std::vector<Execution*>&) {});
   });
+}
+
+absl::StatusOr<pb::Comparison> Replayer::CompareStep(bool smallest_fix) {
+  NANHOUND_ASSIGN_OR_RETURN(pb::Comparison comparison, WithoutExceptions([&] {
+                              return CompareWithFp32(*state_->loaded,
+                                                     smallest_fix);
+                            }));
+  comparison.set_step(finding_.step());
+  return comparison;
 }
 
 absl::StatusOr<OriginCheck> Replayer::ReproduceOriginAlone() {

@@ -45,6 +45,9 @@ class Replayer {
   absl::StatusOr<Trial> Try(const PrecisionPlan& plan);
   absl::StatusOr<std::vector<pb::Remedy>> TestRemedies(bool fp32_cures);
 
+  // For a saved step. See step_comparison.h.
+  absl::StatusOr<pb::Comparison> CompareStep(bool smallest_fix);
+
  private:
   struct State;
 

@@ -1,6 +1,7 @@
 #include "replay/slice_check.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/algorithm/container.h"
 #include "absl/numeric/int128.h"
@@ -129,8 +130,8 @@ absl::Status CheckOp(const pb::Slice& slice, int index, BlobSizes blob_sizes,
 }
 
 absl::Status CheckIndices(const pb::Slice& slice) {
-  if (slice.ops_size() > kMaxOps) {
-    return Invalid("the slice has over ", kMaxOps, " ops");
+  if (slice.ops_size() > kMaxOpsOfSlice) {
+    return Invalid("the slice has over ", kMaxOpsOfSlice, " ops");
   }
   if (slice.sinks_size() > kMaxSinks) {
     return Invalid("the slice has over ", kMaxSinks, " sinks");
@@ -177,6 +178,15 @@ absl::StatusOr<SliceLayout> CheckSlice(const pb::Slice& slice,
   for (int i = 0; i < slice.ops_size(); ++i) {
     const absl::Status status = CheckOp(slice, i, blob_sizes, &layout);
     if (!status.ok()) return AboutOp(slice, i, status);
+  }
+  for (const pb::Slice::Subject& subject : slice.subjects()) {
+    NANHOUND_RETURN_IF_ERROR(
+        CheckTensor(subject.tensor(), slice, blob_sizes, &layout));
+    if (std::cmp_greater_equal(subject.op(), slice.ops_size()) ||
+        layout.storages[subject.tensor().storage()].first_op < 0 ||
+        !pb::Slice::Subject::Type_IsValid(subject.type())) {
+      return Invalid("a tensor to compare belongs to no op of the slice");
+    }
   }
   layout.peak_bytes = PeakBytes(layout.storages, slice.ops_size());
   return layout;

@@ -13,7 +13,6 @@
 
 namespace nanhound::replay {
 
-inline constexpr int kMaxOps = 100'000;
 inline constexpr int kMaxSinks = 1000;
 inline constexpr int kMaxDimensions = 64;
 inline constexpr int64_t kMaxElements = int64_t{1} << 34;

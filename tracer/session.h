@@ -37,6 +37,17 @@ struct Update {
   bool unusual = false;
 };
 
+// What is to be done with a call of a compiled graph. The values are those of
+// the Python package.
+enum class GraphMode {
+  kUnseen = 0,
+  kLogged = 1,
+  // Its edges are checked. If they are not finite, it is run again op by op.
+  kTraced = 2,
+  kTooLarge = 3,  // The same, but there is no room to keep its inputs for that.
+  kRerun = 4,     // As kTraced, whatever it costs.
+};
+
 // One traced stretch of a process. Thread-safe. No method throws or fails the
 // program: a fault inside is counted under coverage.
 class Session {
@@ -56,6 +67,12 @@ class Session {
   virtual bool ReleaseForRetry(TracedCall& call) = 0;
   virtual void NoteAllocation(const OpContext& context, Arguments results) = 0;
 
+  // Before a compiled graph, which `call` describes as an op. To open it later,
+  // `bytes` would have to stay alive.
+  virtual GraphMode BeginGraph(TracedCall& call, int64_t bytes) = 0;
+  // After one that was kLogged.
+  virtual void EndGraph(Arguments /*results*/) {}
+
   // A non-finite `tensor` is damage of `role.type`, unless it takes the place
   // of a `replaced` one that was non-finite too. With ESCAPE, the program is
   // reading it, whatever its dtype.
@@ -69,6 +86,8 @@ class Session {
   // With the same parameters, whose tensors the optimizer may have replaced.
   virtual void AfterUpdate(absl::Span<const at::Tensor> parameters) = 0;
   virtual void EndStep() = 0;
+  // Whether it wants nothing more of the program.
+  virtual bool IsDone() const { return false; }
 
   // The storage is about to be resized, or has moved into shared memory.
   // With `for_good`, later ops do not hold it either.

@@ -38,6 +38,7 @@ class Tracer final : public Session {
   void Fail(TracedCall& call, const std::string& message) override;
   bool ReleaseForRetry(TracedCall& call) override;
   void NoteAllocation(const OpContext& context, Arguments results) override;
+  GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
@@ -83,6 +84,14 @@ class Tracer final : public Session {
   // The message of an incident that is now the caller's to raise.
   std::optional<std::string> TakeIncident();
 
+  // These follow a compiled graph that was traced.
+  // 0 if the tensors are finite, and 1 if they hold only -inf besides. Else it
+  // tells apart which of them hold what. It waits for the device.
+  uint64_t SignatureOf(absl::Span<const at::Tensor> tensors);
+  // The graph has written the tensor. `before` is a copy of its storage from
+  // before that, which takes over its past; or else it is undefined.
+  void NoteGraphWrite(const at::Tensor& tensor, const at::Tensor& before);
+
   // The rest is for a Watcher, which shows it only some stretches of ops.
   struct Progress {
     int64_t step = 0;
@@ -108,13 +117,16 @@ class Tracer final : public Session {
   bool Guard(TracedCall& call, bool wait);
   // See StorageTable::HandOver.
   void HandOver(const c10::Storage& from, const c10::Storage& to);
+  // See Batches::AddTwin.
+  void NoteTwin(const c10::StorageImpl* owner, int64_t begin,
+                const c10::Storage& twin);
   Role RoleOf(const c10::Storage& storage, const Extent& extent);
   // The program uses the device. Returns how much memory that has.
   int64_t UseDevice(c10::Device device);
   // Waits for the GPU. If a kernel has failed, it reports that and ends.
   void CheckGpu();
   // For a finding that it did not make itself.
-  void Save(pb::Finding finding, uint64_t site);
+  void Save(Draft draft, uint64_t site);
   void RepeatLastIncident();
   void Fault(Gap gap, absl::string_view cause);
 

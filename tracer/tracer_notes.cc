@@ -38,7 +38,8 @@ void Tracer::NoteBatch(absl::Span<const at::Tensor> tensors,
       const at::Tensor& tensor = tensors[i];
       const std::optional<Region> region = TracedRegionOf(tensor);
       if (!region) continue;
-      BatchPart part{.storage = storages_.Of(StorageOf(tensor)).id(),
+      BatchPart part{.owner = StorageOf(tensor).getWeakStorageImpl(),
+                     .storage = storages_.Of(StorageOf(tensor)).id(),
                      .extent = region->extent,
                      .row = rows[i],
                      .indices = shared};
@@ -65,6 +66,7 @@ void Tracer::NoteBatchCopy(const at::Tensor& from, const at::Tensor& to) {
         storages_.Of(StorageOf(from)).id(), source->extent);
     if (known == nullptr || known->extent != source->extent) return;
     BatchPart part = *known;
+    part.owner = StorageOf(to).getWeakStorageImpl();
     part.storage = storages_.Of(StorageOf(to)).id();
     part.extent = target->extent;
     part.row_bytes =

@@ -62,6 +62,14 @@ void Tracer::HandOver(const c10::Storage& from, const c10::Storage& to) {
   });
 }
 
+void Tracer::NoteTwin(const c10::StorageImpl* owner, int64_t begin,
+                      const c10::Storage& twin) {
+  if (!has_batches()) return;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    findings_.batches().AddTwin(owner, begin, storages_.Of(twin).id());
+  });
+}
+
 Role Tracer::RoleOf(const c10::Storage& storage, const Extent& extent) {
   Role role;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -87,10 +95,11 @@ void Tracer::CheckGpu() {
   });
 }
 
-void Tracer::Save(pb::Finding finding, uint64_t site) {
+void Tracer::Save(Draft draft, uint64_t site) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const pb::Finding& finding = draft.finding;
     if (findings_.CountRepeat(finding.severity(), site, finding.step())) return;
-    findings_.Save({{std::move(finding)}, site});
+    findings_.Save({std::move(draft), site});
   });
 }
 

@@ -7,6 +7,7 @@
 #include "gmock/gmock.h"
 #include "google/protobuf/text_format.h"
 #include "gtest/gtest.h"
+#include "proto/slice.h"
 
 namespace nanhound::replay {
 namespace {
@@ -166,7 +167,7 @@ TEST_F(SliceCheckTest, TheOriginAndTheSinksMustExist) {
 TEST_F(SliceCheckTest, TooManyOpsOrSinksAreRefused) {
   for (int i = 0; i < kMaxSinks; ++i) slice_.add_sinks();
   EXPECT_THAT(Problem(), HasSubstr("over 1000 sinks"));
-  for (int i = 0; i < kMaxOps; ++i) slice_.add_ops();
+  for (int i = 0; i < kMaxOpsOfSlice; ++i) slice_.add_ops();
   EXPECT_THAT(Problem(), HasSubstr("over 100000 ops"));
 }
 

@@ -163,6 +163,28 @@ CLI::App* AddBisect(CLI::App& app, BisectFlags& flags) {
   return bisect;
 }
 
+CLI::App* AddCompare(CLI::App& app, CompareFlags& flags) {
+  CLI::App* compare = app.add_subcommand(
+      "compare", "Compare a step with fp32: compare -- COMMAND..., or PATH");
+  compare->add_flag("--json", flags.json, kJsonHelp);
+  compare->add_option("--step", flags.step, "Which step, counted from 0 [3]")
+      ->check(AtLeast(0));
+  compare->add_option("-o,--output", flags.folder,
+                      "The folder to save the step in [nanhound-out]");
+  compare->add_option("--finding")
+      ->description(kFindingHelp)
+      ->check(AtLeast(0));
+  compare->add_option("--device")->description("Where to run, as in cpu");
+  compare->add_option("--load")
+      ->description("A library that defines ops")
+      ->take_all();
+  compare->add_option("PATH")
+      ->description(kPathHelp)
+      ->expected(0, -1)
+      ->allow_extra_args();
+  return compare;
+}
+
 CLI::App* AddExport(CLI::App& app, ExportFlags& flags) {
   CLI::App* command = app.add_subcommand(
       "export", "Write an op's tensors, and a script that reproduces it");
@@ -207,10 +229,31 @@ absl::StatusOr<int> Bisect(const CLI::App& parsed, const BisectFlags& flags,
   return HandOver(parsed, arguments);
 }
 
+absl::StatusOr<int> Compare(const CLI::App& parsed, CompareFlags flags,
+                            const Words& arguments, bool has_command) {
+  if (!has_command) {
+    if (parsed.count("--step") + parsed.count("--output") == 0)
+      return HandOver(parsed, arguments);
+    return absl::InvalidArgumentError("--step and -o need compare -- COMMAND");
+  }
+  if (parsed.count("PATH") + parsed.count("--finding") > 0) {
+    return absl::InvalidArgumentError(
+        "compare -- COMMAND takes no PATH and no --finding");
+  }
+  for (const std::string flag : {"--device", "--load"}) {
+    for (const std::string& value : parsed.get_option(flag)->results()) {
+      flags.replay_arguments.insert(flags.replay_arguments.end(),
+                                    {flag, value});
+    }
+  }
+  return CompareProgramCommand(flags);
+}
+
 absl::StatusOr<int> Dispatch(Words arguments) {
   RunFlags run_flags;
   ShowFlags show_flags;
   BisectFlags bisect_flags;
+  CompareFlags compare_flags;
   ExportFlags export_flags;
   ReportFlags report_flags;
 
@@ -220,10 +263,11 @@ absl::StatusOr<int> Dispatch(Words arguments) {
   run_flags.watch = verb == "watch";
   const bool needs_command = run_flags.watch || verb == "run";
   const bool has_command =
-      dashes != arguments.end() && (needs_command || verb == "bisect");
+      dashes != arguments.end() &&
+      (needs_command || verb == "bisect" || verb == "compare");
   if (has_command) {
     run_flags.command.assign(dashes + 1, arguments.end());
-    bisect_flags.command = run_flags.command;
+    bisect_flags.command = compare_flags.command = run_flags.command;
     arguments.erase(dashes, arguments.end());
   }
 
@@ -235,6 +279,7 @@ absl::StatusOr<int> Dispatch(Words arguments) {
   const CLI::App* show = AddShow(app, show_flags);
   const CLI::App* replay = AddReplay(app);
   const CLI::App* bisect = AddBisect(app, bisect_flags);
+  const CLI::App* compare = AddCompare(app, compare_flags);
   const CLI::App* export_op = AddExport(app, export_flags);
   const CLI::App* report = AddReport(app, report_flags);
   const CLI::App* doctor = app.add_subcommand("doctor", "Check the install");
@@ -254,6 +299,7 @@ absl::StatusOr<int> Dispatch(Words arguments) {
   if (*show) return ShowCommand(show_flags);
   if (*replay) return HandOver(*replay, arguments);
   if (*bisect) return Bisect(*bisect, bisect_flags, arguments, has_command);
+  if (*compare) return Compare(*compare, compare_flags, arguments, has_command);
   if (*export_op) return ExportCommand(export_flags);
   if (*report) return ReportCommand(report_flags);
   if (*doctor) return DoctorCommand();

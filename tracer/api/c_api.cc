@@ -22,6 +22,7 @@
 #include "tracer/base/device.h"
 #include "tracer/finding/environment.h"
 #include "tracer/hook/active_session.h"
+#include "tracer/hook/compiled_graphs.h"
 #include "tracer/hook/cpp_steps.h"
 #include "tracer/hook/install.h"
 #include "tracer/hook/redispatch.h"
@@ -331,8 +332,14 @@ NANHOUND_API void nanhound_let_go(void* storage) {
   });
 }
 
-NANHOUND_API void nanhound_end_step() {
-  WithSession([](Session& session) { session.EndStep(); });
+// Returns 1 if nothing more is wanted of the program.
+NANHOUND_API int nanhound_end_step() {
+  bool done = false;
+  WithSession([&](Session& session) {
+    session.EndStep();
+    done = session.IsDone();
+  });
+  return done ? 1 : 0;
 }
 
 NANHOUND_API void nanhound_note_loss(double loss) {
@@ -421,6 +428,65 @@ NANHOUND_API void nanhound_note_batch(void* const* tensors, const int64_t* rows,
 }
 
 NANHOUND_API void nanhound_note_autocast_block() { NoteAutocastBlock(); }
+
+// See hook/compiled_graphs.h for these. `tensors` has the written ones first.
+// `gpu` is -1 for the host. It returns a GraphMode.
+NANHOUND_API int nanhound_enter_graph(void* const* tensors, int64_t written,
+                                      int64_t read, int64_t call, int gpu,
+                                      int64_t bytes_to_keep, int random,
+                                      int makes_graph, int op_by_op) {
+  GraphMode mode = GraphMode::kUnseen;
+  WithSession([&](Session& session) {
+    mode = EnterGraph(
+        session,
+        {TensorsFromHandles(tensors, written),
+         TensorsFromHandles(tensors + written, read), call,
+         gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu),
+         bytes_to_keep, random != 0, makes_graph != 0, op_by_op != 0});
+  });
+  return static_cast<int>(mode);
+}
+
+NANHOUND_API void nanhound_leave_graph() { LeaveGraph(); }
+
+NANHOUND_API void nanhound_log_graph_results(void* const* tensors,
+                                             int64_t count) {
+  WithSession([&](Session& session) {
+    session.EndGraph({TensorsFromHandles(tensors, count)});
+  });
+}
+
+NANHOUND_API uint64_t nanhound_signature_of(void* const* tensors,
+                                            int64_t count) {
+  uint64_t signature = 0;
+  WithTracer([&](Tracer& tracer) {
+    signature = tracer.SignatureOf(TensorsFromHandles(tensors, count));
+  });
+  return signature;
+}
+
+// `before` may be null.
+NANHOUND_API void nanhound_note_graph_write(void* tensor, void* before) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.NoteGraphWrite(TensorFromHandle(tensor),
+                          before ? TensorFromHandle(before) : at::Tensor());
+  });
+}
+
+NANHOUND_API void nanhound_enter_node(const char* frames, const char* module,
+                                      const char* module_type,
+                                      const char* compiled_op,
+                                      int in_optimizer) {
+  EnterNode({frames, module, module_type, compiled_op, in_optimizer != 0});
+}
+
+NANHOUND_API void nanhound_leave_node() { LeaveNode(); }
+
+NANHOUND_API void nanhound_link_result(void* programs, void* opened) {
+  WithTracer([&](Tracer& tracer) {
+    LinkResult(tracer, TensorFromHandle(programs), TensorFromHandle(opened));
+  });
+}
 
 // For the tests: the stems of the ops with a pass rule, separated by spaces.
 NANHOUND_API const char* nanhound_pass_rule_ops() {

@@ -60,7 +60,8 @@ void BadGradients::Read(const Op& op) {
         (input.value->from_backward || input.role.gradient ||
          (unscales && input.slot == 0));
     if (!is_gradient) continue;
-    round_.has_finite |= HasFiniteElement(*input.value);
+    round_.has_finite |=
+        input.value->from_backward && HasFiniteElement(*input.value);
     const Chain chain = WorstOf(input);
     if (!chain || !(unscales || IsReal(chain))) continue;
     chain->birth->in_gradients = true;

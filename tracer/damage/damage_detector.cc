@@ -269,19 +269,18 @@ void DamageDetector::Save(FindingRequest found) {
 void DamageDetector::SaveOrDefer(FindingRequest found) {
   if (found.severity != pb::WARNING) return Save(std::move(found));
   found.chain->birth->damaging = true;
-  if (deferred_.empty()) damage_before_deferred_ = findings_->damage_count();
   const uint64_t serial = found.chain->birth->serial;
   if (deferred_.size() < kMaxDeferred)
     deferred_.try_emplace(serial, std::move(found));
 }
 
 void DamageDetector::SaveDeferred() {
-  const bool overtaken = findings_->damage_count() != damage_before_deferred_;
   for (auto& [serial, found] : std::exchange(deferred_, {})) {
     const uint64_t site = SiteTable::Get().SiteKey(found.chain->birth->context);
     if (nan_output_ && nan_output_->site == site) {
       nan_output_escaped_ = true;
-    } else if (!overtaken && !findings_->HasIncidentAt(site)) {
+    } else if (found.damage.step() > findings_->last_incident_step() &&
+               !findings_->HasIncidentAt(site)) {
       Save(std::move(found));
     }
   }
@@ -325,7 +324,9 @@ void DamageDetector::OnHarmless(const BirthOps& ops) {
         absl::StrCat("harmless ", birth.infinite() ? "infinities" : "NaNs",
                      " from ", site.op(), " at ", Place(site.frame()));
   }
+  // Op by op, a compiled graph rounds and overflows where its kernels do not.
   if (!ops.vanished_chain || birth.entry != ValueSource::kComputed ||
+      birth.context.compiled_op != 0 ||
       findings_->CountRepeat(pb::WARNING, ops.site, birth.context.step)) {
     return;
   }

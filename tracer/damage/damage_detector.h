@@ -104,7 +104,6 @@ class DamageDetector : public Window::Listener {
   BadGradients gradients_;
   Escapes escapes_;
   std::map<uint64_t, FindingRequest> deferred_;  // By the serial of the birth.
-  uint64_t damage_before_deferred_ = 0;
   // An incident only if the program ends without calling backward().
   std::optional<Report> nan_output_;
   bool nan_output_escaped_ = false;  // It is then a warning otherwise.

@@ -155,6 +155,23 @@ void Batches::Add(BatchPart part) {
   parts_.push_front(std::move(part));
 }
 
+void Batches::AddTwin(const c10::StorageImpl* owner, int64_t begin,
+                      uint64_t storage) {
+  std::vector<BatchPart> twins;
+  for (const BatchPart& part : parts_) {
+    if (part.owner._unsafe_get_target() != owner || part.storage == storage)
+      continue;
+    twins.push_back({c10::Storage().getWeakStorageImpl(),
+                     storage,
+                     {part.extent.begin - begin, part.extent.end - begin},
+                     part.row_bytes,
+                     part.row,
+                     part.indices});
+  }
+  for (auto twin = twins.rbegin(); twin != twins.rend(); ++twin)
+    Add(std::move(*twin));
+}
+
 const BatchPart* Batches::Find(uint64_t storage, const Extent& extent) const {
   const auto found =
       std::find_if(parts_.begin(), parts_.end(), [&](const BatchPart& part) {

@@ -19,6 +19,7 @@ namespace nanhound {
 
 // A tensor that a DataLoader gave the program.
 struct BatchPart {
+  c10::weak_intrusive_ptr<c10::StorageImpl> owner;
   uint64_t storage = 0;  // As in Operand.
   Extent extent;
   // If each index of its first dimension is a sample, their distance. If it is
@@ -32,6 +33,8 @@ struct BatchPart {
 class Batches {
  public:
   void Add(BatchPart part);
+  // A rerun has made `storage`, with the contents of `owner` from `begin` on.
+  void AddTwin(const c10::StorageImpl* owner, int64_t begin, uint64_t storage);
   // The latest that overlaps; null if there is none. Valid until Add().
   const BatchPart* Find(uint64_t storage, const Extent& extent) const;
 

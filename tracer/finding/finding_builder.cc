@@ -66,9 +66,14 @@ void AddPath(const Chain& end, pb::Finding* finding) {
 }
 
 const char* NoteOn(const Birth& birth, const BirthKind& diagnosis) {
+  if (diagnosis.outside_dispatcher && birth.context.compiled_op != 0) {
+    return "The kernels that torch.compile made gave this value, but the same "
+           "graph is finite when it runs op by op on the same inputs. That is "
+           "a fault of the compiler, or a difference in rounding.";
+  }
   if (diagnosis.launch) {
     return "This kernel, launched outside any op, was the last to be given the "
-           "tensor. If torch.compile made it, --eager names the op.";
+           "tensor.";
   }
   if (diagnosis.outside_dispatcher) {
     return "No op made the value: NumPy, compiled code or an extension wrote "
@@ -81,7 +86,7 @@ const char* NoteOn(const Birth& birth, const BirthKind& diagnosis) {
     case ValueSource::kUnseen:
       return "The value was already there when this op read it. It came from "
              "data, a checkpoint, shared memory or code outside the "
-             "dispatcher; for torch.compile, --eager names the op.";
+             "dispatcher.";
     case ValueSource::kHandedIn:
       return "The value came in here from NumPy or Python numbers.";
     case ValueSource::kReceived:
@@ -159,7 +164,10 @@ FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
 
 bool FindingBuilder::CountRepeat(pb::Severity severity, uint64_t site,
                                  int64_t step) {
-  damage_count_ += severity == pb::INCIDENT ? 1 : 0;
+  if (severity == pb::INCIDENT) {
+    ++damage_count_;
+    last_incident_step_ = step;
+  }
   // The run is being stopped, and what else goes wrong meanwhile is noise.
   if (severity == pb::INCIDENT && has_incident_to_raise()) return true;
   if (IsHeld(severity, site) || held_.size() >= kMaxFindingsPerTest)
@@ -328,6 +336,8 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
 void FindingBuilder::Save(Report report) {
   pb::Finding& finding = report.draft.finding;
   finding.MergeFrom(circumstances_);
+  if (finding.severity() == pb::INCIDENT)
+    last_incident_step_ = finding.damage().step();
   if (!circumstances_.test().empty()) {
     // The test runner reports any other failure better.
     if (finding.kind() != pb::KIND_PROGRAM_ERROR &&
@@ -371,6 +381,7 @@ void FindingBuilder::EndTest(bool failed) {
   for (Report& report : std::exchange(held_, {})) {
     if (failed) Save(std::move(report));
   }
+  last_incident_step_ = -1;
 }
 
 bool FindingBuilder::IsHeld(pb::Severity severity, uint64_t site) const {

@@ -78,6 +78,7 @@ class FindingBuilder {
   uint64_t damage_count() const { return damage_count_; }
   bool IsOrigin(uint64_t site) const;
   bool HasIncidentAt(uint64_t site) const;
+  int64_t last_incident_step() const { return last_incident_step_; }  // Or -1.
   void AddRepeats(pb::Summary* summary) const;
 
  private:
@@ -95,6 +96,7 @@ class FindingBuilder {
   uint32_t findings_ = 0;
   std::optional<uint64_t> last_incident_site_;
   uint64_t damage_count_ = 0;
+  int64_t last_incident_step_ = -1;
   std::optional<std::string> to_raise_;
   Batches batches_;
   pb::Finding circumstances_;  // The fields that every finding gets.

@@ -8,6 +8,7 @@
 #include "proto/io/fix.h"
 #include "tracer/base/locks.h"
 #include "tracer/tracer.h"
+#include "tracer/watch/step_saver.h"
 #include "tracer/watch/watcher.h"
 
 namespace nanhound {
@@ -41,7 +42,9 @@ absl::Status StartSession(const pb::Options& options) {
   auto tracer =
       std::make_unique<Tracer>(options, std::move(fixer), StopSession);
   std::shared_ptr<Session> session;
-  if (options.watch()) {
+  if (options.has_save_step()) {
+    session = std::make_shared<StepSaver>(options, std::move(tracer));
+  } else if (options.watch()) {
     session = std::make_shared<Watcher>(options, std::move(tracer));
   } else {
     session = std::move(tracer);

@@ -82,7 +82,7 @@ class Call {
       ReportFailure(session, call, error);
       throw;
     }
-    if (kind_->reads_out) TraceRead(session);
+    if (kind_->reads_out && !thread_->graph) TraceRead(session);
   }
 
   void TraceRead(Session& session) {
@@ -175,11 +175,13 @@ class Call {
   }
 
   // The one exception that the tracer lets into the program. Code in a
-  // __torch_dispatch__ might take it for the op's own error, and a collective
+  // __torch_dispatch__ might take it for the op's own error, as would the code
+  // that opens a compiled graph. And a collective
   // that is not joined leaves the other ranks hanging.
   void RaiseIfDue(Tracer& tracer) {
     if (!tracer.incident_due() || !(thread_->trains || InBackward()) ||
-        InTorchDispatch() || kind_->info.type() == OpInfo::Type::kCollective ||
+        InTorchDispatch() || thread_->graph ||
+        kind_->info.type() == OpInfo::Type::kCollective ||
         std::uncaught_exceptions() > 0) {
       return;
     }

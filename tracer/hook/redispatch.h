@@ -50,9 +50,10 @@ class NextKernel {
   std::shared_ptr<const c10::KernelFunction> replaced_;
 };
 
-// Whether an op is called by another op's kernel, or by the tracer.
+// Whether an op is called by another op's kernel, compiled code or the tracer.
 inline bool IsInnerCall(const ThreadState& thread) {
-  return thread.running_op != 0 || thread.in_tracer;
+  return thread.running_op != 0 || thread.in_tracer ||
+         (thread.graph && !thread.graph->node);
 }
 
 // For a call that is no inner one. Null if it must run untouched.

@@ -38,6 +38,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
       updates_scale(info.Has(OpFact::kUpdatesScale)),
       scrubs(info.Has(OpFact::kScrubs)),
       reads_out(info.Has(OpFact::kReadsOut)),
+      is_graph(info.name() == kGraphOp),
       casts(copies && info.Find("dtype") == 1U),
       examines(scrubs || unscales || casts || info.Has(OpFact::kTestsForThem) ||
                info.Has(OpFact::kCompares)) {}

@@ -12,6 +12,9 @@
 
 namespace nanhound {
 
+// The Python package defines this op. See hook/compiled_graphs.h.
+inline constexpr char kGraphOp[] = "nanhound::compiled_graph";
+
 // One per overload. Immutable. OpFact describes the facts of the same names.
 struct OpTraits {
   explicit OpTraits(const c10::OperatorHandle& op);
@@ -37,7 +40,8 @@ struct OpTraits {
   bool updates_scale;
   bool scrubs;
   bool reads_out;
-  bool casts;  // It copies into the dtype that its second argument names.
+  bool is_graph;  // It stands for a call of a compiled graph.
+  bool casts;     // It copies into the dtype that its second argument names.
   // It may be how the program looks for non-finite values, or loses them.
   bool examines;
 };

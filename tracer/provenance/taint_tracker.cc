@@ -77,9 +77,15 @@ Chain MissingValueIn(const Op& op, const Value& output, const Taint& inputs) {
   const bool is_data = birth.entry == ValueSource::kHandedIn ||
                        birth.entry == ValueSource::kUnseen ||
                        birth.strength == Strength::kConstant;
+  // A layer that is given a NaN spoils its whole gradient, so there the data is
+  // to blame.
   const bool by_element =
       op.kind()->info.is_pointwise() ||
-      op.kind()->info.row().separable == Separable::kByElement;
+      std::all_of(op.inputs.begin(), op.inputs.end(),
+                  [&](const Operand& input) {
+                    return input.sizes() == op.outputs[output.output].sizes() ||
+                           input.shape.empty();
+                  });
   const bool gradient_is_finite = std::none_of(
       op.inputs.begin(), op.inputs.end(), [](const Operand& input) {
         return input.value && input.value->gradient &&

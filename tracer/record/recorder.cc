@@ -330,14 +330,19 @@ void Recorder::RecordRead(Op& check, const at::Tensor& tensor) {
 }
 
 void Recorder::RecordRewritten(Op& check, const at::Tensor& tensor) {
-  std::optional<Region> region = TracedRegionOf(tensor);
-  if (!region) return;
-  StorageState& state = storages_->Of(StorageOf(tensor));
-  Shared<Value> before = state.Find(*region);
-  state.AddWrite(
-      NewValue(*std::move(region), ValueSource::kUnseen, check.context));
+  Shared<Value> before = RecordUnseenWrite(check.context, tensor);
   RecordRead(check, tensor);
   check.inputs.back().replaced = std::move(before);
+}
+
+Shared<Value> Recorder::RecordUnseenWrite(const OpContext& context,
+                                          const at::Tensor& tensor) {
+  std::optional<Region> region = TracedRegionOf(tensor);
+  if (!region) return nullptr;
+  StorageState& state = storages_->Of(StorageOf(tensor));
+  Shared<Value> before = state.Find(*region);
+  state.AddWrite(NewValue(*std::move(region), ValueSource::kUnseen, context));
+  return before;
 }
 
 void Recorder::RecordGradient(Op& check, const at::Tensor& gradient,

@@ -40,6 +40,9 @@ class Recorder {
   // The same for a gradient, which takes the role of its parameter.
   void RecordGradient(Op& check, const at::Tensor& gradient,
                       const at::Tensor& parameter);
+  // No op shows the write. Returns the value that it replaces, if there is one.
+  Shared<Value> RecordUnseenWrite(const OpContext& context,
+                                  const at::Tensor& tensor);
   // Notes where memory that no op wrote came from.
   void RecordAllocation(const OpContext& context, const at::Tensor& tensor);
   void SetRole(const at::Tensor& tensor, Role role);

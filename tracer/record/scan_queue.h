@@ -33,6 +33,7 @@ class ScanQueue {
 
   // Null, with the loss recorded, if the device cannot be scanned.
   Scanner* ScannerFor(c10::Device device);
+  Scanners* scanners() { return &scanners_; }
 
   // Takes an op that has run. Its `passed_on` inputs get their witness.
   void Add(Shared<Op> op);

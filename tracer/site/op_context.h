@@ -26,8 +26,9 @@ struct OpContext {
   uint32_t node = 0;
   pb::Phase phase = pb::FORWARD;
   bool autocast = false;
-  bool in_graph = false;  // Autograd recorded it.
-  uint32_t call = 0;      // See pb::Finding::call.
+  bool in_graph = false;     // Autograd recorded it.
+  uint32_t compiled_op = 0;  // See pb::Site.
+  uint32_t call = 0;         // See pb::Finding::call.
 };
 
 }  // namespace nanhound

@@ -179,6 +179,7 @@ pb::Site SiteTable::SiteOf(const OpContext& context) {
   if (context.own.op != nullptr) site.set_op(context.own.op->info.name());
   site.set_phase(context.phase);
   site.set_node(names_[context.node].first);
+  site.set_compiled_op(names_[context.compiled_op].first);
   const auto& [path, type] =
       names_[context.own.module != 0 ? context.own.module
                                      : context.forward.module];

@@ -137,6 +137,11 @@ void NoteAutocastBlock() {
 
 OpContext CaptureContext(const OpTraits* op) {
   ThreadState& thread = ThisThread();
+  if (thread.graph && thread.graph->node) {
+    OpContext context = *thread.graph->node;
+    context.own.op = op;
+    return context;
+  }
   const bool backward = InBackward();
   OpContext context{.own = {op, CaptureStack(backward), thread.module},
                     .autocast = UnderAutocast(thread),

@@ -5,6 +5,7 @@
 #define NANHOUND_TRACER_SITE_THREAD_STATE_H_
 
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "tracer/site/op_context.h"
@@ -24,6 +25,13 @@ enum class Activity : int {
 // or cannot assert. Unlike 0, it says that they do belong to an op.
 inline constexpr uint64_t kUnloggedOp = ~uint64_t{0};
 
+// A call of a compiled graph. Its ops are inner calls, but for those of a
+// `node` that the front end runs by itself.
+struct GraphCall {
+  OpContext context;
+  std::optional<OpContext> node;
+};
+
 struct ThreadState {
   uint32_t module = 0;
   uint32_t call = 0;  // Of the outermost module that it is in.
@@ -36,6 +44,7 @@ struct ThreadState {
   bool in_watcher = false;  // Or the Watcher's, which may call the tracer.
   uint64_t running_op = 0;  // The sequence number of the op being run.
   uint64_t nodes_seen = 0;  // Autograd's count of nodes, at the last op.
+  std::optional<GraphCall> graph;
 };
 
 ThreadState& ThisThread();

@@ -153,8 +153,24 @@ void StepLog::AddOp(const TracedCall& call, Arguments results) {
     Abandon();
     return LeaveOut(call);
   }
-  for (size_t i = 0; !collective && i < results.size(); ++i) {
-    ForEachTensor(results[i], [&](const at::Tensor& tensor, int) {
+  if (!collective) AddResults(results);
+  if (call.generator_state.defined())
+    values_.emplace_back(call.generator_state);
+  NoteWrites(kind);
+  storages_.Tidy();
+}
+
+void StepLog::AddGraphResults(Arguments results) {
+  if (entries_.empty() || entries_.back().type != LogEntry::Type::kOp) return;
+  const OpTraits& kind = *entries_.back().context.own.op;
+  if (!kind.is_graph || !absl::c_all_of(TensorsOf(results), IsPlain)) return;
+  AddResults(results);
+  NoteWrites(kind);
+}
+
+void StepLog::AddResults(Arguments results) {
+  for (const c10::IValue& result : results) {
+    ForEachTensor(result, [&](const at::Tensor& tensor, int) {
       LoggedTensor& logged = AddLayout(tensor);
       if (!HasElements(tensor)) return;
       const size_t known = storages_.size();
@@ -162,10 +178,6 @@ void StepLog::AddOp(const TracedCall& call, Arguments results) {
       logged.written = logged.storage >= known;
     });
   }
-  if (call.generator_state.defined())
-    values_.emplace_back(call.generator_state);
-  NoteWrites(kind);
-  storages_.Tidy();
 }
 
 void StepLog::NoteWrites(const OpTraits& kind) {

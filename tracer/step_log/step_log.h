@@ -63,6 +63,10 @@ class StepLog {
   // After an op. One that cannot be run again is left out, and what it wrote
   // becomes an input of the step.
   void AddOp(const TracedCall& call, Arguments results);
+  // A compiled graph frees its inputs as it goes, so it is added before it
+  // runs, with no results. This adds those, unless another entry has come in
+  // between.
+  void AddGraphResults(Arguments results);
   void LeaveOut(const TracedCall& call);
   // False if the op could not be logged.
   bool AddFailedOp(const TracedCall& call, const std::string& message);
@@ -106,6 +110,7 @@ class StepLog {
   bool AddArgument(const at::Tensor& tensor, Access access, const OpInfo* op,
                    size_t slot);
   LoggedTensor& AddLayout(const at::Tensor& tensor);
+  void AddResults(Arguments results);
   void NoteWrites(const OpTraits& kind);
 
   // It stands for each tensor among `values_`.

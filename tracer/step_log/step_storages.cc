@@ -105,6 +105,7 @@ std::optional<StepStorages::Place> StepStorages::ReadBorrowed(
     // It may be refilled before the next read, so each read gets a copy.
     const StorageId id = Add(storage);
     LoggedStorage& part = storages_[id];
+    part.begin = extent.begin;
     part.bytes = extent.bytes();
     part.detached = true;
     part.allocation = known == kNone ? kNone : storages_[known].allocation;
@@ -208,6 +209,7 @@ StorageId StepStorages::Written(const at::Tensor& tensor) {
   const bool is_new = id == kNone;
   if (is_new) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
   LoggedStorage& logged = storages_[id];
+  logged.overwritten |= is_new;
   // An `out=` argument may have grown.
   logged.bytes = std::max<int64_t>(logged.bytes, storage.nbytes());
   if ((is_new || (logged.unwritten && IsBorrowed(storage))) &&

@@ -56,6 +56,7 @@ struct LoggedStorage {
   // It also stops the storage's address from being used for another.
   c10::weak_intrusive_ptr<c10::StorageImpl> owner;
   std::unique_ptr<StepInput> input;  // Null if logged ops make all of it.
+  int64_t begin = 0;  // In the owner, if only a part of that was copied.
   int64_t bytes = 0;
   uint32_t allocation = kNone;   // See StepLog::allocation().
   uint32_t last_writer = kNone;  // An entry of the log.
@@ -64,6 +65,7 @@ struct LoggedStorage {
   bool unwritten = false;   // It was allocated, and no op has touched it.
   bool from_float = false;  // It holds integers that were cast from floats.
   bool detached = false;
+  bool overwritten = false;  // It is older than the log, and was first met so.
 };
 
 class StepStorages {

@@ -45,6 +45,7 @@ class StorageState {
 
   void SetRole(const Extent& extent, Role role);
   Role RoleOf(const Extent& extent) const;
+  void ClearRoles() { roles_.clear(); }
 
   Weak<StorageVersion> version;  // The newest, while the tape holds it.
   // Its memory, or its stream, may be given up while its tensors live.

@@ -195,20 +195,12 @@ class Rerunner {
     const c10::IValue state = log_.ExtraOf(entry);
     const BorrowedGenerator generator(state.isNone() ? Stack() : *arguments,
                                       state);
-    TracedCall call = CallOf(entry, *arguments);
-    const absl::Cleanup discard = [&] { tracer_->Discard(call); };
-    tracer_->Begin(call);
-    Stack stack = *arguments;
-    const OpInfo& info = call.kind().info;
-    if (call.promoted) {
-      tracer_->fixer()->Run(info, &stack,
-                            [&](Stack* wide) { info.Call(wide); });
-    } else {
-      info.Call(&stack);
-    }
-    WaitForDownload(entry);
+    const bool is_graph = log_[entry].context.own.op->is_graph;
+    const Stack stack =
+        is_graph ? RunGraph(entry, *arguments) : RunTraced(entry, *arguments);
     MarkWrites(entry, LeftOutBehind(entry));
-    tracer_->End(call, stack);
+    // Its results were not logged, and are inputs of the step instead.
+    if (is_graph && log_.ResultsOf(entry).empty()) return true;
 
     const std::vector<at::Tensor> results = TensorsOf(stack);
     const absl::Span<const LoggedTensor> logged = log_.ResultsOf(entry);
@@ -217,6 +209,34 @@ class Rerunner {
       same = memory_.Put(logged[i], results[i]);
     }
     return same || Halt(entry, "gave a result of another shape");
+  }
+
+  Stack RunTraced(uint32_t entry, const Stack& arguments) {
+    TracedCall call = CallOf(entry, arguments);
+    const absl::Cleanup discard = [&] { tracer_->Discard(call); };
+    tracer_->Begin(call);
+    Stack stack = arguments;
+    const OpInfo& info = call.kind().info;
+    if (call.promoted) {
+      tracer_->fixer()->Run(info, &stack,
+                            [&](Stack* wide) { info.Call(wide); });
+    } else {
+      info.Call(&stack);
+    }
+    WaitForDownload(entry);
+    tracer_->End(call, stack);
+    return stack;
+  }
+
+  // The op's kernel is in the Python package, which shows the tracer the rest.
+  Stack RunGraph(uint32_t entry, Stack stack) {
+    ThreadState& thread = ThisThread();
+    const std::optional<GraphCall> outer =
+        std::exchange(thread.graph, GraphCall{log_[entry].context});
+    const absl::Cleanup leave = [&] { thread.graph = outer; };
+    const RunningOp visible(&thread, 0);
+    log_[entry].context.own.op->info.Call(&stack);
+    return stack;
   }
 
   uint32_t LeftOutBehind(uint32_t entry) const {

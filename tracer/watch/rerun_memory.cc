@@ -59,6 +59,8 @@ void RerunMemory::Fill(const LoggedTensor& logged, Slot& slot) {
   } else if (programs && !slot.is_programs) {
     tracer_->HandOver(programs, slot.storage);
   }
+  tracer_->NoteTwin(source.owner._unsafe_get_target(), source.begin,
+                    slot.storage);
 }
 
 void RerunMemory::Move(Slot& slot, c10::Device device, int64_t bytes) {
@@ -110,8 +112,11 @@ bool RerunMemory::Put(const LoggedTensor& logged, const at::Tensor& result) {
     same &= result.size(dim) == 1 ||
             result.stride(dim) == log_.StridesOf(logged)[dim];
   }
-  if (same) slot.storage = result.storage();
-  return same;
+  if (!same) return false;
+  slot.storage = result.storage();
+  tracer_->NoteTwin(log_.storages()[logged.storage].owner._unsafe_get_target(),
+                    0, slot.storage);
+  return true;
 }
 
 void RerunMemory::LoseWritesOf(uint32_t entry) {

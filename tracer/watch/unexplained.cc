@@ -66,7 +66,7 @@ void ReportUnexplained(const FailedCheck& check, int64_t step,
   if (check.role.type == pb::Damage::MODULE_OUTPUT && !rerun.flaw.empty()) {
     finding.set_severity(pb::WARNING);
   }
-  tracer->Save(std::move(finding), SiteTable::Get().SiteKey(context));
+  tracer->Save({std::move(finding)}, SiteTable::Get().SiteKey(context));
 }
 
 }  // namespace nanhound

@@ -35,6 +35,8 @@ class Watcher final : public Session, private StepStorages::Host {
   void Fail(TracedCall& call, const std::string& message) override;
   bool ReleaseForRetry(TracedCall& call) override;
   void NoteAllocation(const OpContext& context, Arguments results) override;
+  GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
+  void EndGraph(Arguments results) override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
@@ -149,6 +151,8 @@ class Watcher final : public Session, private StepStorages::Host {
   std::optional<OpenUpdate> update_ ABSL_GUARDED_BY(mutex_);
   // The tracer's damage_count when the weights were last known to be good.
   uint64_t damage_before_update_ ABSL_GUARDED_BY(mutex_) = 0;
+  // The thread whose compiled graph was logged last, until it has its results.
+  const ThreadState* graph_thread_ ABSL_GUARDED_BY(mutex_) = nullptr;
   bool has_trained_ ABSL_GUARDED_BY(mutex_) = false;
   bool weights_unjudged_ ABSL_GUARDED_BY(mutex_) = false;
   // If not empty, no log can be rerun, and none is kept.

@@ -25,6 +25,7 @@ constexpr uint32_t kMaxLogEntries = 262144;
 thread_local bool thread_makes_graphs = false;
 
 bool MakesGraph(const TracedCall& call) {
+  if (call.kind().is_graph) return call.context.in_graph;
   return call.context.phase == pb::FORWARD && c10::GradMode::is_enabled() &&
          absl::c_any_of(call.arguments, [](const c10::IValue& argument) {
            return argument.isTensor() && argument.toTensor().defined() &&
@@ -176,12 +177,35 @@ void Watcher::End(TracedCall& call, Arguments results) {
     log_.AddOp(call, results);
     if (!call.kind().info.may_write() || entry == log_.size()) return;
     for (const LoggedTensor& argument : log_.ArgumentsOf(entry)) {
+      if (!argument.written) continue;
       // What the step made itself can be a weight only if the step built it.
-      if (argument.written &&
-          (log_.storages()[argument.storage].input || stretch_.has_update)) {
+      const LoggedStorage& storage = log_.storages()[argument.storage];
+      if (storage.input || storage.overwritten || stretch_.has_update) {
         stretch_.written.push_back(argument.storage);
       }
     }
+  });
+}
+
+GraphMode Watcher::BeginGraph(TracedCall& call, int64_t bytes) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // What the tracer has no room to open, a rerun can.
+    if (tracing_ && !updating_ && unseen_code_.empty() &&
+        bytes > log_.storages().BudgetOn(call.arguments.back().toDevice())) {
+      StartLogging();
+    }
+    Prepare(call);
+    graph_thread_ = &ThisThread();
+  });
+  const bool traced = tracing_;
+  End(call, {});
+  return traced ? tracer_->BeginGraph(call, bytes) : GraphMode::kLogged;
+}
+
+void Watcher::EndGraph(Arguments results) {
+  Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (std::exchange(graph_thread_, nullptr) == &ThisThread() && !updating_)
+      log_.AddGraphResults(results);
   });
 }
 

@@ -180,13 +180,19 @@ def test_an_overflow_in_optimizer_state_is_damage_though_the_parameter_stays_fin
     assert result.findings[0].raw["damage"]["type"] == "optimizer_state"
 
 
-def test_a_nan_that_marks_missing_data_and_leaks_into_a_gradient_is_bad_input(trace, device):
-    weight = leaf(1.0, device=device)
+def test_a_nan_that_marks_missing_data_and_leaks_into_a_gradient(trace, device):
+    weight = leaf(1.0, device=device, dtype=torch.float32)
     optimizer = torch.optim.SGD([weight], lr=0.1)
     with trace() as result:
         x = torch.ones(2, device=device)
+        x[0].fill_(float("nan"))
+        descend((weight * x).nansum(), optimizer)  # origin
+    assert (only(result).kind, only(result).phase, marks_origin(only(result))) == ("nan", "backward", True)
+    # It is the data that has to change if a layer is given it.
+    with trace() as result:
+        x = torch.ones(2, 1, device=device)
         x[0].fill_(float("nan"))  # origin
-        descend((weight * x).nansum(), optimizer)
+        descend((x @ weight[None]).nansum(), optimizer)
     assert (only(result).kind, marks_origin(only(result))) == ("bad_input", True)
 
 

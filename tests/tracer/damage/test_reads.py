@@ -99,10 +99,9 @@ def test_an_output_in_a_record(trace, device, record):
 
 @contextlib.contextmanager
 def failing(trace, kind):
-    results = []
-    with pytest.raises(kind), trace() as result:
-        results.append(result)
-        yield results
+    with contextlib.suppress(kind), trace() as result:
+        yield result
+        pytest.fail("it did not raise")
 
 
 def check_order(x):
@@ -127,27 +126,29 @@ def check_equal(x):
     ids=["assert", "equal", "round", "distribution", "assert_close", "svd"],
 )
 def test_an_error_is_tied_to_the_nan_that_caused_it(trace, device, check):
-    with failing(trace, Exception) as (result,):
+    with failing(trace, Exception) as result:
         check(roots(device))
     assert (only(result).severity, only(result).kind, marks_origin(only(result))) == ("incident", "nan", True)
 
 
 def test_an_error_is_not_tied_to_a_nan_by_its_words(trace, device):
-    with failing(trace, ValueError) as (result,):
+    with failing(trace, ValueError) as result:
         roots(device).nan_to_num().sum().item()
         raise ValueError("the option nan_policy must be finite")
     assert only(result).kind == "program_error"
-    with failing(trace, KeyError) as (result,):
+    with failing(trace, KeyError) as result:
         counts = torch.zeros(1, device=device)
         {}[(counts / counts).item()]
     assert only(result).kind == "program_error"
-    with failing(trace, RuntimeError) as (result,):
+    with failing(trace, RuntimeError) as result:
         roots(device) + torch.ones(3, device=device)
     assert only(result).kind == "op_error"
 
 
 def dtype_sources(finding):
-    return {(entry["dtype"], entry["site"]["source"]["text"].split("# ")[-1]) for entry in finding.raw["failure"]["dtypes"]}
+    return {
+        (entry["dtype"], entry["site"]["source"]["text"].split("# ")[-1]) for entry in finding.raw["failure"]["dtypes"]
+    }
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -155,7 +156,7 @@ def test_attention_with_mixed_dtypes_names_the_line_that_promoted(trace, device,
     def rotate(x):
         return x * table  # promotes
 
-    with failing(trace, RuntimeError) as (result,):
+    with failing(trace, RuntimeError) as result:
         table = torch.ones(4, device=device).cos()
         v = torch.ones(1, 2, 3, 4, device=device, dtype=torch.bfloat16)  # makes
         if named:
@@ -166,7 +167,7 @@ def test_attention_with_mixed_dtypes_names_the_line_that_promoted(trace, device,
 
 
 def test_unscaling_half_gradients_names_the_parameter_and_the_cast(trace, device):
-    with failing(trace, ValueError) as (result,):
+    with failing(trace, ValueError) as result:
         model = nn.Sequential(nn.Linear(2, 2)).to(device, torch.float16)  # casts
         scaler = torch.amp.GradScaler(device, init_scale=1)
         scaler.scale(model(torch.ones(2, device=device).half()).sum()).backward()

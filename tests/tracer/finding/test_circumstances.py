@@ -135,7 +135,9 @@ def test_the_json_has_the_origins_history(trace, device):
     with trace(history_every=1) as result:
         for step in range(6):
             descend((weight * 10**step).half().float().sum() * 0, optimizer)
-    assert [(entry["step"], entry["max_abs"]) for entry in only(result).raw["history"]] == [(n, 10**n) for n in range(5)]
+    assert [(entry["step"], entry["max_abs"]) for entry in only(result).raw["history"]] == [
+        (n, 10**n) for n in range(5)
+    ]
 
 
 def test_pytest_keeps_its_outcomes_and_only_failed_tests_have_findings(tmp_path, verb):
@@ -168,7 +170,7 @@ def test_names_a_notebooks_cell(tmp_path):
     source = """
         from IPython.core.interactiveshell import InteractiveShell
         shell = InteractiveShell.instance()
-        for cell in ["import torch", "def f(x):\\n    return x.log()", "f(-torch.ones(1, requires_grad=True)).backward()"]:
+        for cell in ["import torch", "def f(x):\\n    return x.log()", "f(-torch.ones(1).requires_grad_()).backward()"]:
             shell.run_cell(cell, store_history=True)
         """
     _, run = run_script(tmp_path, source, env={**os.environ, "IPYTHONDIR": str(tmp_path)})

@@ -56,6 +56,16 @@ absl::StatusOr<int> ReplayCommand(const std::vector<std::string>& arguments);
 
 absl::StatusOr<int> BisectProgramCommand(const BisectFlags& flags);
 
+struct CompareFlags {
+  bool json = false;
+  uint64_t step = 3;
+  std::string folder = kDefaultFolder;
+  std::vector<std::string> command;
+  std::vector<std::string> replay_arguments;
+};
+// Saves a step of the program, and replaces this process with nanhound-replay.
+absl::StatusOr<int> CompareProgramCommand(const CompareFlags& flags);
+
 struct ExportFlags {
   int finding = 0;
   std::string folder = "nanhound-repro";

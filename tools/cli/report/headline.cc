@@ -177,6 +177,11 @@ std::string CausePhrase(const pb::Finding& finding) {
 }
 
 std::string Headline(const pb::Finding& finding) {
+  if (finding.kind() == pb::KIND_SAVED_STEP) {
+    return absl::StrCat("step ", finding.step(),
+                        finding.slice().ops().empty() ? " was not" : " was",
+                        " saved for `nanhound compare`.");
+  }
   return absl::StrCat(finding.severity() == pb::WARNING ? "warning: " : "",
                       DamagePhrase(finding), ". Cause: ", CausePhrase(finding),
                       ".");

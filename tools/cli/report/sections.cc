@@ -77,6 +77,14 @@ Lines OriginLines(const pb::Finding& finding) {
       !words.empty()) {
     lines.push_back(absl::StrCat("that op is ", words));
   }
+  if (!site.compiled_op().empty() && !finding.outside_dispatcher()) {
+    lines.push_back(absl::StrCat(
+        "inside torch.compile",
+        StemOf(site.compiled_op()) == StemOf(site.op())
+            ? ""
+            : ", as a part of " + site.compiled_op(),
+        site.phase() == pb::BACKWARD ? ", in the gradient of this line" : ""));
+  }
   if (!site.forward_op().empty()) {
     lines.push_back(absl::StrCat(
         "in the gradient of ", site.forward_op(),
@@ -260,6 +268,8 @@ std::vector<Section> WithoutEmpty(std::vector<Section> sections) {
 std::vector<Section> Explain(const Run& run, const RunFinding& found,
                              const Lines& paths) {
   const pb::Finding& finding = found.finding;
+  if (finding.kind() == pb::KIND_SAVED_STEP)
+    return WithoutEmpty({{"slice", CutLines(finding.slice())}});
   std::vector<Section> sections = {
       {HasOrigin(finding.kind()) ? "origin" : "first in", OriginLines(finding)},
       {"forward", ForwardLines(finding)},

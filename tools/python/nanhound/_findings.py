@@ -137,14 +137,20 @@ def _finding(entry: dict[str, Any], traces: tuple[str, ...]) -> Finding:
     )
 
 
-def _ask(*arguments: str) -> str:
+def ask_json(verb: str, path: str) -> dict[str, Any]:
+    """For a command whose status is 1 if its answer is no."""
+    answer: dict[str, Any] = json.loads(_ask(verb, "--json", path, statuses=(0, 1)))
+    return answer
+
+
+def _ask(*arguments: str, statuses: tuple[int, ...] = (0,)) -> str:
     try:
         result = subprocess.run(
             [COMMAND, *arguments], stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=False
         )
     except OSError as error:
         raise TraceError(f"cannot run {COMMAND}: {error.strerror}") from error
-    if result.returncode != 0:
+    if result.returncode not in statuses:
         last_line = result.stderr.strip().rpartition("\n")[2].removeprefix("nanhound: ")
         raise TraceError(last_line or f"nanhound {arguments[0]} ended with status {result.returncode}")
     return result.stdout

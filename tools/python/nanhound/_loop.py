@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,24 +19,20 @@ def identity(optimizer: object) -> int:
     return id(optimizer if parameter is None else parameter)
 
 
-def compiled_graphs() -> int:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    return int(dynamo.counters.get("stats", {}).get("unique_graphs", 0)) if dynamo else 0
-
-
 class TrainingLoop:
-    """Its methods raise the incident, once there is one, and SystemExit after the last step of --max-steps."""
+    """Its methods raise the incident, once there is one, and SystemExit after the last step that is wanted."""
 
     def __init__(self, tracer: Library) -> None:
         self._tracer = tracer
         # How many sessions had ended when each was made. One from an earlier notebook cell is not waited for.
         self._optimizers: WeakIdentityMap[object, int] = WeakIdentityMap()
         self._sessions_ended = 0
-        self.begin(max_steps=0, keep_last_loss=False)
+        self.begin(max_steps=0, keep_last_loss=False, owns_program=False)
         self.active = False
 
-    def begin(self, max_steps: int, keep_last_loss: bool) -> None:
+    def begin(self, max_steps: int, keep_last_loss: bool, owns_program: bool) -> None:
         self.active = True
+        self._owns_program = owns_program
         self.saw_backward = False
         self._has_new_gradients = False
         self.counter = StepCounter(self._end_step)
@@ -89,10 +84,6 @@ class TrainingLoop:
             return []
         return [known for known, session in self._optimizers.items() if session == self._awaited_session]
 
-    def note_compiled_code(self) -> None:
-        if compiled_graphs():
-            self._tracer.note_unseen_code(b"code compiled by torch.compile")
-
     @guarded
     def note_scaling(self, loss: object) -> None:
         self._loss_was_scaled = True
@@ -101,7 +92,6 @@ class TrainingLoop:
     @guarded
     def check_losses(self, tensors: object) -> None:
         self.saw_backward = self._has_new_gradients = True
-        self.note_compiled_code()
         was_scaled, self._loss_was_scaled = self._loss_was_scaled, False
         for tensor in float_tensors(tensors):
             # Anything larger comes with a gradient, as in a pipeline stage, and is no loss.
@@ -125,8 +115,8 @@ class TrainingLoop:
             raise RuntimeError(message.decode(errors="replace"))
 
     def _end_step(self) -> None:
-        self._tracer.end_step()
+        done = self._tracer.end_step()
         self._steps += 1
         self.raise_incident()
-        if self._steps == self._max_steps:
+        if self._steps == self._max_steps or (done and self._owns_program):
             raise SystemExit(0)

@@ -38,7 +38,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "note_unseen_code": (None, c_char_p),
     "hide_ops": (None, c_int),
     "let_go": (None, c_void_p),
-    "end_step": (None,),
+    "end_step": (c_int,),
     "note_loss": (None, c_double),
     "take_incident": (c_char_p,),
     "miss": (None, c_char_p, c_char_p, c_uint64),
@@ -53,10 +53,28 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "note_resume": (None, c_int64),
     "note_batch": (None, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
     "note_autocast_block": (None,),
+    "enter_graph": (c_int, c_void_p, c_int64, c_int64, c_int64, c_int, c_int64, c_int, c_int, c_int),
+    "leave_graph": (None,),
+    "log_graph_results": (None, c_void_p, c_int64),
+    "signature_of": (c_uint64, c_void_p, c_int64),
+    "note_graph_write": (None, c_void_p, c_void_p),
+    "enter_node": (None, c_char_p, c_char_p, c_char_p, c_char_p, c_int),
+    "leave_node": (None,),
+    "link_result": (None, c_void_p, c_void_p),
     "pass_rule_ops": (c_char_p,),
 }
 # These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
-_QUICK = ("module_setter", "set_activity", "module_id", "watch", "take_incident", "hide_ops", "note_autocast_block")
+_QUICK = (
+    "module_setter",
+    "set_activity",
+    "module_id",
+    "watch",
+    "take_incident",
+    "hide_ops",
+    "note_autocast_block",
+    "leave_graph",
+    "leave_node",
+)
 
 
 class Unavailable(RuntimeError):

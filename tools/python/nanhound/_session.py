@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from nanhound import _describe, _errors, _imports, _native, _patching, _torch_patches, _trial
-from nanhound._loop import compiled_graphs
 from nanhound._pytest import Tests
 from nanhound._training import TrainingHooks
 
@@ -92,16 +91,8 @@ def stop(error: BaseException | None = None) -> None:
             _state.hooks.end()
         if _state.tests is None or not _state.tests.is_of_a_test(error):
             _errors.report(error)
-        _count_compiled_graphs()
     finally:
         _native.tracer().stop()
-
-
-@_patching.guarded
-def _count_compiled_graphs() -> None:
-    if graphs := compiled_graphs():
-        remedy = b"a NaN in one is found where it comes out; --eager checks each op"
-        _native.tracer().miss(b"graphs compiled by torch.compile", remedy, graphs)
 
 
 def restart_in_child() -> None:

@@ -87,6 +87,10 @@ def watch(
     return _block(output, fix, on_incident != "stop", {**options, "whole_step": whole_step}, sizes)
 
 
+def save_step(output: str | os.PathLike[str], step: int) -> _GeneratorContextManager[Trace]:
+    return _block(output, None, True, {"watch": True}, {"save_step": step, "history_every": 0})
+
+
 @contextmanager
 def _block(
     output: str | os.PathLike[str],

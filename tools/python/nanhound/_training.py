@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from nanhound import _batches, _trial
 from nanhound._buffers import SavedBuffers
+from nanhound._graphs import CompiledGraphs
 from nanhound._inspect import WeakIdentityMap, class_attributes, entries, is_a, type_name
 from nanhound._loop import TrainingLoop, identity
 from nanhound._names import Names
@@ -95,6 +96,7 @@ class TrainingHooks:
         self._loop = TrainingLoop(tracer)
         self._updates = Updates(tracer, self._loop, SavedBuffers(tracer, self._names))
         self._scalers = ScalerHooks(self._loop, self._updates)
+        self._graphs = CompiledGraphs(tracer)
         self._hook_modules()
         self._hook_backward()
         self._hook_optimizers()
@@ -106,11 +108,15 @@ class TrainingHooks:
         self._optimizer_steps: WeakIdentityMap[Optimizer, int] = WeakIdentityMap()
         self._addresses_before_step: list[int] = []
         self._names.forget_models()
-        self._loop.begin(int(options.get("max_steps", 0)), options.get("keep_last_loss", False))
+        self._graphs.begin(op_by_op=bool(options.get("fix_file")) or "save_step" in options)
+        self._loop.begin(
+            int(options.get("max_steps", 0)), options.get("keep_last_loss", False), "runner_pid" in options
+        )
         self._updates.begin(options.get("watch", False), options.get("skip_bad_steps", False))
 
     def end(self) -> None:
         self._loop.end()
+        self._graphs.end()
 
     def forget_backward(self) -> None:
         self._loop.saw_backward = False
@@ -138,7 +144,6 @@ class TrainingHooks:
         @guarded
         def check_output(module: nn.Module, result: object) -> None:
             if not _in_backward():
-                loop.note_compiled_code()
                 for tensor in float_tensors(result):
                     self._tracer.check(handle(tensor), Damage.MODULE_OUTPUT, encode(type_name(module)), None)
                 _trial.note_output(result)

@@ -1,0 +1,167 @@
+"""A graph as torch.compile hands it to Inductor, kept so that a call of it can be run again node by node."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_aggregate, map_arg
+
+from nanhound._native import Library, encode
+
+_FRAME = re.compile(r'^\s*File "(.+)", line (\d+), in (.+)$', re.MULTILINE)
+_ROOT = re.compile(r"""[LG]\[['"](\w+)['"]\]""")
+# A second run of these would be seen from outside, or would wait for other ranks.
+_HAS_EFFECTS = re.compile(
+    r"c10d|^(_dtensor|symm_mem|fsdp|inductor|streams)::|^aten::(set_|resize_|_print)|^(with_effects|print)$"
+)
+# A fault in the rerun must not destroy the program's CUDA context.
+_ASSERTS = ("aten::_assert_async", "aten::_assert_scalar")
+_TAKE_A_SEED = ("prims::inductor_random", "prims::inductor_randint")
+
+# The arguments of nanhound_enter_node().
+Site = tuple[bytes, bytes, bytes, bytes, bool]
+
+
+@dataclass(frozen=True)
+class _Result:
+    """Stands for the result of a node, among the arguments of a later one."""
+
+    index: int
+
+
+@dataclass(frozen=True)
+class _Node:
+    function: Callable[..., Any]
+    args: Any
+    kwargs: Any
+    site: Site | None  # None if the tracer is not to see its ops.
+    last_uses: list[int]
+
+
+def _name(target: Any) -> str:
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target._schema.name)
+    return str(getattr(target, "__name__", ""))
+
+
+def _module(meta: dict[str, Any]) -> tuple[str, str]:
+    """Dynamo writes a path as source code, such as L['self']._modules['layers'][0].mlp."""
+    stack = meta.get("nn_module_stack") or meta.get("fwd_nn_module_stack")
+    if not stack:
+        return "", ""
+    source, kind = list(stack.values())[-1]
+    words = re.findall(r"\w+", _ROOT.split(source)[-1])
+    path = ".".join(word for word in words if word not in ("_modules", "_orig_mod"))
+    return path, (kind if isinstance(kind, str) else kind.__name__).rpartition(".")[2]
+
+
+def _site(node: fx.Node) -> Site:
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    path, kind = _module(node.meta)
+    return (
+        encode("\n".join("\t".join(frame) for frame in reversed(frames))),
+        encode(path),
+        encode(kind),
+        encode(_name(node.meta.get("original_aten") or node.target) or "an input"),
+        any("/torch/optim/" in file for file, _, _ in frames),
+    )
+
+
+def _seeds(count: int, device: torch.device) -> torch.Tensor:
+    """As Inductor's code draws them."""
+    return torch.randint(-(2**63), 2**63 - 1, [count], device=device)
+
+
+@functools.cache
+def _compiled_alone(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Run as an ordinary op, it would ignore its seed, and dropout would get other masks."""
+    return torch.compile(lambda *args, **kwargs: op(*args, **kwargs), dynamic=True)
+
+
+def _function(node: fx.Node) -> Callable[..., Any]:
+    target: Any = node.target
+    name = _name(target)
+    if node.op == "call_method":
+        return lambda owner, *args, **kwargs: getattr(owner, target)(*args, **kwargs)
+    if name == "prims::inductor_seeds":
+        return _seeds
+    if name in _TAKE_A_SEED:
+        return lambda *args, **kwargs: _compiled_alone(target)(*args, **kwargs)
+    if name in _ASSERTS:
+        return lambda *_args, **_kwargs: None
+    # The kernels may have given a saved tensor other strides than the graph was traced with.
+    if target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
+        return torch.reshape
+    # Only Python knows the ops of `prims`, so a trace must hold the aten ops that they stand for.
+    if name in ("prims::convert_element_type", "prims::device_put"):
+        return lambda tensor, *args: tensor.to(args[0])
+    function: Callable[..., Any] = getattr(target, "impl_aten", target)
+    return function
+
+
+class GraphNodes:
+    """It holds no tensor but the graph's constants."""
+
+    def __init__(self, module: fx.GraphModule) -> None:
+        nodes = list(module.graph.nodes)
+        results = {node: _Result(index) for index, node in enumerate(nodes)}
+        last_user = {used: node for node in nodes for used in node.all_input_nodes}
+        self._nodes: list[_Node] = []
+        self.input_count = sum(node.op == "placeholder" for node in nodes)
+        for node in nodes[self.input_count :]:
+            args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
+            last_uses = [results[used].index for used in node.all_input_nodes if last_user[used] is node]
+            if node.op == "output":
+                self._outputs = args[0]
+                self.output_sites = [_site(arg) if isinstance(arg, fx.Node) else None for arg in node.args[0]]
+            elif node.op == "get_attr":
+                constant = operator.attrgetter(node.target)(module)
+                self._nodes.append(_Node(lambda constant=constant: constant, (), {}, None, []))
+            else:
+                site = None if _name(node.target) in _TAKE_A_SEED else _site(node)
+                self._nodes.append(_Node(_function(node), args, kwargs, site, last_uses))
+        # By the input's position: where the graph writes it.
+        self.write_sites = {
+            results[node.args[0]].index: _site(node.args[1])
+            for node in nodes
+            if node.target is torch.ops.aten.copy_.default and isinstance(node.args[1], fx.Node)
+        }
+        calls = [
+            node.target
+            for part in module.modules()
+            if isinstance(part, fx.GraphModule)
+            for node in part.graph.nodes
+            if node.op == "call_function"
+        ]
+        self.has_effects = any(_HAS_EFFECTS.search(_name(target)) for target in calls)
+        self.is_random = any(
+            torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) or "rng" in _name(target)
+            for target in calls
+        )
+
+    def run(self, tracer: Library, values: list[Any]) -> list[Any]:
+        """It takes over the list of inputs, and frees each value after its last use."""
+
+        def look_up(argument: Any) -> Any:
+            return values[argument.index] if type(argument) is _Result else argument
+
+        with torch.no_grad(), torch._C._DisableAutocast():
+            for node in self._nodes:
+                args, kwargs = map_aggregate((node.args, node.kwargs), look_up)
+                if node.site is not None:
+                    tracer.enter_node(*node.site)
+                try:
+                    values.append(node.function(*args, **kwargs))
+                finally:
+                    tracer.leave_node()
+                del args, kwargs
+                for index in node.last_uses:
+                    values[index] = None
+        return [look_up(output) for output in self._outputs]

@@ -1,0 +1,138 @@
+#include "tracer/hook/compiled_graphs.h"
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <exception>
+#include <string>
+#include <utility>
+
+#include "absl/hash/hash.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "proto/base/text.h"
+#include "tracer/base/op_cache.h"
+#include "tracer/ops/rng_state.h"
+#include "tracer/site/site_table.h"
+#include "tracer/site/thread_state.h"
+#include "tracer/tracer.h"
+
+namespace nanhound {
+namespace {
+
+const OpTraits& TraitsByName(const char* name) {
+  return TraitsOf(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""));
+}
+
+bool IsCompilers(const pb::Frame& frame) {
+  return absl::StrContains(frame.file(), "/torch/_inductor/") ||
+         absl::StrContains(frame.file(), "/torch/_functorch/") ||
+         absl::StrContains(frame.file(), "/torch/_dynamo/") ||
+         absl::StrContains(frame.file(), "/torch/autograd/function.py");
+}
+
+// The frames of the call's stack, inside which come the node's own.
+uint32_t StackOf(absl::string_view node_frames, uint32_t outer) {
+  SiteTable& table = SiteTable::Get();
+  const uint64_t key = absl::HashOf(node_frames, outer);
+  if (const uint32_t id = table.FindStack(key)) return id;
+  std::vector<SiteTable::NewFrame> frames;
+  const auto add = [&](const pb::Frame& frame) {
+    frames.push_back(
+        {absl::HashOf(frame.file(), frame.line(), frame.function()), frame});
+  };
+  for (const absl::string_view line :
+       absl::StrSplit(node_frames, '\n', absl::SkipEmpty())) {
+    const std::vector<absl::string_view> fields = absl::StrSplit(line, '\t');
+    int number = 0;
+    if (fields.size() != 3 || !absl::SimpleAtoi(fields[1], &number)) continue;
+    pb::Frame frame;
+    frame.set_file(ValidUtf8(fields[0]));
+    frame.set_line(number);
+    frame.set_function(ValidUtf8(fields[2]));
+    add(frame);
+  }
+  for (const pb::Frame& frame : table.Frames(outer)) {
+    if (!IsCompilers(frame)) add(frame);
+  }
+  return frames.empty() ? 0 : table.AddStack(key, frames).id;
+}
+
+OpContext ContextOf(const GraphNode& node, OpContext call) {
+  SiteTable& table = SiteTable::Get();
+  // A backward graph's modules are those of the forward call.
+  const OpSite outer = call.phase == pb::BACKWARD && call.forward.op != nullptr
+                           ? call.forward
+                           : call.own;
+  call.own = {.stack = StackOf(node.frames, outer.stack),
+              .module = outer.module};
+  if (!node.module_type.empty()) {
+    const std::string prefix = table.Name(outer.module);
+    const bool both = !prefix.empty() && !node.module.empty();
+    call.own.module = table.InternName(
+        absl::StrCat(prefix, both ? "." : "", node.module), node.module_type);
+  }
+  call.forward = {};
+  call.node = 0;
+  call.compiled_op = table.InternName(node.compiled_op);
+  if (node.in_optimizer) call.phase = pb::OPTIMIZER;
+  return call;
+}
+
+}  // namespace
+
+GraphMode EnterGraph(Session& session, GraphArguments arguments) {
+  ThreadState& thread = ThisThread();
+  try {
+    const Stack stack = {std::move(arguments.written),
+                         std::move(arguments.read), arguments.call,
+                         arguments.device};
+    if (thread.in_watcher && thread.graph) {
+      TracedCall call{thread.graph->context, stack};
+      session.tracer().BeginGraph(call, 0);
+      return GraphMode::kRerun;
+    }
+    if (thread.running_op != 0 || thread.graph || session.tracer().IsPaused())
+      return GraphMode::kUnseen;
+    static const OpTraits& traits = TraitsByName(kGraphOp);
+    TracedCall call{CaptureContext(&traits), stack, thread.activity};
+    call.context.in_graph = arguments.makes_graph;
+    thread.graph = {call.context};
+    session.tracer().CountOp();
+    if (arguments.op_by_op) return GraphMode::kLogged;
+    if (arguments.random) call.generator_state = GeneratorState(stack);
+    return session.BeginGraph(call, arguments.bytes_to_keep);
+  } catch (const std::exception& error) {
+    session.tracer().Fault(Gap::kFaultInTracer, error.what());
+    LeaveGraph();
+    return GraphMode::kUnseen;
+  }
+}
+
+void LeaveGraph() {
+  ThreadState& thread = ThisThread();
+  // A rerun has entered it by itself.
+  if (!thread.in_watcher) thread.graph.reset();
+}
+
+void EnterNode(const GraphNode& node) {
+  if (std::optional<GraphCall>& graph = ThisThread().graph)
+    graph->node = ContextOf(node, graph->context);
+}
+
+void LeaveNode() {
+  if (std::optional<GraphCall>& graph = ThisThread().graph) graph->node.reset();
+}
+
+void LinkResult(Tracer& tracer, const at::Tensor& programs,
+                const at::Tensor& opened) {
+  static const OpTraits& copy = TraitsByName("aten::copy_");
+  const Stack arguments = {programs, opened, false};
+  TracedCall call{CaptureContext(&copy), arguments};
+  call.may_copy = false;
+  tracer.Begin(call);
+  tracer.End(call, {programs});
+}
+
+}  // namespace nanhound

@@ -1,0 +1,83 @@
+// The session of `compare`. It checks nothing: it logs one step, optimizer and
+// all, and saves that. See pb::Options::save_step.
+#ifndef NANHOUND_TRACER_WATCH_STEP_SAVER_H_
+#define NANHOUND_TRACER_WATCH_STEP_SAVER_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "absl/functional/function_ref.h"
+#include "proto/options.pb.h"
+#include "tracer/base/locks.h"
+#include "tracer/session.h"
+#include "tracer/step_log/step_log.h"
+#include "tracer/tracer.h"
+
+namespace nanhound {
+
+// session.h has the contracts. Its lock is taken before the tracer's.
+class StepSaver final : public Session, private StepStorages::Host {
+ public:
+  StepSaver(const pb::Options& options, std::unique_ptr<Tracer> tracer);
+
+  Tracer& tracer() override { return *tracer_; }
+  void Begin(TracedCall& call) override;
+  void End(TracedCall& call, Arguments results) override;
+  void Fail(TracedCall& /*call*/, const std::string& /*message*/) override {}
+  bool ReleaseForRetry(TracedCall& /*call*/) override { return false; }
+  void NoteAllocation(const OpContext& context, Arguments results) override;
+  // The front end runs every graph op by op.
+  GraphMode BeginGraph(TracedCall& /*call*/, int64_t /*bytes*/) override {
+    return GraphMode::kLogged;
+  }
+  void Check(const OpContext& context, const at::Tensor& tensor, Role role,
+             const at::Tensor& replaced) override;
+  void SetRole(const at::Tensor& tensor, Role role) override {
+    tracer_->SetRole(tensor, role);
+  }
+  bool BeforeUpdate(const Update& update) override;
+  void AfterUpdate(absl::Span<const at::Tensor> /*parameters*/) override {}
+  void EndStep() override;
+  bool IsDone() const override { return done_; }
+  void LetGo(const c10::Storage& storage, bool for_good) override;
+  void ReleaseMemory(bool /*all*/) override {}
+  void NoteUnseenCode(const std::string& what) override;
+  void BecomeWorker() override {
+    done_ = true;
+    logging_ = false;
+  }
+  void ReportException(ProgramError error) override;
+  void EndTest(bool failed) override { tracer_->EndTest(failed); }
+  bool Finish() override;
+
+ private:
+  int64_t BudgetOn(c10::Device device) override {
+    return tracer_->UseDevice(device);
+  }
+  Role RoleOf(const c10::Storage& storage, const Extent& extent) override {
+    return tracer_->RoleOf(storage, extent);
+  }
+
+  // Runs `action` under the lock, with its ops unseen, if the step is being
+  // logged. What that throws becomes the obstacle.
+  void IfLogging(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
+  void Save() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+
+  const int64_t first_step_;
+  const std::unique_ptr<Tracer> tracer_;
+  std::atomic<bool> logging_;
+  std::atomic<bool> done_ = false;
+
+  GilAwareMutex mutex_;
+  Scanners scanners_ ABSL_GUARDED_BY(mutex_){0};
+  StepLog log_ ABSL_GUARDED_BY(mutex_);
+  bool skipped_ ABSL_GUARDED_BY(mutex_) = false;  // By GradScaler.
+  uint64_t left_out_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::string obstacle_ ABSL_GUARDED_BY(mutex_);  // Why it cannot be saved.
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_WATCH_STEP_SAVER_H_
