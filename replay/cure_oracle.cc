@@ -14,6 +14,8 @@
 namespace nanhound::replay {
 namespace {
 
+constexpr double kMostGrowthOfSink = 16;
+
 // Counts that are on their way from the device, in the order they were queued.
 class PendingCounts {
  public:
@@ -76,9 +78,15 @@ bool CureOracle::CanStandInFor(const CureOracle& exact) const {
       return false;
     }
   }
-  return absl::c_all_of(sinks_, [](const at::Tensor& sink) {
-    return Measure(sink).non_finite() == 0;
-  });
+  // The optimizer's state may have been rounded earlier, as when it was loaded.
+  // The update is then finite in fp32, but absurd.
+  return absl::c_equal(sinks_, exact.sinks_,
+                       [](const at::Tensor& sink, const at::Tensor& wanted) {
+                         const Stats stats = Measure(sink);
+                         return stats.non_finite() == 0 &&
+                                stats.max_abs <=
+                                    kMostGrowthOfSink * Measure(wanted).max_abs;
+                       });
 }
 
 absl::Status CureOracle::StudyReference() {

@@ -103,6 +103,8 @@ class Session {
   virtual void ReportException(ProgramError error) = 0;
   // Settles every verdict. See FindingBuilder::BeginTest.
   virtual void EndTest(bool failed) = 0;
+  // Before Finish(), while the hook still reports to it.
+  virtual void LookIntoFailures() {}
   // Settles every verdict and closes the trace. False if the device was lost,
   // and then the session must never be destroyed: freeing a tensor of a dead
   // context can abort the process.

@@ -17,6 +17,8 @@ void Tracer::NoteSkippedUpdate() {
 
 void Tracer::NoteResume(std::optional<int64_t> steps) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    // The program has only gone back to where it was.
+    if (steps == step_) return;
     findings_.NoteResume(steps ? std::optional(*steps - step_) : std::nullopt);
   });
 }

@@ -1,7 +1,7 @@
 """Code that writes tensors outside the dispatcher."""
 
 import pytest
-from support import gaps, marks_origin, only, run_script
+from support import ask, gaps, marks_origin, only, run_script
 
 COMPILED = """
 import sys
@@ -39,21 +39,18 @@ for step in range(6):
 """
 
 
-def test_compiled_code_compiles_whole_and_is_listed_as_unchecked(tmp_path, device):
-    process, run = run_script(tmp_path, COMPILED, device, "default", "no")
-    assert (process.returncode, run.findings) == (0, ()), process.stderr
-    assert "torch.compile" in gaps(run)
+@pytest.mark.parametrize("verb", ["run", "watch"])
+def test_a_fault_in_a_graph_with_a_branch_is_named_as_in_eager_code(tmp_path, device, verb):
+    flags = ["--history-every", "0", *(["--on-incident", "stop"] if verb == "watch" else [])]
+    process, run = run_script(tmp_path, COMPILED, device, "default", "yes", verb=verb, flags=flags)
+    assert (process.returncode, only(run).step, gaps(run).count("compile")) == (3, 4, 0), process.stderr
+    assert (only(run).op, marks_origin(only(run)), only(run).raw["compiled_op"]) == ("aten::log", True, "aten::log")
+    assert ask("replay", tmp_path / "out")["reproduced"]
 
 
-def test_a_fault_in_compiled_code_is_located_and_eager_names_the_op(tmp_path, device):
-    process, run = run_script(tmp_path, COMPILED, device, "default", "yes")
-    assert (process.returncode, only(run).step) == (3, 4), process.stderr
-    if device == "cuda":  # The launch record has the kernel, and the compiled function that launched it.
-        assert (only(run).op[:7], only(run).source.text) == ("triton_", "def forward(self, x):")
-    else:
-        assert (only(run).kind, only(run).source.text[-6:]) == ("bad_input", "# call")
+def test_eager_runs_it_uncompiled(tmp_path, device):
     _, run = run_script(tmp_path, COMPILED, device, "default", "yes", flags=["--eager"])
-    assert (only(run).op, marks_origin(only(run))) == ("aten::log", True)
+    assert (only(run).op, marks_origin(only(run)), only(run).raw["compiled_op"]) == ("aten::log", True, "")
 
 
 def test_cuda_graph_trees_keep_working(tmp_path, gpu):

@@ -55,6 +55,12 @@ void DescribeOrigin(const OpContext& context, c10::ScalarType dtype,
 void AddPath(const Chain& end, pb::Finding* finding) {
   auto& path = *finding->mutable_path();
   for (const Link* link = end.get(); link; link = link->parent.get()) {
+    const OpContext& context = link->hop.context;
+    // The link from a compiled graph's ops to its results is no op of the
+    // program.
+    if (link->parent && link->left_out == 0 && context.compiled_op != 0 &&
+        context.own.op->info.stem() == "copy")
+      continue;
     pb::Hop* hop = path.Add();
     *hop->mutable_site() = FullSite(link->hop.context);
     *hop->mutable_census() = ToProto(link->hop.census);

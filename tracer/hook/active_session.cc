@@ -55,10 +55,11 @@ absl::Status StartSession(const pb::Options& options) {
 }
 
 void StopSession() {
-  std::shared_ptr<Session> session;
+  std::shared_ptr<Session> session = ActiveSession();
+  if (session) session->LookIntoFailures();
   {
     const Lock lock(TableMutex());
-    session.swap(*active);
+    session = std::exchange(*active, nullptr);
   }
   if (session && !session->Finish()) new std::shared_ptr<Session>(session);
 }

@@ -154,7 +154,10 @@ bool WasWrittenOutside(const Birth& birth, const Op& op,
   }
   if (op.promoted) return false;
   auto launch = Writer(output, std::numeric_limits<uint64_t>::max());
-  if (reads_floats && !op.kind()->repeatable && !launch) return false;
+  // A copy is how the results of a compiled graph are linked to its ops.
+  const bool is_link = op.kind()->copies && op.context.compiled_op != 0;
+  if (reads_floats && !op.kind()->repeatable && !launch && !is_link)
+    return false;
   auto again = Rerun(*around.op, around.output, std::nullopt);
   // A kernel for another shape may round differently, so only the whole op can
   // show that it is not to blame.

@@ -325,10 +325,9 @@ void Watcher::EndTest(bool failed) {
   tracer_->EndTest(failed);
 }
 
-bool Watcher::Finish() {
-  if (!tracer_->IsPaused())
-    Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { Judge(); });
-  return tracer_->Finish();
+void Watcher::LookIntoFailures() {
+  if (tracer_->IsPaused()) return;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { Judge(); });
 }
 
 }  // namespace nanhound

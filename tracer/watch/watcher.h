@@ -49,7 +49,8 @@ class Watcher final : public Session, private StepStorages::Host {
   void BecomeWorker() override { tracer_->Pause(); }
   void ReportException(ProgramError error) override;
   void EndTest(bool failed) override;
-  bool Finish() override;
+  void LookIntoFailures() override;
+  bool Finish() override { return tracer_->Finish(); }
 
  private:
   // What the log or the tracer has been shown since it was last empty.

@@ -25,7 +25,7 @@ _MOST_TENSORS = 512
 
 def _numbers(indices: object) -> list[int]:
     """Of what a batch sampler gave; none unless all are integers."""
-    found = items(indices) if is_a(indices, list) or is_a(indices, tuple) else [indices]
+    found: list[Any] = items(indices) if is_a(indices, list) or is_a(indices, tuple) else [indices]
     known = all(type(i) is int or (type(i).__module__ == "numpy" and hasattr(i, "__index__")) for i in found)
     return [index.__index__() for index in found] if known else []
 

@@ -79,10 +79,23 @@ def _seeds(count: int, device: torch.device) -> torch.Tensor:
     return torch.randint(-(2**63), 2**63 - 1, [count], device=device)
 
 
-@functools.cache
-def _compiled_alone(op: Callable[..., Any]) -> Callable[..., Any]:
+@functools.lru_cache(maxsize=64)
+def _compiled_alone(op: Callable[..., Any], args: Any, kwargs: Any, device: torch.device) -> Callable[..., Any]:
+    """Among the `args`, None stands for the seed."""
+    from torch._inductor.compile_fx import compile_fx_inner
+
+    graph = fx.Graph()
+    seed = graph.placeholder("seed")
+    graph.output((graph.call_function(op, tuple(seed if arg is None else arg for arg in args), dict(kwargs)),))
+    example = torch.zeros((), dtype=torch.long, device=device)
+    return compile_fx_inner(fx.GraphModule({}, graph), [example])
+
+
+def _draw(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run as an ordinary op, it would ignore its seed, and dropout would get other masks."""
-    return torch.compile(lambda *args, **kwargs: op(*args, **kwargs), dynamic=True)
+    (seed,) = (arg for arg in args if isinstance(arg, torch.Tensor))
+    others = tuple(None if arg is seed else tuple(arg) if isinstance(arg, list) else arg for arg in args)
+    return _compiled_alone(op, others, tuple(kwargs.items()), seed.device)([seed])[0]
 
 
 def _function(node: fx.Node) -> Callable[..., Any]:
@@ -93,7 +106,7 @@ def _function(node: fx.Node) -> Callable[..., Any]:
     if name == "prims::inductor_seeds":
         return _seeds
     if name in _TAKE_A_SEED:
-        return lambda *args, **kwargs: _compiled_alone(target)(*args, **kwargs)
+        return functools.partial(_draw, target)
     if name in _ASSERTS:
         return lambda *_args, **_kwargs: None
     # The kernels may have given a saved tensor other strides than the graph was traced with.
@@ -111,7 +124,7 @@ class GraphNodes:
 
     def __init__(self, module: fx.GraphModule) -> None:
         nodes = list(module.graph.nodes)
-        results = {node: _Result(index) for index, node in enumerate(nodes)}
+        results: dict[fx.Node, Any] = {node: _Result(index) for index, node in enumerate(nodes)}
         last_user = {used: node for node in nodes for used in node.all_input_nodes}
         self._nodes: list[_Node] = []
         self.input_count = sum(node.op == "placeholder" for node in nodes)
@@ -133,6 +146,11 @@ class GraphNodes:
             for node in nodes
             if node.target is torch.ops.aten.copy_.default and isinstance(node.args[1], fx.Node)
         }
+        sites = [node.site for node in self._nodes if node.site is not None]
+        # It is an optimizer's step and nothing else, so it may be left out.
+        self.only_updates = (
+            bool(self.write_sites) and not self._outputs and all(site[4] or not site[0] for site in sites)
+        )
         calls = [
             node.target
             for part in module.modules()

@@ -17,6 +17,7 @@ from nanhound._graph_nodes import GraphNodes, Site
 from nanhound._imports import after_import
 from nanhound._inspect import WeakIdentityMap, is_a
 from nanhound._native import Library
+from nanhound._optimizers import OptimizerHooks
 from nanhound._patching import guarded, replace, wrap
 from nanhound._tensors import handle, plain
 
@@ -70,7 +71,7 @@ def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _storage(tensor: torch.Tensor) -> int:
-    return int(torch._C._storage_id(tensor))
+    return int(tensor.untyped_storage()._cdata)
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -158,31 +159,34 @@ class _Call:
 class CompiledGraphs:
     """The hooks go into Inductor once it is imported, and are idle except between begin() and end()."""
 
-    def __init__(self, tracer: Library) -> None:
+    def __init__(self, tracer: Library, optimizers: OptimizerHooks) -> None:
         self._tracer = tracer
+        self._optimizers = optimizers
         self._graphs: WeakIdentityMap[object, _Graph | None] = WeakIdentityMap()
         # The step log has only a number for each call. The oldest are forgotten.
         self._numbers: dict[tuple[Any, ...], int] = {}
         self._calls: dict[int, tuple[Any, ...]] = {}
         self._last_number = 0
-        self._library: torch.library.Library | None = None
+        self._library: Any = None
         self.end()
         after_import("torch._inductor.compile_fx", self._hook_compiler)
 
     def begin(self, op_by_op: bool) -> None:
         self._active, self._op_by_op = True, op_by_op
-
-    def end(self) -> None:
-        self._active = self._op_by_op = False
         self._numbers.clear()
         self._calls.clear()
+
+    def end(self) -> None:
+        """The last step may yet be rerun."""
+        self._active = self._op_by_op = False
 
     def _hook_compiler(self, compiler: ModuleType) -> None:
         from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
 
-        self._library = torch.library.Library("nanhound", "DEF")
+        # A torch.library.Library would be gone at exit, when the last step may yet have to be rerun.
+        self._library = torch._C._dispatch_library("DEF", "nanhound", "")
         self._library.define("compiled_graph(Tensor(a!)[] written, Tensor[] read, int call, Device device) -> Tensor[]")
-        self._library.impl("compiled_graph", self._rerun, "CompositeExplicitAutograd")
+        self._library.impl("compiled_graph", torch._C.DispatchKey.CompositeExplicitAutograd, self._rerun)
         run_kernels = compiler.CompiledFxGraph.__call__
 
         @wrap(compiler, "_compile_fx_inner")
@@ -203,12 +207,14 @@ class CompiledGraphs:
             if not self._active:
                 return run_kernels(compiled, inputs)
             graph = self._graphs.get(compiled, None)
-            entered = self._enter(graph, inputs)
-            return (
-                run_kernels(compiled, inputs)
-                if graph is None or entered is None
-                else self._run(graph, inputs, *entered)
-            )
+            step = self._optimizers.enter_compiled(inputs) if graph and graph.nodes.only_updates else None
+            outputs = []
+            if step is None or not step[1]:
+                entered = self._enter(graph, inputs)
+                outputs = self._run(graph, inputs, *entered) if graph and entered else run_kernels(compiled, inputs)
+            if step is not None:
+                self._optimizers.leave(step[0])
+            return outputs
 
         replace(compiler.CompiledFxGraph, "__call__", call)
 

@@ -10,7 +10,16 @@ from nanhound._inspect import WeakIdentityMap
 from nanhound._native import Activity, Damage, Library
 from nanhound._patching import guarded
 from nanhound._steps import StepCounter
-from nanhound._tensors import first_parameter, float_tensors, handle, is_single, plain_float, single_value
+from nanhound._tensors import (
+    first_parameter,
+    float_tensors,
+    gradient_handles,
+    handle,
+    is_single,
+    parameter_groups,
+    plain_float,
+    single_value,
+)
 
 
 def identity(optimizer: object) -> int:
@@ -76,6 +85,17 @@ class TrainingLoop:
     @guarded
     def leave_step(self, optimizer: object) -> None:
         self.counter.leave(identity(optimizer))
+
+    def optimizer_of(self, tensors: list[Any]) -> object:
+        """The latest whose first parameter with a gradient is among the tensors; None if there is none."""
+        ids = set(map(id, tensors))
+        for optimizer, _ in reversed(self._optimizers.items()):
+            parameters, _ = gradient_handles(
+                [parameter for group in parameter_groups(optimizer) for parameter in group]
+            )
+            if parameters and id(parameters[0]) in ids:
+                return optimizer
+        return None
 
     def take_optimizers_after_backward(self, most: int) -> list[object]:
         """Those that step in this loop, once after each backward pass; none if the program has more than `most`."""

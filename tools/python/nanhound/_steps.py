@@ -31,6 +31,9 @@ class StepCounter:
             self._stepped.add(optimizer)
             self._close_if_complete()
 
+    def is_stepping(self, optimizer: Hashable) -> bool:
+        return optimizer in self._stepping
+
     def dismiss(self, optimizer: Hashable) -> None:
         """It steps only inside another's step, so it is not waited for."""
         self._expected.discard(optimizer)

@@ -1,9 +1,8 @@
-"""Hooks that tell the tracer what the training loop is doing: module calls, backward passes and optimizer steps."""
+"""Hooks that tell the tracer what the training loop is doing: module calls, backward passes and reads of tensors."""
 
 from __future__ import annotations
 
 import gc
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,80 +10,31 @@ import torch
 from torch import nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nanhound import _batches, _trial
 from nanhound._buffers import SavedBuffers
 from nanhound._graphs import CompiledGraphs
-from nanhound._inspect import WeakIdentityMap, class_attributes, entries, is_a, type_name
-from nanhound._loop import TrainingLoop, identity
+from nanhound._inspect import entries, is_a, type_name
+from nanhound._loop import TrainingLoop
 from nanhound._names import Names
 from nanhound._native import Activity, Damage, Library, encode
+from nanhound._optimizers import OptimizerHooks
 from nanhound._patching import guarded, is_compiling, replace, wrap
 from nanhound._scaler import ScalerHooks
 from nanhound._tensors import (
-    addresses,
     float_tensors,
     handle,
-    is_single,
     members,
-    parameter_groups,
     plain,
     plain_float,
-    single_value,
-    states,
 )
-from nanhound._updates import Updates, is_torchs_own
+from nanhound._updates import Updates
 
 Original = Callable[..., Any]
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-
-# Tensors seldom change places, and naming them all takes a millisecond or so.
-_STEPS_BETWEEN_WATCHES = 100
 
 
 def _in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
-
-
-def _inside_another_step() -> bool:
-    """For a step hook. Only the stack can tell, since a step that raises calls no hook to say that it is over."""
-    step = sys._getframe(3)  # Past the hook and its guard.
-    frame = step.f_back
-    while frame is not None and frame.f_code is not step.f_code:
-        frame = frame.f_back
-    return frame is not None
-
-
-def _addresses(optimizer: Optimizer) -> list[int]:
-    """Of the parameters; none for torch's own optimizers, which update them in place."""
-    home = class_attributes(type(optimizer)).get("__module__")
-    if type(home) is str and home.startswith("torch."):
-        return []
-    return [address for group in parameter_groups(optimizer) for address in addresses(group)]
-
-
-def _steps_done(optimizer: Optimizer) -> int | None:
-    """By its state: None if it has none, and -1 if that holds no count."""
-    state = next(iter(states(optimizer).values()), None)
-    if not is_a(state, dict):
-        return None
-    count = dict(entries(state)).get("step")
-    if (tensor := plain(count)) is not None and is_single(tensor):
-        return int(single_value(tensor))
-    return count if type(count) is int else -1
-
-
-def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], None]) -> Call:
-    """For the step of one of torch's optimizers, which take nothing but a closure. That makes the gradients."""
-    closure = args[1] if len(args) > 1 else next(iter(kwargs.values()))
-
-    def closure_then_action() -> Any:
-        loss = closure()
-        action()
-        return loss
-
-    return (args[:1], {"closure": closure_then_action})
 
 
 class TrainingHooks:
@@ -96,17 +46,16 @@ class TrainingHooks:
         self._loop = TrainingLoop(tracer)
         self._updates = Updates(tracer, self._loop, SavedBuffers(tracer, self._names))
         self._scalers = ScalerHooks(self._loop, self._updates)
-        self._graphs = CompiledGraphs(tracer)
+        self._optimizers = OptimizerHooks(tracer, self._loop, self._names, self._updates)
+        self._graphs = CompiledGraphs(tracer, self._optimizers)
         self._hook_modules()
         self._hook_backward()
-        self._hook_optimizers()
         self._hook_reads()
         self._scalers.hook(GradScaler)
         _batches.install(tracer, self._loop)
 
     def begin(self, options: dict[str, Any]) -> None:
-        self._optimizer_steps: WeakIdentityMap[Optimizer, int] = WeakIdentityMap()
-        self._addresses_before_step: list[int] = []
+        self._optimizers.begin()
         self._names.forget_models()
         self._graphs.begin(op_by_op=bool(options.get("fix_file")) or "save_step" in options)
         self._loop.begin(
@@ -201,55 +150,3 @@ class TrainingHooks:
 
         for name in ("numpy", "tolist"):
             wrap(torch.Tensor, name)(read)
-
-    def _hook_optimizers(self) -> None:
-        loop = self._loop
-
-        @wrap(Optimizer, "__init__")
-        def construct(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
-            original(optimizer, *args, **kwargs)
-            loop.note_optimizer(optimizer)
-
-        @wrap(Optimizer, "load_state_dict")
-        def load(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
-            result = original(optimizer, *args, **kwargs)
-            if loop.active and (steps := _steps_done(optimizer)) is not None:
-                self._tracer.note_resume(steps)
-            return result
-
-        @guarded
-        def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
-            if not loop.active:
-                return None
-            if _inside_another_step():
-                loop.counter.dismiss(identity(optimizer))
-                return None
-            loop.enter_step(optimizer)
-            steps = self._optimizer_steps.get(optimizer, 0)
-            if steps % _STEPS_BETWEEN_WATCHES == 0:
-                self._names.watch_parameters(optimizer)
-            self._addresses_before_step = _addresses(optimizer)
-            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
-            if not has_closure:
-                self._updates.before(optimizer, steps == 0)
-            self._tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
-            if not has_closure or not is_torchs_own(optimizer):
-                return None
-            return _after_closure(args, kwargs, lambda: self._updates.before(optimizer, steps == 0))
-
-        @guarded
-        def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-            if not loop.active or _inside_another_step():
-                return
-            self._tracer.set_activity(Activity.NONE)
-            if self._addresses_before_step != _addresses(optimizer):
-                self._names.check_parameters(optimizer)
-            steps = self._optimizer_steps.get(optimizer, 0)
-            self._optimizer_steps.set(optimizer, steps + 1)
-            if steps % _STEPS_BETWEEN_WATCHES == 0:
-                self._names.watch_state(optimizer, is_new=steps == 0)
-            self._updates.after()
-            loop.leave_step(optimizer)
-
-        register_optimizer_step_pre_hook(before)
-        register_optimizer_step_post_hook(after)

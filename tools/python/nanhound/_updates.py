@@ -74,14 +74,15 @@ class Updates:
         return result
 
     @guarded
-    def before(self, optimizer: object, is_first: bool) -> None:
+    def before(self, optimizer: object, is_first: bool) -> bool:
+        """Returns whether it has taken the gradients away, so that the step is skipped."""
         self._stepped = True
         if self._scaler_steps:
             self._keep_buffers_good(bool(self._check(optimizer, Guard.SCALER, is_first)))
-            return
+            return False
         bad = self._check(optimizer, Guard.NONE if is_torchs_own(optimizer) else Guard.UNKNOWN, is_first)
         if not self._skips:
-            return
+            return False
         agreed = _peers.any_step_is_bad(bool(bad))
         if agreed is None:
             remedy = b"the ranks did not all reach it in time, so each decided for itself"
@@ -90,6 +91,7 @@ class Updates:
             clear_gradients(_parameters(optimizer))
             self._tracer.note_skipped_update()
         self._keep_buffers_good(bool(bad or agreed))
+        return bool(bad or agreed)
 
     @guarded
     def _keep_buffers_good(self, skipped: bool) -> None:

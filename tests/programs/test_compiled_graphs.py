@@ -1,0 +1,120 @@
+"""Graphs of torch.compile, which are opened op by op when their results are not finite."""
+
+import nanhound
+import pytest
+import torch
+import torch.nn.functional as F
+from support import descend, gaps, gist, marks_origin, only, same_bits, traced
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+@pytest.fixture(params=["run", "watch"])
+def block(request, tmp_path):
+    torch.compiler.reset()
+    kind = nanhound.trace if request.param == "run" else nanhound.watch
+    go_on = {"keep_going": True} if request.param == "run" else {}
+    return lambda **options: traced(tmp_path, kind, history_every=0, **go_on, **options)
+
+
+class Spread(nn.Module):
+    def forward(self, x):
+        return x.square().sum(-1, keepdim=True).sqrt()  # origin
+
+
+class Layer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix, self.spread = nn.Linear(8, 8, bias=False), Spread()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, keep):
+        self.calls += 1
+        scores = x.masked_fill(x < -1, -torch.inf).sigmoid()
+        return scores * checkpoint(self.spread, self.mix(F.dropout(x, 0.5) * keep), use_reentrant=False)
+
+
+def train(model, device, bad_step):
+    """The batch grows, so the graph gets dynamic shapes. At `bad_step`, the second layer has a row of zeros."""
+    torch.manual_seed(1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    for step in range(4):
+        x = torch.randn(5 + step, 8, device=device, requires_grad=True)
+        for number, layer in enumerate(model):
+            keep = torch.ones(len(x), 1, device=device)
+            keep[2] = (step, number) != (bad_step, 1)
+            x = layer(x + 2, keep)
+        optimizer.zero_grad()
+        x.mean().backward()
+        if step != bad_step:
+            optimizer.step()
+        elif nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+            pytest.fail("the gradient is finite")
+    return [*model.state_dict().values(), torch.rand(1, device=device)]
+
+
+def compiled(device):
+    torch.manual_seed(0)
+    model = nn.ModuleList([Layer(), Layer(), Layer()]).to(device)
+    for layer in model:
+        layer.compile(fullgraph=True, dynamic=True)
+    return model
+
+
+def test_a_backward_fault_in_shared_graphs_is_named_and_the_results_stay_the_same(block, device):
+    with block() as result:
+        results = train(compiled(device), device, bad_step=2)
+    finding = only(result)
+    assert gist(finding) == ("warning", "inf", "aten::div", "backward", 2)
+    assert (finding.module, marks_origin(finding)) == ("1.spread", True)
+    assert all(map(same_bits, results, train(compiled(device), device, bad_step=2)))
+
+
+def test_dropout_draws_the_programs_mask_again(block, device):
+    @torch.compile
+    def logarithm(x):
+        kept = F.dropout(x, 0.5)
+        return kept, kept.log()  # origin
+
+    with block() as result:
+        kept, logarithms = logarithm(torch.ones(256, device=device, requires_grad=True))
+        logarithms.sum().backward()
+    element = only(result).raw["element"]
+    assert (marks_origin(only(result)), element["bad"]) == (True, (kept == 0).sum())
+    assert same_bits(only(result).inputs()["self"], kept.cpu())
+
+
+def test_a_kernel_that_differs_from_its_ops_is_blamed_as_such(block, device):
+    @torch.compile
+    def amplify(x):
+        # Op by op, fp16 rounds the sum to 1 and the difference to 0. A fused kernel does not.
+        return ((x + 1) - 1) * 60000 * 60000
+
+    with block() as result:
+        x = torch.full((4,), 1e-4, device=device, dtype=torch.float16)
+        (amplify(x) * torch.ones(1, device=device, requires_grad=True)).sum().backward()
+    assert only(result).raw["outside_dispatcher"]
+    assert "fault of the compiler, or a difference in rounding" in " ".join(only(result).report().split())
+
+
+def test_a_compiled_optimizer_counts_steps_and_can_be_skipped(tmp_path, device):
+    torch.compiler.reset()
+    with traced(tmp_path, nanhound.watch, on_incident="skip", history_every=0) as result:
+        layer = nn.Linear(2, 2).to(device)
+        optimizer = torch.optim.Adam(layer.parameters())
+        update = torch.compile(optimizer.step)
+        for step in range(5):
+            optimizer.zero_grad()
+            layer(torch.ones(2, device=device) / (step - 2)).sum().backward()
+            update()
+    assert (only(result).step, result.run.raw["steps"], result.run.raw["skipped_updates"]) == (2, 5, 1)
+    assert layer.weight.isfinite().all() and optimizer.state[layer.weight]["step"] == 4
+
+
+def test_a_graph_that_is_too_large_to_keep_is_listed(tmp_path, device):
+    torch.compiler.reset()
+    weight = nn.Parameter(torch.zeros(64, device=device))
+    with traced(tmp_path, window_bytes=16) as result:
+        descend(torch.compile(lambda x: x.sqrt().sum())(weight * 2), torch.optim.SGD([weight]))
+    assert only(result).severity == "incident"
+    assert "not opened" in gaps(result.run), only(result).report()

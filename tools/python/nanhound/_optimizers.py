@@ -1,0 +1,144 @@
+"""Follows optimizers: their steps, whether eager or compiled, and the state that they load."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from nanhound._inspect import WeakIdentityMap, class_attributes, entries, is_a
+from nanhound._loop import TrainingLoop, identity
+from nanhound._names import Names
+from nanhound._native import Activity, Library
+from nanhound._patching import guarded, wrap
+from nanhound._tensors import addresses, is_single, parameter_groups, plain, single_value, states
+from nanhound._updates import Updates, is_torchs_own
+
+Original = Callable[..., Any]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+# Tensors seldom change places, and naming them all takes a millisecond or so.
+_STEPS_BETWEEN_WATCHES = 100
+
+
+def _inside_another_step() -> bool:
+    """For a step hook. Only the stack can tell, since a step that raises calls no hook to say that it is over."""
+    step = sys._getframe(3)  # Past the hook and its guard.
+    frame = step.f_back
+    while frame is not None and frame.f_code is not step.f_code:
+        frame = frame.f_back
+    return frame is not None
+
+
+def _addresses(optimizer: object) -> list[int]:
+    """Of the parameters; none for torch's own optimizers, which update them in place."""
+    home = class_attributes(type(optimizer)).get("__module__")
+    if type(home) is str and home.startswith("torch."):
+        return []
+    return [address for group in parameter_groups(optimizer) for address in addresses(group)]
+
+
+def _steps_done(optimizer: Optimizer) -> int | None:
+    """By its state: None if it has none, and -1 if that holds no count."""
+    state = next(iter(states(optimizer).values()), None)
+    if not is_a(state, dict):
+        return None
+    count = dict(entries(state)).get("step")
+    if (tensor := plain(count)) is not None and is_single(tensor):
+        return int(single_value(tensor))
+    return count if type(count) is int else -1
+
+
+def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], object]) -> Call:
+    """For the step of one of torch's optimizers, which take nothing but a closure. That makes the gradients."""
+    closure = args[1] if len(args) > 1 else next(iter(kwargs.values()))
+
+    def closure_then_action() -> Any:
+        loss = closure()
+        action()
+        return loss
+
+    return (args[:1], {"closure": closure_then_action})
+
+
+class OptimizerHooks:
+    def __init__(self, tracer: Library, loop: TrainingLoop, names: Names, updates: Updates) -> None:
+        self._tracer, self._loop, self._names, self._updates = tracer, loop, names, updates
+        self.begin()
+
+        @wrap(Optimizer, "__init__")
+        def construct(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> None:
+            original(optimizer, *args, **kwargs)
+            loop.note_optimizer(optimizer)
+
+        @wrap(Optimizer, "load_state_dict")
+        def load(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+            result = original(optimizer, *args, **kwargs)
+            if loop.active and (steps := _steps_done(optimizer)) is not None:
+                tracer.note_resume(steps)
+            return result
+
+        @guarded
+        def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+            if not loop.active:
+                return None
+            if _inside_another_step():
+                loop.counter.dismiss(identity(optimizer))
+                return None
+            is_first = self._enter(optimizer)
+            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            if not has_closure:
+                updates.before(optimizer, is_first)
+            tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
+            if not has_closure or not is_torchs_own(optimizer):
+                return None
+            return _after_closure(args, kwargs, lambda: updates.before(optimizer, is_first))
+
+        @guarded
+        def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
+            if loop.active and not _inside_another_step():
+                self.leave(optimizer)
+
+        register_optimizer_step_pre_hook(before)
+        register_optimizer_step_post_hook(after)
+
+    def begin(self) -> None:
+        self._steps: WeakIdentityMap[object, int] = WeakIdentityMap()
+        self._addresses_before_step: list[int] = []
+
+    @guarded
+    def enter_compiled(self, inputs: list[Any]) -> tuple[object, bool] | None:
+        """For a graph that updates weights, since torch.compile leaves out the step's hooks.
+
+        Gives the optimizer, for leave(), and whether its step is to be skipped.
+        """
+        optimizer = self._loop.optimizer_of(inputs)
+        if optimizer is None or self._loop.counter.is_stepping(identity(optimizer)):
+            return None
+        skipped = self._updates.before(optimizer, self._enter(optimizer))
+        self._tracer.set_activity(Activity.OPTIMIZER)
+        return optimizer, bool(skipped)
+
+    def _enter(self, optimizer: object) -> bool:
+        """Returns whether it is the optimizer's first step."""
+        self._loop.enter_step(optimizer)
+        steps = self._steps.get(optimizer, 0)
+        if steps % _STEPS_BETWEEN_WATCHES == 0:
+            self._names.watch_parameters(optimizer)
+        self._addresses_before_step = _addresses(optimizer)
+        return steps == 0
+
+    @guarded
+    def leave(self, optimizer: object) -> None:
+        self._tracer.set_activity(Activity.NONE)
+        if self._addresses_before_step != _addresses(optimizer):
+            self._names.check_parameters(optimizer)
+        steps = self._steps.get(optimizer, 0)
+        self._steps.set(optimizer, steps + 1)
+        if steps % _STEPS_BETWEEN_WATCHES == 0:
+            self._names.watch_state(optimizer, is_new=steps == 0)
+        self._updates.after()
+        self._loop.leave_step(optimizer)
