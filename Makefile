@@ -24,7 +24,7 @@ PYTEST := $(RUN) -m pytest --numprocesses auto --maxprocesses 8
 
 # What a new version of torch is most likely to break.
 QUICK_TESTS := tests/tracer/hook tests/tracer/ops tests/tracer/site tests/tracer/damage tests/tracer/api \
-  tests/programs/test_opinfo_sample.py tests/programs/test_install.py
+  tests/programs/test_compiled_graphs.py tests/programs/test_opinfo_sample.py tests/programs/test_install.py
 QUICK_CASES := mapped_large float8 gemma_residual vae_decode t5_feed adam fp16_masked_attention label_out_of_range
 
 .PHONY: build dev demo test test-all test-quick lint sanitize sanitize-cpp sweep bench clean
