@@ -100,6 +100,11 @@ class Comparer {
                                         runs_.lost_updates().end());
     const std::optional<int> measure = FirstToDisagree(errors);
     result_.set_agrees(!measure);
+    if (kNoiseFactor * noise_[kGradients].value_or(0) >= 1) {
+      result_.add_notes(
+          "The step is so sensitive to rounding that even gradients of 0 would "
+          "pass. A larger batch or a later step may tell more.");
+    }
     if (!measure) return std::move(result_);
 
     measure_ = *measure;

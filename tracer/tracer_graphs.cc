@@ -51,7 +51,11 @@ void Tracer::NoteGraphWrite(const at::Tensor& tensor,
       // What is written there op by op never reaches the program.
       storages_.Of(StorageOf(before)).ClearRoles();
     } else {
-      recorder_.RecordUnseenWrite({.step = step_}, tensor);
+      // What a backward graph writes scales with the loss.
+      const std::optional<GraphCall>& graph = ThisThread().graph;
+      recorder_.RecordUnseenWrite(
+          {.step = step_, .phase = graph ? graph->context.phase : pb::FORWARD},
+          tensor);
     }
   });
 }

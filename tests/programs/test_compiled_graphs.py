@@ -118,3 +118,29 @@ def test_a_graph_that_is_too_large_to_keep_is_listed(tmp_path, device):
         descend(torch.compile(lambda x: x.sqrt().sum())(weight * 2), torch.optim.SGD([weight]))
     assert only(result).severity == "incident"
     assert "not opened" in gaps(result.run), only(result).report()
+
+
+def test_watch_opens_such_a_graph_in_a_rerun_also_if_the_step_is_a_sampled_one(tmp_path, device):
+    torch.compiler.reset()
+    weight = nn.Parameter(torch.ones(4096, device=device))
+    optimizer, root = torch.optim.SGD([weight], lr=0), torch.compile(lambda x: x.sqrt().sum())
+    with traced(tmp_path, nanhound.watch, window_bytes=4096, history_every=1) as result:
+        for step in range(3):
+            descend(root(weight * (2 - step)), optimizer)
+    assert gist(only(result)) == ("incident", "inf", "aten::div", "backward", 2)
+
+
+def test_a_scaler_probes_in_silence_between_graphs(block, device):
+    layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)).to(device)
+    optimizer, scaler = torch.optim.SGD(layers.parameters()), torch.amp.GradScaler(device, init_scale=2.0**12)
+    double = torch.compile(lambda x: x * 2)
+    with block() as result:
+        for _ in range(6):
+            with torch.autocast(device, torch.float16):
+                # The gradient overflows only once it has come out of the graph.
+                loss = double(layers[1](layers[0](torch.ones(8, device=device)) / 1000) * 1000).float().sum()
+            optimizer.zero_grad()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (result.findings, scaler.get_scale() <= 2.0**8) == ((), True)

@@ -109,7 +109,7 @@ void StepSaver::Save() {
     tracer_->CheckGpu();
     if (obstacle_.empty()) {
       absl::StatusOr<Draft> encoded = EncodeStep(log_, *this);
-      obstacle_ = std::string(encoded.status().message());
+      obstacle_ = std::string{encoded.status().message()};
       if (encoded.ok()) draft = *std::move(encoded);
     }
   } catch (const std::exception& error) {

@@ -264,11 +264,11 @@ void Watcher::EndStep() {
     tracer_->EndStep();
     const bool sampled = tracer_->progress().sampled;
     if (sampled) JudgeWeights();
-    if (policy_.EndStep()) {
+    if (policy_.EndStep() && !has_large_graph_) {
       StartTracing(Tracer::Stretch::kSuspect);
     } else {
       StartLogging();
-      if (sampled && !policy_.weights_spoilt())
+      if (sampled && !policy_.weights_spoilt() && !has_large_graph_)
         StartTracing(Tracer::Stretch::kRoutine);
     }
     stretch_ = {.first_op = tracer_->ops()};

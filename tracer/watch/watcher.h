@@ -154,6 +154,8 @@ class Watcher final : public Session, private StepStorages::Host {
   uint64_t damage_before_update_ ABSL_GUARDED_BY(mutex_) = 0;
   // The thread whose compiled graph was logged last, until it has its results.
   const ThreadState* graph_thread_ ABSL_GUARDED_BY(mutex_) = nullptr;
+  // A step with such a graph is better logged than traced: a rerun can open it.
+  bool has_large_graph_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_trained_ ABSL_GUARDED_BY(mutex_) = false;
   bool weights_unjudged_ ABSL_GUARDED_BY(mutex_) = false;
   // If not empty, no log can be rerun, and none is kept.

@@ -189,10 +189,10 @@ void Watcher::End(TracedCall& call, Arguments results) {
 
 GraphMode Watcher::BeginGraph(TracedCall& call, int64_t bytes) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    // What the tracer has no room to open, a rerun can.
-    if (tracing_ && !updating_ && unseen_code_.empty() &&
+    if (unseen_code_.empty() && !updating_ &&
         bytes > log_.storages().BudgetOn(call.arguments.back().toDevice())) {
-      StartLogging();
+      has_large_graph_ = true;
+      if (tracing_) StartLogging();
     }
     Prepare(call);
     graph_thread_ = &ThisThread();
