@@ -1,5 +1,6 @@
 #include "proto/names.h"
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
@@ -42,6 +43,8 @@ absl::string_view Name(pb::Kind kind) {
       return "unlocated";
     case pb::KIND_SAVED_STEP:
       return "saved_step";
+    case pb::KIND_INSTABILITY:
+      return "instability";
     default:
       return "unknown";
   }
@@ -60,6 +63,10 @@ absl::string_view Name(pb::Severity severity) {
   }
 }
 
+std::string Name(pb::Series::Measure measure) {
+  return absl::AsciiStrToLower(pb::Series::Measure_Name(measure));
+}
+
 bool IsNumeric(pb::Kind kind) {
   return kind == pb::KIND_OVERFLOW || kind == pb::KIND_INF ||
          kind == pb::KIND_NAN || kind == pb::KIND_BAD_INPUT ||
@@ -68,6 +75,14 @@ bool IsNumeric(pb::Kind kind) {
 
 bool HasOrigin(pb::Kind kind) {
   return kind != pb::KIND_TRANSIENT && kind != pb::KIND_UNLOCATED;
+}
+
+bool HoldsStep(pb::Kind kind) {
+  return kind == pb::KIND_SAVED_STEP || kind == pb::KIND_INSTABILITY;
+}
+
+bool IsOfModule(pb::Series::Measure measure) {
+  return measure >= pb::Series::ACTIVATION;
 }
 
 std::string Place(const pb::Frame& frame) {

@@ -15,11 +15,18 @@ namespace nanhound {
 absl::string_view Name(pb::Phase phase);
 absl::string_view Name(pb::Kind kind);
 absl::string_view Name(pb::Severity severity);
+std::string Name(pb::Series::Measure measure);
 
 // Overflow, inf, nan or bad_input: an incident of these kinds exits with 3.
 bool IsNumeric(pb::Kind kind);
 // Else a finding's site is only where the damage was first seen.
 bool HasOrigin(pb::Kind kind);
+
+// Whether its slice, if it has one, is a whole step, for `compare`.
+bool HoldsStep(pb::Kind kind);
+
+// Else it is of an optimizer.
+bool IsOfModule(pb::Series::Measure measure);
 
 // "train.py:21", printable; empty if the frame has no file.
 std::string Place(const pb::Frame& frame);

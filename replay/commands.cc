@@ -11,10 +11,12 @@
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
 #include "proto/io/saved_replay.h"
+#include "proto/names.h"
 #include "proto/print/bisection.h"
 #include "proto/print/comparison.h"
 #include "proto/print/fix_advice.h"
 #include "proto/print/fix_script.h"
+#include "proto/print/phrases.h"
 #include "proto/print/replay_json.h"
 #include "proto/print/replay_text.h"
 #include "proto/run/run.h"
@@ -60,7 +62,7 @@ Outcome WithFinding(const Flags& flags, Action action) {
 absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
                                       const RunFinding& found,
                                       Replayer& replayer) {
-  if (found.finding.kind() == pb::KIND_SAVED_STEP) {
+  if (HoldsStep(found.finding.kind())) {
     return absl::InvalidArgumentError(
         "this is a saved step, which `nanhound compare` takes");
   }
@@ -81,7 +83,7 @@ absl::StatusOr<Outcome> ReplayFinding(const Flags& flags,
 
 absl::StatusOr<pb::Bisection> BisectStep(Replayer& replayer) {
   NANHOUND_ASSIGN_OR_RETURN(const pb::Comparison comparison,
-                            replayer.CompareStep(/*smallest_fix=*/true));
+                            replayer.CompareStep(Depth::kSmallestFix));
   pb::Bisection bisection;
   bisection.set_verified(comparison.fix_agrees());
   if (!comparison.agrees()) bisection.set_fp32_cures(true);
@@ -98,7 +100,7 @@ absl::StatusOr<pb::Bisection> BisectStep(Replayer& replayer) {
 absl::StatusOr<Outcome> BisectFinding(const Flags& flags,
                                       const RunFinding& found,
                                       Replayer& replayer) {
-  const bool is_step = found.finding.kind() == pb::KIND_SAVED_STEP;
+  const bool is_step = HoldsStep(found.finding.kind());
   if (is_step && !flags.from.empty())
     return absl::InvalidArgumentError("--from does not apply to a saved step");
   pb::Fix from;
@@ -144,17 +146,26 @@ Outcome CompareCommand(const Flags& flags) {
       flags,
       [&](const RunFinding& found,
           Replayer& replayer) -> absl::StatusOr<Outcome> {
-        if (found.finding.kind() != pb::KIND_SAVED_STEP) {
+        if (!HoldsStep(found.finding.kind())) {
           return absl::InvalidArgumentError(
               "this finding is no saved step: `nanhound replay` takes it, and "
               "`nanhound compare -- COMMAND` saves a step");
         }
-        NANHOUND_ASSIGN_OR_RETURN(const pb::Comparison comparison,
-                                  replayer.CompareStep(/*smallest_fix=*/false));
-        return Outcome{.status = comparison.agrees() ? 0 : kExitUnverified,
-                       .out = flags.format == Format::kJson
-                                  ? Dump(ComparisonJson(comparison))
-                                  : ComparisonText(comparison, flags.paths)};
+        pb::ReplayAnswer answer;
+        NANHOUND_ASSIGN_OR_RETURN(
+            *answer.mutable_comparison(),
+            replayer.CompareStep(flags.only_verdict ? Depth::kVerdict
+                                                    : Depth::kSites));
+        const pb::Comparison& comparison = answer.comparison();
+        // The trace may lie in a folder that is not ours to write.
+        SaveComparison(comparison, ComparisonPath(found)).IgnoreError();
+        return Outcome{
+            .status = comparison.agrees() ? 0 : kExitUnverified,
+            .out = flags.format == Format::kMessage ? answer.SerializeAsString()
+                   : flags.format == Format::kJson
+                       ? Dump(ComparisonJson(comparison))
+                       : ComparisonText(comparison, FindingWords(flags.finding,
+                                                                 flags.paths))};
       });
 }
 

@@ -26,6 +26,7 @@ struct Flags {
   std::string output;               // For bisect, like the next two.
   std::string from;
   bool margin = false;
+  bool only_verdict = false;  // For compare.
 };
 
 struct Outcome {

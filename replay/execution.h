@@ -43,6 +43,8 @@ class Execution {
   // An output of the op that just ran, and the same with its fp32 shadow.
   at::Tensor Visible(int output);
   at::Tensor Widened(int output);
+  // The same for a view of a part of one.
+  at::Tensor Widen(const at::Tensor& view) { return promoter_.Widen(view); }
 
   // Any tensor of the slice as it is now, in fp32 if it has a shadow or is of
   // low precision. Write() sets it and its shadow.

@@ -55,8 +55,9 @@ Outcome ParseAndRun(int argc, char** argv, Format format) {
   bisect->add_option("--from", flags.from, "A fix whose sites stay in fp32");
   bisect->add_flag("--margin", flags.margin,
                    "Keep a few more sites, if they make the fix more accurate");
-  const CLI::App* compare =
+  CLI::App* compare =
       AddCommand(app, "compare", "Compare a saved step with fp32", flags);
+  compare->add_flag("--verdict", flags.only_verdict, "Look for no site");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& request) {

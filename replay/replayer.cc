@@ -134,12 +134,13 @@ absl::StatusOr<std::vector<RunResult>> Replayer::Compare(
   });
 }
 
-absl::StatusOr<pb::Comparison> Replayer::CompareStep(bool smallest_fix) {
+absl::StatusOr<pb::Comparison> Replayer::CompareStep(Depth depth) {
   NANHOUND_ASSIGN_OR_RETURN(pb::Comparison comparison, WithoutExceptions([&] {
-                              return CompareWithFp32(*state_->loaded,
-                                                     smallest_fix);
+                              return CompareWithFp32(*state_->loaded, depth);
                             }));
-  comparison.set_step(finding_.step());
+  comparison.set_step(finding_.has_instability()
+                          ? finding_.instability().saved_step()
+                          : finding_.step());
   return comparison;
 }
 

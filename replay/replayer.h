@@ -46,7 +46,7 @@ class Replayer {
   absl::StatusOr<std::vector<pb::Remedy>> TestRemedies(bool fp32_cures);
 
   // For a saved step. See step_comparison.h.
-  absl::StatusOr<pb::Comparison> CompareStep(bool smallest_fix);
+  absl::StatusOr<pb::Comparison> CompareStep(Depth depth);
 
  private:
   struct State;

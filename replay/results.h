@@ -9,6 +9,13 @@
 
 namespace nanhound::replay {
 
+// How far the comparison of a step that disagrees with fp32 goes.
+enum class Depth {
+  kVerdict,
+  kSites,        // Those that add the error, and a fix.
+  kSmallestFix,  // Until no site of the fix can be left out.
+};
+
 // The relative error up to which a result counts as that of fp32.
 inline constexpr double kTolerance = 0.1;
 

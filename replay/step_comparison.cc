@@ -74,7 +74,7 @@ class Comparer {
   explicit Comparer(LoadedSlice& loaded)
       : loaded_(loaded), runs_(loaded), sites_(LowSites(loaded.slice())) {}
 
-  absl::StatusOr<pb::Comparison> Compare(bool smallest_fix) && {
+  absl::StatusOr<pb::Comparison> Compare(Depth depth) && {
     result_.set_device(loaded_.device().str());
     result_.set_dtype(CommonestLowDtype(loaded_.slice()));
     AddNotes();
@@ -98,6 +98,8 @@ class Comparer {
     }
     result_.mutable_lost_updates()->Add(runs_.lost_updates().begin(),
                                         runs_.lost_updates().end());
+    for (pb::Comparison::OpError& error : runs_.profile().Errors())
+      result_.mutable_along()->Add(std::move(error));
     const std::optional<int> measure = FirstToDisagree(errors);
     result_.set_agrees(!measure);
     if (kNoiseFactor * noise_[kGradients].value_or(0) >= 1) {
@@ -109,9 +111,10 @@ class Comparer {
 
     measure_ = *measure;
     result_.set_decided_by(kMeasureNames[measure_]);
+    if (depth == Depth::kVerdict) return std::move(result_);
     NANHOUND_ASSIGN_OR_RETURN(const int first,
                               Locate(errors[measure_].value_or(0)));
-    NANHOUND_RETURN_IF_ERROR(Confirm(first, smallest_fix));
+    NANHOUND_RETURN_IF_ERROR(Confirm(first, depth == Depth::kSmallestFix));
     return std::move(result_);
   }
 
@@ -284,8 +287,8 @@ class Comparer {
 }  // namespace
 
 absl::StatusOr<pb::Comparison> CompareWithFp32(LoadedSlice& loaded,
-                                               bool smallest_fix) {
-  return Comparer(loaded).Compare(smallest_fix);
+                                               Depth depth) {
+  return Comparer(loaded).Compare(depth);
 }
 
 }  // namespace nanhound::replay

@@ -7,14 +7,14 @@
 #include "absl/status/statusor.h"
 #include "proto/replay.pb.h"
 #include "replay/loaded_slice.h"
+#include "replay/results.h"
 
 namespace nanhound::replay {
 
-// With `smallest_fix`, it goes on until no site of the fix can be left out. If
-// it takes long, it tells of its progress on stderr. It throws if memory runs
-// out.
+// If it takes long, it tells of its progress on stderr. It throws if memory
+// runs out.
 absl::StatusOr<pb::Comparison> CompareWithFp32(LoadedSlice& loaded,
-                                               bool smallest_fix);
+                                               Depth depth);
 
 }  // namespace nanhound::replay
 

@@ -45,6 +45,7 @@ StepMeasure MeasureOf(const Subject& subject) {
 
 StepRuns::StepRuns(LoadedSlice& loaded)
     : loaded_(loaded),
+      profile_(loaded.slice()),
       loads_(loaded.slice().ops_size()),
       finishes_(loaded.slice().ops_size()),
       current_(loaded.slice().subjects_size()),
@@ -108,20 +109,23 @@ absl::Status StepRuns::Step(Execution& execution, int index,
   return absl::OkStatus();
 }
 
-absl::StatusOr<StepRuns::Values> StepRuns::Run(const PrecisionPlan& plan,
-                                               double perturbation) {
+absl::StatusOr<StepRuns::Values> StepRuns::Run(
+    const PrecisionPlan& plan, double perturbation,
+    std::optional<ErrorProfile::Run> profiled) {
   Execution execution(loaded_, plan);
   for (int i = 0; i < loaded_.slice().ops_size(); ++i) {
     NANHOUND_RETURN_IF_ERROR(Step(execution, i, perturbation));
+    if (profiled) profile_.Add(*profiled, execution, i);
   }
   return std::exchange(current_, Values(current_.size()));
 }
 
 absl::StatusOr<StepErrors> StepRuns::Recorded() {
-  NANHOUND_ASSIGN_OR_RETURN(const Values recorded, Run({}, 0));
-  NANHOUND_ASSIGN_OR_RETURN(
-      reference_,
-      Run(PrecisionPlan::PromotedFrom(0, loaded_.slice().ops_size()), 0));
+  NANHOUND_ASSIGN_OR_RETURN(const Values recorded,
+                            Run({}, 0, ErrorProfile::kRecorded));
+  NANHOUND_ASSIGN_OR_RETURN(reference_, Run(PrecisionPlan::PromotedFrom(
+                                                0, loaded_.slice().ops_size()),
+                                            0, ErrorProfile::kReference));
   FindLostUpdates(recorded);
   return ErrorsOf(recorded);
 }
@@ -129,12 +133,13 @@ absl::StatusOr<StepErrors> StepRuns::Recorded() {
 absl::StatusOr<StepErrors> StepRuns::Perturbed(double share) {
   NANHOUND_ASSIGN_OR_RETURN(
       const Values values,
-      Run(PrecisionPlan::PromotedFrom(0, loaded_.slice().ops_size()), share));
+      Run(PrecisionPlan::PromotedFrom(0, loaded_.slice().ops_size()), share,
+          ErrorProfile::kPerturbed));
   return ErrorsOf(values);
 }
 
 absl::StatusOr<StepErrors> StepRuns::With(const PrecisionPlan& plan) {
-  NANHOUND_ASSIGN_OR_RETURN(const Values values, Run(plan, 0));
+  NANHOUND_ASSIGN_OR_RETURN(const Values values, Run(plan, 0, std::nullopt));
   return ErrorsOf(values);
 }
 

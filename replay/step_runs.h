@@ -12,6 +12,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "proto/replay.pb.h"
+#include "replay/error_profile.h"
 #include "replay/execution.h"
 
 namespace nanhound::replay {
@@ -48,16 +49,20 @@ class StepRuns {
     return lost_updates_;
   }
   bool LosesUpdate(uint32_t storage) const;
+  // Of Recorded() and Perturbed().
+  const ErrorProfile& profile() const { return profile_; }
 
  private:
   using Values = std::vector<at::Tensor>;  // By subject.
 
-  absl::StatusOr<Values> Run(const PrecisionPlan& plan, double perturbation);
+  absl::StatusOr<Values> Run(const PrecisionPlan& plan, double perturbation,
+                             std::optional<ErrorProfile::Run> profiled);
   void Pin(Execution& execution, int index);
   void FindLostUpdates(const Values& recorded);
   StepErrors ErrorsOf(const Values& values) const;
 
   LoadedSlice& loaded_;
+  ErrorProfile profile_;
   // By op: the weights that it loads, and the subjects that it makes final.
   std::vector<std::vector<int>> loads_;
   std::vector<std::vector<int>> finishes_;

@@ -30,6 +30,7 @@ LAYERS = (
     "tracer/step_log",
     "tracer",
     "tracer/watch",
+    "tracer/instability",
     "tracer/hook",
     "tracer/api",
     "replay",

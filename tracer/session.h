@@ -5,12 +5,14 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <limits>
 #include <string>
 #include <vector>
 
 #include "absl/types/span.h"
 #include "proto/trace.pb.h"
 #include "tracer/damage/program_error.h"
+#include "tracer/finding/trace_output.h"
 #include "tracer/record/traced_call.h"
 
 namespace nanhound {
@@ -33,8 +35,21 @@ struct Update {
   // Those of the other optimizers, which the same backward pass may have made.
   std::vector<at::Tensor> other_gradients;
   Guard guard = Guard::kNone;
-  // It is the optimizer's first, or has a setting that could make a NaN.
-  bool unusual = false;
+  bool first = false;      // Of this optimizer.
+  bool odd = false;        // It has a setting that could make a NaN.
+  uint64_t optimizer = 0;  // The same for all that have the same parameters.
+  // The highest learning rate: the tensor if it is defined. NaN if unknown.
+  double rate = std::numeric_limits<double>::quiet_NaN();
+  at::Tensor rate_tensor;
+  // What a fused optimizer has yet to divide the gradients by, if anything.
+  at::Tensor gradient_scale;
+};
+
+// Adam's running means of the squared gradients, just after its step.
+struct SecondMoments {
+  std::vector<at::Tensor> parameters;  // In parallel.
+  std::vector<at::Tensor> moments;
+  double correction = 1;  // They are this share of what they estimate.
 };
 
 // What is to be done with a call of a compiled graph. The values are those of
@@ -85,9 +100,22 @@ class Session {
   virtual bool BeforeUpdate(const Update& update) = 0;
   // With the same parameters, whose tensors the optimizer may have replaced.
   virtual void AfterUpdate(absl::Span<const at::Tensor> parameters) = 0;
+  // Just before BeforeUpdate(). Empty unless it has a log of the step so far.
+  // See EncodeStep().
+  virtual Draft EncodeLoggedStep(const Update& /*update*/,
+                                 int64_t /*most_bytes*/) {
+    return {};
+  }
   virtual void EndStep() = 0;
   // Whether it wants nothing more of the program.
   virtual bool IsDone() const { return false; }
+
+  // For the run's history. The last two are wanted only in a sampled step.
+  virtual bool IsStepSampled() const { return false; }
+  virtual void NoteNormBeforeClipping(const at::Tensor& /*norm*/) {}
+  virtual void NoteModuleOutput(uint32_t /*module*/,
+                                const at::Tensor& /*output*/) {}
+  virtual void NoteSecondMoments(const SecondMoments& /*moments*/) {}
 
   // The storage is about to be resized, or has moved into shared memory.
   // With `for_good`, later ops do not hold it either.

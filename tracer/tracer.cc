@@ -463,6 +463,7 @@ void Tracer::WriteSummary(bool finished) {
     return findings_.IsOrigin(site);
   };
   history_.Summarise(is_origin, &summary);
+  summary.mutable_series()->Add(series_.begin(), series_.end());
   if (last_loss_) summary.set_last_loss(*last_loss_);
   if (fix_applier_) summary.set_promoted_ops(fix_applier_->promoted_ops());
   output_.Write(std::move(summary));

@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "proto/options.pb.h"
@@ -76,6 +77,12 @@ class Tracer final : public Session {
   }
   // A trainer may move a batch to its device steps before it uses that.
   void NoteBatchCopy(const at::Tensor& from, const at::Tensor& to);
+  // The dataset's indices of the batch that one of the tensors belongs to; null
+  // if there is none.
+  std::shared_ptr<const std::vector<int64_t>> IndicesOfBatch(
+      absl::Span<const at::Tensor> tensors);
+  // For the summaries from now on.
+  void SetSeries(std::vector<pb::Series> series);
   void Miss(Gap gap, absl::string_view cause);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
   bool incident_due() const {
@@ -185,6 +192,7 @@ class Tracer final : public Session {
   bool saw_backward_ ABSL_GUARDED_BY(mutex_) = false;
   bool distributed_ ABSL_GUARDED_BY(mutex_) = false;
   std::optional<double> last_loss_ ABSL_GUARDED_BY(mutex_);
+  std::vector<pb::Series> series_ ABSL_GUARDED_BY(mutex_);
   std::string raised_ ABSL_GUARDED_BY(mutex_);
 };
 

@@ -59,6 +59,25 @@ void Tracer::NoteBatch(absl::Span<const at::Tensor> tensors,
   });
 }
 
+std::shared_ptr<const std::vector<int64_t>> Tracer::IndicesOfBatch(
+    absl::Span<const at::Tensor> tensors) {
+  std::shared_ptr<const std::vector<int64_t>> indices;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    for (const at::Tensor& tensor : tensors) {
+      if (indices || tensor.requires_grad() || !IsPlain(tensor)) continue;
+      indices = findings_.batches().IndicesOf(
+          StorageOf(tensor).unsafeGetStorageImpl());
+    }
+  });
+  return indices;
+}
+
+void Tracer::SetSeries(std::vector<pb::Series> series) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    series_ = std::move(series);
+  });
+}
+
 void Tracer::NoteBatchCopy(const at::Tensor& from, const at::Tensor& to) {
   const std::optional<Region> source = TracedRegionOf(from);
   const std::optional<Region> target = TracedRegionOf(to);

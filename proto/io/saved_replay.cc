@@ -62,4 +62,19 @@ absl::StatusOr<pb::Replay> ReadSavedReplay(const std::string& json_path) {
   return replay;
 }
 
+absl::Status SaveComparison(const pb::Comparison& comparison,
+                            const std::string& path) {
+  return ReplaceEntry(path, comparison.SerializeAsString());
+}
+
+std::optional<pb::Comparison> ReadSavedComparison(const std::string& path) {
+  const absl::StatusOr<std::string> bytes = ReadFile(path);
+  pb::Comparison comparison;
+  if (!bytes.ok() || !comparison.ParseFromString(*bytes) ||
+      comparison.measures().empty()) {
+    return std::nullopt;
+  }
+  return comparison;
+}
+
 }  // namespace nanhound

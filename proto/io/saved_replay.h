@@ -1,8 +1,9 @@
-// `nanhound report` shows a finding's replay, but cannot run one: it has no
-// LibTorch. So `nanhound replay` leaves its result beside the trace.
+// `nanhound report` shows a finding's replay or comparison, but cannot run one:
+// it has no LibTorch. So nanhound-replay leaves its result beside the trace.
 #ifndef NANHOUND_PROTO_IO_SAVED_REPLAY_H_
 #define NANHOUND_PROTO_IO_SAVED_REPLAY_H_
 
+#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -23,6 +24,11 @@ absl::Status SaveReplay(const pb::Replay& replay, absl::string_view json,
 // NotFound if the finding was never replayed. Any other error is a sentence for
 // the user. The file may be a stranger's, so its indices may point anywhere.
 absl::StatusOr<pb::Replay> ReadSavedReplay(const std::string& json_path);
+
+absl::Status SaveComparison(const pb::Comparison& comparison,
+                            const std::string& path);
+// Empty if there is none, or it is damaged.
+std::optional<pb::Comparison> ReadSavedComparison(const std::string& path);
 
 }  // namespace nanhound
 

@@ -88,20 +88,27 @@ std::string FixSentence(const pb::Comparison& comparison) {
       IsOffBy(comparison.decided_by(), comparison.error_with_fix()), ".");
 }
 
-std::string ComparisonText(const pb::Comparison& comparison,
-                           const std::vector<std::string>& paths) {
-  std::vector<Lines> rows;
+std::string VerdictSentence(const pb::Comparison& comparison) {
   const pb::Comparison::Measure* lead = &comparison.measures(0);
   for (const pb::Comparison::Measure& measure : comparison.measures()) {
     if (measure.name() == comparison.decided_by()) lead = &measure;
+  }
+  return absl::StrCat("step ", comparison.step(),
+                      comparison.agrees() ? " agrees with" : " differs from",
+                      " fp32. The ", IsOffBy(lead->name(), lead->error()),
+                      "; rounding alone would explain about ",
+                      Percent(lead->noise()), ".");
+}
+
+std::string ComparisonText(const pb::Comparison& comparison,
+                           const std::string& finding_words) {
+  std::vector<Lines> rows;
+  for (const pb::Comparison::Measure& measure : comparison.measures()) {
     rows.push_back({measure.name(), Percent(measure.error()),
                     "noise " + Percent(measure.noise())});
   }
-  std::string text = absl::StrCat(
-      "nanhound: step ", comparison.step(),
-      comparison.agrees() ? " agrees with" : " differs from", " fp32. The ",
-      IsOffBy(lead->name(), lead->error()),
-      "; rounding alone would explain about ", Percent(lead->noise()), ".\n\n");
+  std::string text =
+      absl::StrCat("nanhound: ", VerdictSentence(comparison), "\n\n");
   for (int i = 0; i < comparison.sites_size(); ++i) {
     text += Labelled(absl::StrCat(i + 1), SuspectLines(comparison.sites(i)));
   }
@@ -111,7 +118,7 @@ std::string ComparisonText(const pb::Comparison& comparison,
                                 update.parameter(), " did not move"));
   }
   text += Labelled("lost", Shortened(lost));
-  if (!comparison.agrees()) {
+  if (comparison.has_fix()) {
     Lines fix = Shortened(SiteGroups(comparison.fix()));
     fix.insert(fix.begin(), FixSentence(comparison));
     text += Labelled("fp32", fix);
@@ -119,10 +126,8 @@ std::string ComparisonText(const pb::Comparison& comparison,
   absl::StrAppend(&text, Labelled("errors", Columns(rows)),
                   Labelled("notes", WrapSentences(comparison.notes())));
   if (comparison.agrees()) return text;
-  std::string next = "nanhound bisect -o fix.json";
-  for (const std::string& path : paths)
-    absl::StrAppend(&next, " ", ShellWord(path));
-  return text + Labelled("next", {next});
+  return text +
+         Labelled("next", {"nanhound bisect -o fix.json" + finding_words});
 }
 
 Json ComparisonJson(const pb::Comparison& comparison) {
@@ -133,6 +138,8 @@ Json ComparisonJson(const pb::Comparison& comparison) {
     site.erase("site");
     site.update(ShortSiteJson(comparison.sites(i).site()));
   }
+  for (int i = 0; i < comparison.along_size(); ++i)
+    json["along"][i]["site"] = ShortSiteJson(comparison.along(i).site());
   json.erase("fix");
   json["fp32_sites"] = Json::array();
   for (const pb::Site& site : comparison.fix().fp32_sites())

@@ -10,9 +10,12 @@
 
 namespace nanhound {
 
-// `paths` are those of the saved step.
+// "step 3 agrees with fp32. The gradients are off by ...".
+std::string VerdictSentence(const pb::Comparison& comparison);
+
+// `finding_words` name the saved step: see FindingWords().
 std::string ComparisonText(const pb::Comparison& comparison,
-                           const std::vector<std::string>& paths);
+                           const std::string& finding_words);
 Json ComparisonJson(const pb::Comparison& comparison);
 
 // What is left of the error with the fix, for a step that disagrees.

@@ -34,6 +34,13 @@ std::string Count(uint64_t count, absl::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }
 
+std::string FindingWords(int number, const std::vector<std::string>& paths) {
+  std::string words = number == 0 ? "" : absl::StrCat(" --finding ", number);
+  for (const std::string& path : paths)
+    absl::StrAppend(&words, " ", ShellWord(path));
+  return words;
+}
+
 std::string Brackets(absl::Span<const int64_t> numbers) {
   return absl::StrCat("[", absl::StrJoin(numbers, ", "), "]");
 }

@@ -53,6 +53,9 @@ std::string FrameLine(const pb::Frame& frame);
 // `word`, quoted if a shell would not read it as it is.
 std::string ShellWord(absl::string_view word);
 
+// How a command line names a finding of a run: " --finding 2 out".
+std::string FindingWords(int number, const std::vector<std::string>& paths);
+
 // `items` with `separator` between them, in lines that suit a terminal.
 std::vector<std::string> Wrap(const std::vector<std::string>& items,
                               absl::string_view separator);

@@ -189,6 +189,28 @@ void NoteWorkerSources(std::vector<Entry>& entries) {
   }
 }
 
+// The ranks share their weights, so all of them see one instability. The rank
+// whose batch did it stands for the others; else the earliest does.
+void FoldInstabilities(std::vector<Entry>& entries) {
+  constexpr int64_t kStepsApart = 20;
+  std::vector<Entry*> kept;
+  for (Entry& entry : entries) {
+    if (!entry.finding.has_instability()) continue;
+    Entry* last = kept.empty() ? nullptr : kept.back();
+    if (last == nullptr || last->rank() == entry.rank() ||
+        entry.finding.step() - kStepsApart > last->finding.step() ||
+        (last->finding.instability().by_batch() &&
+         entry.finding.instability().by_batch())) {
+      kept.push_back(&entry);
+    } else if (entry.finding.instability().by_batch()) {
+      last->folded = true;
+      kept.back() = &entry;
+    } else {
+      entry.folded = true;
+    }
+  }
+}
+
 bool IsFault(const Entry& entry) {
   return entry.is_incident() &&
          (IsNumeric(entry.finding.kind()) ||
@@ -238,6 +260,7 @@ std::vector<RunFinding> MergeFindings(
     const std::vector<std::unique_ptr<TraceReader>>& traces) {
   std::vector<Entry> entries = Collect(traces);
   FoldReceived(entries);
+  FoldInstabilities(entries);
   NoteWorkerSources(entries);
   std::erase_if(entries, [](const Entry& entry) {
     return entry.folded || entry.is_sent();

@@ -1,6 +1,7 @@
 #include "proto/run/run.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 #include <system_error>
 #include <tuple>
@@ -14,6 +15,7 @@
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/io/trace_folder.h"
+#include "proto/names.h"
 #include "proto/run/merge.h"
 
 namespace nanhound {
@@ -172,7 +174,13 @@ std::string ReplayResultPath(const RunFinding& finding) {
                       ".replay-", finding.finding.id(), ".json");
 }
 
+std::string ComparisonPath(const RunFinding& finding) {
+  return absl::StrCat(absl::StripSuffix(finding.trace->path(), ".trace"),
+                      ".compare-", finding.finding.id(), ".pb");
+}
+
 const pb::Op* OriginOp(const pb::Finding& finding) {
+  if (HoldsStep(finding.kind())) return nullptr;
   const pb::Slice& slice = finding.slice();
   if (slice.origin() >= static_cast<uint32_t>(slice.ops_size())) return nullptr;
   return &slice.ops(slice.origin());
@@ -180,6 +188,37 @@ const pb::Op* OriginOp(const pb::Finding& finding) {
 
 int FindingNumber(const Run& run, const RunFinding& found) {
   return &found - run.findings.data();
+}
+
+const RunFinding* DivergenceBefore(const Run& run, const RunFinding& found) {
+  if (found.finding.severity() != pb::INCIDENT ||
+      !IsNumeric(found.finding.kind())) {
+    return nullptr;
+  }
+  const int64_t step =
+      std::max(found.finding.step(), found.finding.damage().step());
+  const RunFinding* latest = nullptr;
+  for (const RunFinding& other : run.findings) {
+    if (other.finding.has_instability() && other.finding.step() <= step)
+      latest = &other;
+  }
+  if (latest == nullptr) return nullptr;
+  // The loss may have come back after the finding was saved.
+  const pb::Instability& instability = latest->finding.instability();
+  const double usual = instability.loss().before();
+  const double high = usual + std::abs(usual) / 2;
+  for (const pb::Series& series : latest->trace->summary().series()) {
+    if (series.measure() != pb::Series::LOSS ||
+        series.optimizer() != instability.optimizer()) {
+      continue;
+    }
+    for (int i = std::min(series.steps_size(), series.values_size()) - 1;
+         i >= 0; --i) {
+      if (series.steps(i) <= step)
+        return series.values(i) > high ? latest : nullptr;
+    }
+  }
+  return nullptr;
 }
 
 pb::Summary TotalSummary(const Run& run) {

@@ -37,12 +37,17 @@ absl::StatusOr<const RunFinding*> PickFinding(const Run& run, int number);
 
 // Where `nanhound replay` leaves its JSON result for `nanhound report`.
 std::string ReplayResultPath(const RunFinding& finding);
+// The same for `nanhound compare`.
+std::string ComparisonPath(const RunFinding& finding);
 
 // The origin's op in the finding's slice, or null if there is none.
 const pb::Op* OriginOp(const pb::Finding& finding);
 
 // What `--finding` calls `found`, which is one of the run's findings.
 int FindingNumber(const Run& run, const RunFinding& found);
+
+// If `found` is a NaN or Inf that ended an instability, that one; else null.
+const RunFinding* DivergenceBefore(const Run& run, const RunFinding& found);
 
 // The summaries of a run's processes as one: counts add up, `steps` is the
 // largest, and `last_loss` is the lowest rank's. It leaves out history,

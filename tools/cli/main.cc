@@ -193,6 +193,10 @@ CLI::App* AddExport(CLI::App& app, ExportFlags& flags) {
   command->add_option("-o,--output", flags.folder,
                       "The folder to write [nanhound-repro]");
   command->add_flag("--tensors-only", flags.tensors_only, "Write no script");
+  command
+      ->add_option("--tensorboard", flags.tensorboard,
+                   "Write only the run's history, into this log folder")
+      ->excludes("--finding", "--output", "--tensors-only");
   command->add_option("PATH", flags.paths, kPathHelp);
   return command;
 }

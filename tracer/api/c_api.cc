@@ -108,6 +108,10 @@ std::vector<at::Tensor> TensorsFromHandles(void* const* handles,
   return tensors;
 }
 
+at::Tensor TensorOrNone(void* handle) {
+  return handle ? TensorFromHandle(handle) : at::Tensor();
+}
+
 bool BeforeUpdate(const Update& update) {
   const std::shared_ptr<Session> session = ActiveSession();
   return session && session->BeforeUpdate(update);
@@ -200,6 +204,7 @@ NANHOUND_API int nanhound_before_step(void* const* parameters, int64_t count) {
   for (const at::Tensor& parameter : update.parameters) {
     update.gradients.push_back(parameter.grad());
   }
+  if (count > 0) update.optimizer = reinterpret_cast<uintptr_t>(parameters[0]);
   const bool skip = BeforeUpdate(update);
   if (skip) WithTracer([](Tracer& tracer) { tracer.NoteSkippedUpdate(); });
   return skip ? 1 : 0;
@@ -279,8 +284,7 @@ NANHOUND_API void nanhound_check(void* tensor, int damage, const char* name,
                                  void* replaced) {
   WithSession([&](Session& session) {
     session.Check(CaptureContext(nullptr), TensorFromHandle(tensor),
-                  RoleOf(damage, name),
-                  replaced ? TensorFromHandle(replaced) : at::Tensor());
+                  RoleOf(damage, name), TensorOrNone(replaced));
   });
 }
 
@@ -290,17 +294,50 @@ NANHOUND_API void nanhound_watch(void* tensor, int damage, const char* name) {
   });
 }
 
-// `tensors` holds `count` parameters, their gradients, and `others` gradients
-// more. `guard` is an Update::Guard. Returns 1 if the update is to be skipped.
+// See Update. `tensors` holds `count` parameters, their gradients, and `others`
+// gradients more. The last two arguments may be null. Returns 1 if the update
+// is to be skipped.
 NANHOUND_API int nanhound_before_update(void* const* tensors, int64_t count,
-                                        int64_t others, int guard,
-                                        int unusual) {
+                                        int64_t others, int guard, int first,
+                                        int odd, uint64_t optimizer,
+                                        double rate, void* rate_tensor,
+                                        void* gradient_scale) {
   return BeforeUpdate({TensorsFromHandles(tensors, count),
                        TensorsFromHandles(tensors + count, count),
                        TensorsFromHandles(tensors + 2 * count, others),
-                       static_cast<Update::Guard>(guard), unusual != 0})
+                       static_cast<Update::Guard>(guard), first != 0, odd != 0,
+                       optimizer, rate, TensorOrNone(rate_tensor),
+                       TensorOrNone(gradient_scale)})
              ? 1
              : 0;
+}
+
+NANHOUND_API int nanhound_is_step_sampled() {
+  const std::shared_ptr<Session> session = ActiveSession();
+  return session && session->IsStepSampled() ? 1 : 0;
+}
+
+NANHOUND_API void nanhound_note_module_output(uint32_t module, void* output) {
+  WithSession([&](Session& session) {
+    session.NoteModuleOutput(module, TensorFromHandle(output));
+  });
+}
+
+NANHOUND_API void nanhound_note_norm_before_clipping(void* norm) {
+  WithSession([&](Session& session) {
+    session.NoteNormBeforeClipping(TensorFromHandle(norm));
+  });
+}
+
+// `tensors` holds `count` parameters, and then their moments.
+NANHOUND_API void nanhound_note_second_moments(void* const* tensors,
+                                               int64_t count,
+                                               double correction) {
+  WithSession([&](Session& session) {
+    session.NoteSecondMoments({TensorsFromHandles(tensors, count),
+                               TensorsFromHandles(tensors + count, count),
+                               correction});
+  });
 }
 
 NANHOUND_API void nanhound_after_update(void* const* parameters,
@@ -468,8 +505,7 @@ NANHOUND_API uint64_t nanhound_signature_of(void* const* tensors,
 // `before` may be null.
 NANHOUND_API void nanhound_note_graph_write(void* tensor, void* before) {
   WithTracer([&](Tracer& tracer) {
-    tracer.NoteGraphWrite(TensorFromHandle(tensor),
-                          before ? TensorFromHandle(before) : at::Tensor());
+    tracer.NoteGraphWrite(TensorFromHandle(tensor), TensorOrNone(before));
   });
 }
 

@@ -51,6 +51,8 @@ GapText TextOf(Gap gap) {
     case Gap::kTooManyReruns:
       return {"failed steps that were not rerun, as too many came in a row",
               "`nanhound run --keep-going` traces each one"};
+    case Gap::kTooManyInstabilities:
+      return {"instabilities beyond the first 16, which were not saved"};
     case Gap::kFaultInTracer:
       return {"some ops went unchecked after a fault in nanhound", kReport,
               true};
@@ -64,6 +66,9 @@ GapText TextOf(Gap gap) {
     case Gap::kDeviceSilent:
       return {"verdicts were given up on",
               "look for a stream that waits for a stuck peer", true};
+    case Gap::kHistory:
+      return {"measurements for the run's history",
+              "an instability may have gone unnoticed"};
   }
   return {};
 }

@@ -25,12 +25,14 @@ enum class Gap {
   kWindowGivenBack,
   kTooManyFindings,
   kTooManyReruns,
+  kTooManyInstabilities,
   // What went wrong inside it.
   kFaultInTracer,
   kTracingStopped,
   kGpuNotScanned,
   kScanNotQueued,
   kDeviceSilent,
+  kHistory,
 };
 
 // Counts what was checked, and what was not. Guarded by the Tracer's lock.

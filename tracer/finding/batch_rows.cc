@@ -180,6 +180,15 @@ const BatchPart* Batches::Find(uint64_t storage, const Extent& extent) const {
   return found == parts_.end() ? nullptr : &*found;
 }
 
+std::shared_ptr<const std::vector<int64_t>> Batches::IndicesOf(
+    const c10::StorageImpl* owner) const {
+  const auto found =
+      std::find_if(parts_.begin(), parts_.end(), [&](const BatchPart& part) {
+        return part.owner._unsafe_get_target() == owner;
+      });
+  return found == parts_.end() ? nullptr : found->indices;
+}
+
 void Batches::Locate(const Shared<Op>& op, const Operand& operand,
                      absl::Span<const Box> boxes, pb::Finding* finding) const {
   Walk walk(*this, op->context.step);

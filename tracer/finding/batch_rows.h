@@ -37,6 +37,9 @@ class Batches {
   void AddTwin(const c10::StorageImpl* owner, int64_t begin, uint64_t storage);
   // The latest that overlaps; null if there is none. Valid until Add().
   const BatchPart* Find(uint64_t storage, const Extent& extent) const;
+  // Of the latest batch with a part in that storage; null if there is none.
+  std::shared_ptr<const std::vector<int64_t>> IndicesOf(
+      const c10::StorageImpl* owner) const;
 
   // Sets the finding's `rows` and `samples` for these boxes of an operand of
   // `op`. It sets none if every row is bad, or the way back is lost.

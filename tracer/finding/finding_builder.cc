@@ -33,14 +33,6 @@ constexpr size_t kMaxFindingsPerTest = 8;
 constexpr int64_t kRoomForWarnings = 4;
 constexpr int64_t kRoomForIncidents = 12;
 
-void AddStack(uint32_t stack,
-              google::protobuf::RepeatedPtrField<pb::Frame>* frames) {
-  for (pb::Frame& frame : SiteTable::Get().Frames(stack)) {
-    SiteTable::Get().AddText(&frame);
-    frames->Add(std::move(frame));
-  }
-}
-
 void DescribeOrigin(const OpContext& context, c10::ScalarType dtype,
                     pb::Finding* finding) {
   *finding->mutable_site() = FullSite(context);
@@ -157,14 +149,17 @@ std::string Headline(const pb::Finding& finding) {
 
 }  // namespace
 
+int64_t SliceBytes(const pb::Options& options) {
+  if (options.has_slice_bytes()) return options.slice_bytes();
+  return options.whole_step() ? kDefaultWholeStepBytes : kDefaultSliceBytes;
+}
+
 FindingBuilder::FindingBuilder(const pb::Options& options, TraceOutput* output,
                                Coverage* coverage)
     : keep_going_(options.keep_going()),
       save_tensors_(!options.no_tensors()),
       whole_step_(options.whole_step()),
-      slice_bytes_(options.has_slice_bytes() ? options.slice_bytes()
-                   : whole_step_             ? kDefaultWholeStepBytes
-                                             : kDefaultSliceBytes),
+      slice_bytes_(SliceBytes(options)),
       output_(output),
       coverage_(coverage) {}
 

@@ -40,6 +40,9 @@ struct Report {
   uint64_t site = 0;
 };
 
+// The most tensor bytes to save for one finding.
+int64_t SliceBytes(const pb::Options& options);
+
 // Turns requests into findings, and saves one per site. Guarded by the Tracer's
 // lock. The pointees must outlive it.
 class FindingBuilder {

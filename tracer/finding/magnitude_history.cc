@@ -32,11 +32,15 @@ void Thin(std::vector<std::pair<int64_t, double>>& points) {
 
 }  // namespace
 
+uint32_t SamplingInterval(const pb::Options& options) {
+  if (options.has_history_every()) return options.history_every();
+  return options.watch() ? kEveryWhenWatching : kDefaultEvery;
+}
+
 MagnitudeHistory::MagnitudeHistory(const pb::Options& options)
-    : every_(options.has_history_every()
-                 ? std::optional(options.history_every())
-             : options.watch() ? std::optional(kEveryWhenWatching)
-                               : std::nullopt) {}
+    : every_(options.has_history_every() || options.watch()
+                 ? std::optional(SamplingInterval(options))
+                 : std::nullopt) {}
 
 bool MagnitudeHistory::Samples(int64_t step,
                                uint64_t bytes_of_last_step) const {

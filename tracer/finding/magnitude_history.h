@@ -14,6 +14,9 @@
 
 namespace nanhound {
 
+// One step in so many is sampled, at least; none if it is 0.
+uint32_t SamplingInterval(const pb::Options& options);
+
 // The largest magnitude that each site wrote, at sampled steps, in bounded
 // memory. Guarded by the Tracer's lock.
 class MagnitudeHistory {

@@ -7,6 +7,7 @@
 #include "proto/base/status_macros.h"
 #include "proto/io/fix.h"
 #include "tracer/base/locks.h"
+#include "tracer/instability/monitored_session.h"
 #include "tracer/tracer.h"
 #include "tracer/watch/step_saver.h"
 #include "tracer/watch/watcher.h"
@@ -49,6 +50,8 @@ absl::Status StartSession(const pb::Options& options) {
   } else {
     session = std::move(tracer);
   }
+  if (SamplingInterval(options) != 0)
+    session = std::make_shared<MonitoredSession>(options, std::move(session));
   const Lock lock(TableMutex());
   *active = std::move(session);
   return absl::OkStatus();

@@ -161,6 +161,17 @@ enum class Separable {
   kAsAttention,            // The first, of all that have three or more.
 };
 
+// What the history of a run can read off a call of the op.
+enum class Reveals {
+  kNothing,
+  kScores,          // Its result may be attention's logits.
+  kLargestLogit,    // Its input is, if it has as many elements as those.
+  kLogSumOfScores,  // Its second result is the logsumexp of attention's logits.
+  kLogSumOfLogits,  // Its result is its input, less the logsumexp along `dim`.
+  kInverseDenominator,  // Its third result is one, or its last if it has fewer.
+  kTerms,               // Its input may hold each sample's loss.
+};
+
 struct OpRow {
   // The op's stem: "add" stands for all overloads of aten::add, aten::add_ and
   // their _foreach_ forms. Outside aten it keeps its namespace. "c10d::*" adds
@@ -178,6 +189,7 @@ struct OpRow {
   Domain domain = Domain::kAny;
   int domain_argument = 0;
   Separable separable = Separable::kOnlyIfPointwise;
+  Reveals reveals = Reveals::kNothing;
 };
 
 // The table, which lives as long as the process.

@@ -31,6 +31,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
       outgrows_fp64(info.Has(OpFact::kGrowsFast)),
       has_poles(!info.is_aten() || info.Has(OpFact::kHasPoles)),
       mask(MaskOf(info)),
+      reduction(info.is_aten() ? info.Find("reduction") : std::nullopt),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || info.Has(OpFact::kRepeatable))),
       may_rerun(!info.Has(OpFact::kOnlyChecks) && !RefusalToRun(info.name())),

@@ -34,6 +34,7 @@ struct OpTraits {
   bool has_poles;  // Assumed of every op outside aten.
   // Fused attention's mask argument, whose infinities it never passes on.
   std::optional<size_t> mask;
+  std::optional<size_t> reduction;  // A loss function's argument of that name.
   bool repeatable;
   bool may_rerun;  // Running it again in the process changes only tensors.
   bool unscales;

@@ -239,6 +239,14 @@ void SiteTable::Locate(absl::Span<pb::Frame* const> frames, pb::Site* site) {
   if (!site->has_source()) *site->mutable_source() = site->frame();
 }
 
+void AddStack(uint32_t stack,
+              google::protobuf::RepeatedPtrField<pb::Frame>* frames) {
+  for (pb::Frame& frame : SiteTable::Get().Frames(stack)) {
+    SiteTable::Get().AddText(&frame);
+    frames->Add(std::move(frame));
+  }
+}
+
 pb::Site FullSite(const OpContext& context) {
   pb::Site site = SiteTable::Get().SiteOf(context);
   SiteTable::Get().AddText(&site);

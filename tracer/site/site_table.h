@@ -122,6 +122,9 @@ class SiteTable {
 
 // A site of the process's table, with its source text. It may take the GIL.
 pb::Site FullSite(const OpContext& context);
+// The same for a stack's frames, innermost first.
+void AddStack(uint32_t stack,
+              google::protobuf::RepeatedPtrField<pb::Frame>* frames);
 
 }  // namespace nanhound
 

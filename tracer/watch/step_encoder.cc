@@ -3,13 +3,16 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <exception>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_set.h"
+#include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/status_macros.h"
+#include "proto/base/text.h"
 #include "tracer/ops/argument_codec.h"
 #include "tracer/site/site_table.h"
 #include "tracer/watch/peers.h"
@@ -24,15 +27,22 @@ class StepEncoder {
   StepEncoder(const StepLog& log, StepStorages::Host& host)
       : log_(log), host_(host), storages_(log.storages().size()) {}
 
-  absl::StatusOr<Draft> Encode() && {
+  absl::StatusOr<Draft> Encode(int64_t most_bytes) && {
     for (uint32_t entry = 0; entry < log_.size(); ++entry) {
       ForEachStored(log_, entry,
                     [&](const LoggedTensor& tensor) { Plan(tensor); });
+    }
+    if (const int64_t bytes = BytesOfInputs(); bytes > most_bytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("its inputs take ", (bytes >> 20) + 1,
+                       " MiB, which is over --slice"));
     }
     for (uint32_t entry = 0; entry < log_.size(); ++entry) {
       const LogEntry& logged = log_[entry];
       if (logged.type == LogEntry::Type::kCheck) AddSubject(entry);
       if (logged.type != LogEntry::Type::kOp) continue;
+      if (logged.context.own.op->is_graph)
+        return absl::FailedPreconditionError(kHasCompiledGraph);
       const OpInfo& info = logged.context.own.op->info;
       if (info.type() != OpInfo::Type::kCollective) {
         NANHOUND_RETURN_IF_ERROR(AddOp(entry));
@@ -76,6 +86,15 @@ class StepEncoder {
                         : at::kByte;
     storage.used =
         storage.used.value_or(ExtentOf(tensor)).Hull(ExtentOf(tensor));
+  }
+
+  int64_t BytesOfInputs() const {
+    int64_t bytes = 0;
+    for (StorageId id = 0; id < storages_.size(); ++id) {
+      if (log_.storages()[id].input)
+        bytes += storages_[id].used.value_or(Extent()).bytes();
+    }
+    return bytes;
   }
 
   uint32_t NewStorage(c10::Device device, int64_t bytes) {
@@ -234,8 +253,22 @@ class StepEncoder {
 
 }  // namespace
 
-absl::StatusOr<Draft> EncodeStep(const StepLog& log, StepStorages::Host& host) {
-  return StepEncoder(log, host).Encode();
+Draft EncodeStep(const StepLog& log, StepStorages::Host& host,
+                 int64_t most_bytes) {
+  try {
+    absl::StatusOr<Draft> draft = StepEncoder(log, host).Encode(most_bytes);
+    return draft.ok() ? *std::move(draft)
+                      : UnsavedStep(draft.status().message());
+  } catch (const std::exception& error) {
+    return UnsavedStep(error.what());
+  }
+}
+
+Draft UnsavedStep(absl::string_view why) {
+  Draft draft;
+  draft.finding.mutable_slice()->add_cuts(ValidUtf8(absl::StrCat(
+      "The step could not be saved: ", why.substr(0, why.find('\n')), ".")));
+  return draft;
 }
 
 }  // namespace nanhound

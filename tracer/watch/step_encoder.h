@@ -3,16 +3,24 @@
 #ifndef NANHOUND_TRACER_WATCH_STEP_ENCODER_H_
 #define NANHOUND_TRACER_WATCH_STEP_ENCODER_H_
 
-#include "absl/status/statusor.h"
+#include <cstdint>
+
+#include "absl/strings/string_view.h"
 #include "tracer/finding/trace_output.h"
 #include "tracer/step_log/step_log.h"
 
 namespace nanhound {
 
-// Only the slice of the finding is set. It fails, with a sentence for the user,
-// if the step could not be run from it. It waits for the device, and throws if
-// memory runs out.
-absl::StatusOr<Draft> EncodeStep(const StepLog& log, StepStorages::Host& host);
+inline constexpr char kHasCompiledGraph[] = "it calls a compiled graph";
+
+// Only the slice of the finding is set. It is an UnsavedStep() if the step
+// could not be run from it, or its inputs exceed `most_bytes`. It waits for the
+// device, and throws nothing.
+Draft EncodeStep(const StepLog& log, StepStorages::Host& host,
+                 int64_t most_bytes);
+
+// Its slice has no ops, and says why.
+Draft UnsavedStep(absl::string_view why);
 
 }  // namespace nanhound
 

@@ -1,146 +1,93 @@
 #include "tracer/watch/step_saver.h"
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <exception>
+#include <limits>
 #include <utility>
 
-#include "absl/cleanup/cleanup.h"
-#include "absl/strings/str_cat.h"
-#include "proto/base/text.h"
-#include "proto/slice.h"
-#include "tracer/ops/rng_state.h"
+#include "absl/algorithm/container.h"
 #include "tracer/provenance/bad_elements.h"
 #include "tracer/tape/tensor_facts.h"
-#include "tracer/watch/step_encoder.h"
+#include "tracer/watch/own_ops.h"
 
 namespace nanhound {
 
 StepSaver::StepSaver(const pb::Options& options, std::unique_ptr<Tracer> tracer)
     : first_step_(static_cast<int64_t>(options.save_step())),
       tracer_(std::move(tracer)),
-      logging_(first_step_ == 0),
-      log_(this, &scanners_) {}
+      logging_(first_step_ == 0) {}
 
-void StepSaver::IfLogging(absl::FunctionRef<void()> action) {
-  ThreadState& thread = ThisThread();
+void StepSaver::IfLogging(absl::FunctionRef<void(StepCapture&)> action) {
+  const ThreadState& thread = ThisThread();
   if (!logging_ || thread.in_watcher || thread.in_tracer) return;
   const Lock lock(mutex_);
-  thread.in_watcher = true;
-  const absl::Cleanup leave = [&] { thread.in_watcher = false; };
-  const RunningOp unseen(&thread, kUnloggedOp);
-  const c10::impl::ForceDispatchKeyGuard plain(
-      c10::default_included_set,
-      c10::default_excluded_set |
-          c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const OwnOps own;
+  if (!capture_) capture_.emplace(tracer_.get(), /*share_of_memory=*/1);
+  if (!unseen_code_.empty()) capture_->NoteUnseenCode(unseen_code_);
   try {
-    action();
+    action(*capture_);
   } catch (const std::exception& error) {
-    obstacle_ = error.what();
+    if (capture_) capture_->GiveUp(error.what());
   }
 }
 
 void StepSaver::Begin(TracedCall& call) {
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!obstacle_.empty()) return;
-    const OpInfo& info = call.kind().info;
-    if (info.IsRandom(call.arguments))
-      call.generator_state = GeneratorState(call.arguments);
-    if (info.may_write()) log_.BeforeWrites(call);
-  });
+  IfLogging([&](StepCapture& capture) { capture.Begin(call); });
 }
 
 void StepSaver::End(TracedCall& call, Arguments results) {
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!obstacle_.empty()) return;
-    const uint32_t before = log_.size();
-    log_.AddOp(call, results);
-    left_out_ += log_.size() == before && call.kind().may_rerun ? 1 : 0;
-    if (log_.size() > kMaxOpsOfSlice) {
-      obstacle_ = absl::StrCat("it has over ", kMaxOpsOfSlice, " ops");
-      log_.Clear();
-    }
-  });
+  IfLogging([&](StepCapture& capture) { capture.End(call, results); });
 }
 
 void StepSaver::NoteAllocation(const OpContext& context, Arguments results) {
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (obstacle_.empty()) log_.AddAllocation(context, results);
-  });
+  IfLogging(
+      [&](StepCapture& capture) { capture.NoteAllocation(context, results); });
 }
 
 void StepSaver::Check(const OpContext& context, const at::Tensor& tensor,
                       Role role, const at::Tensor& /*replaced*/) {
-  if (role.type != pb::Damage::LOSS && role.type != pb::Damage::MODULE_OUTPUT)
-    return;
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    log_.AddCheck(context, tensor, role, {});
-  });
+  IfLogging(
+      [&](StepCapture& capture) { capture.Check(context, tensor, role); });
 }
 
 bool StepSaver::BeforeUpdate(const Update& update) {
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    skipped_ |= update.guard == Update::Guard::kSkipped;
-    for (const at::Tensor& gradient : update.gradients) {
-      log_.AddCheck({}, gradient, {.gradient = true}, {});
-      // A fused optimizer is called all the same, and skips by itself.
-      skipped_ |= update.guard == Update::Guard::kScaler && IsPlain(gradient) &&
-                  !IsFinite(gradient);
-    }
+  IfLogging([&](StepCapture& capture) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    capture.AddGradients(update);
+    // A fused optimizer is called all the same, and skips by itself.
+    skipped_ |= update.guard == Update::Guard::kSkipped ||
+                (update.guard == Update::Guard::kScaler &&
+                 absl::c_any_of(update.gradients, [](const at::Tensor& tensor) {
+                   return IsPlain(tensor) && !IsFinite(tensor);
+                 }));
   });
   return false;
 }
 
 void StepSaver::EndStep() {
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (!std::exchange(skipped_, false)) Save();
-    log_.Clear();
-    left_out_ = 0;
+  IfLogging([&](StepCapture& capture) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!std::exchange(skipped_, false)) Save(capture);
+    capture_.reset();
   });
   tracer_->EndStep();
   logging_ = !done_ && tracer_->progress().step >= first_step_;
 }
 
-void StepSaver::Save() {
+void StepSaver::Save(StepCapture& capture) {
   done_ = true;
-  Draft draft;
-  try {
-    // The inputs may have been written on any stream.
-    tracer_->CheckGpu();
-    if (obstacle_.empty()) {
-      absl::StatusOr<Draft> encoded = EncodeStep(log_, *this);
-      obstacle_ = std::string{encoded.status().message()};
-      if (encoded.ok()) draft = *std::move(encoded);
-    }
-  } catch (const std::exception& error) {
-    obstacle_ = error.what();
-  }
+  Draft draft = capture.Encode(std::numeric_limits<int64_t>::max());
   pb::Finding& finding = draft.finding;
   finding.set_severity(pb::WARNING);
   finding.set_kind(pb::KIND_SAVED_STEP);
   finding.set_step(tracer_->progress().step);
-  if (!obstacle_.empty()) {
-    finding.mutable_slice()->add_cuts(ValidUtf8(
-        absl::StrCat("The step could not be saved: ",
-                     obstacle_.substr(0, obstacle_.find('\n')), ".")));
-  } else if (left_out_ > 0) {
-    finding.mutable_slice()->add_cuts(
-        absl::StrCat(left_out_,
-                     " ops, such as those on sparse tensors, cannot be run "
-                     "again. Their results are the same in every precision."));
-  }
   tracer_->Save(std::move(draft), /*site=*/0);
 }
 
 void StepSaver::LetGo(const c10::Storage& storage, bool /*for_good*/) {
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    log_.storages().Detach(storage);
-  });
+  IfLogging([&](StepCapture& capture) { capture.LetGo(storage); });
 }
 
 void StepSaver::NoteUnseenCode(const std::string& what) {
   const Lock lock(mutex_);
-  obstacle_ = absl::StrCat("the program runs ", what);
+  unseen_code_ = what;
 }
 
 void StepSaver::ReportException(ProgramError error) {
@@ -149,8 +96,8 @@ void StepSaver::ReportException(ProgramError error) {
 }
 
 bool StepSaver::Finish() {
-  IfLogging([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (tracer_->progress().step == 0 && log_.size() > 0) Save();
+  IfLogging([&](StepCapture& capture) {
+    if (tracer_->progress().step == 0 && capture.has_begun()) Save(capture);
   });
   return tracer_->Finish();
 }

@@ -6,19 +6,20 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "absl/functional/function_ref.h"
 #include "proto/options.pb.h"
 #include "tracer/base/locks.h"
 #include "tracer/session.h"
-#include "tracer/step_log/step_log.h"
 #include "tracer/tracer.h"
+#include "tracer/watch/step_capture.h"
 
 namespace nanhound {
 
 // session.h has the contracts. Its lock is taken before the tracer's.
-class StepSaver final : public Session, private StepStorages::Host {
+class StepSaver final : public Session {
  public:
   StepSaver(const pb::Options& options, std::unique_ptr<Tracer> tracer);
 
@@ -53,17 +54,11 @@ class StepSaver final : public Session, private StepStorages::Host {
   bool Finish() override;
 
  private:
-  int64_t BudgetOn(c10::Device device) override {
-    return tracer_->UseDevice(device);
-  }
-  Role RoleOf(const c10::Storage& storage, const Extent& extent) override {
-    return tracer_->RoleOf(storage, extent);
-  }
-
   // Runs `action` under the lock, with its ops unseen, if the step is being
-  // logged. What that throws becomes the obstacle.
-  void IfLogging(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
-  void Save() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // logged. It swallows what that throws.
+  void IfLogging(absl::FunctionRef<void(StepCapture&)> action)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  void Save(StepCapture& capture);
 
   const int64_t first_step_;
   const std::unique_ptr<Tracer> tracer_;
@@ -71,11 +66,9 @@ class StepSaver final : public Session, private StepStorages::Host {
   std::atomic<bool> done_ = false;
 
   GilAwareMutex mutex_;
-  Scanners scanners_ ABSL_GUARDED_BY(mutex_){0};
-  StepLog log_ ABSL_GUARDED_BY(mutex_);
+  std::optional<StepCapture> capture_ ABSL_GUARDED_BY(mutex_);
   bool skipped_ ABSL_GUARDED_BY(mutex_) = false;  // By GradScaler.
-  uint64_t left_out_ ABSL_GUARDED_BY(mutex_) = 0;
-  std::string obstacle_ ABSL_GUARDED_BY(mutex_);  // Why it cannot be saved.
+  std::string unseen_code_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace nanhound

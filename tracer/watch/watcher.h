@@ -42,6 +42,7 @@ class Watcher final : public Session, private StepStorages::Host {
   void SetRole(const at::Tensor& tensor, Role role) override;
   bool BeforeUpdate(const Update& update) override;
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
+  Draft EncodeLoggedStep(const Update& update, int64_t most_bytes) override;
   void EndStep() override;
   void LetGo(const c10::Storage& storage, bool for_good) override;
   void ReleaseMemory(bool all) override;

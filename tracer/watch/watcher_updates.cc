@@ -4,6 +4,7 @@
 
 #include "absl/algorithm/container.h"
 #include "tracer/tape/tensor_facts.h"
+#include "tracer/watch/step_encoder.h"
 #include "tracer/watch/unexplained.h"
 #include "tracer/watch/watcher.h"
 
@@ -41,7 +42,7 @@ bool Watcher::BeforeUpdate(const Update& update) {
     const bool careful = !skip && !policy_.failed() &&
                          !policy_.weights_spoilt() &&
                          NeedsTracing(update, largest_gradient);
-    if (update.unusual && !policy_.weights_spoilt()) {
+    if ((update.first || update.odd) && !policy_.weights_spoilt()) {
       NoteNonFiniteWeights(update.parameters);
     }
     if (tracing_) {
@@ -58,8 +59,22 @@ bool Watcher::BeforeUpdate(const Update& update) {
   return skip;
 }
 
+Draft Watcher::EncodeLoggedStep(const Update& update, int64_t most_bytes) {
+  Draft draft;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (tracing_ || !unseen_code_.empty()) return;
+    for (const at::Tensor& gradient : update.gradients)
+      log_.AddCheck({}, gradient, {.gradient = true}, {});
+    // The inputs may have been written on any stream.
+    tracer_->CheckGpu();
+    draft = EncodeStep(log_, *this, most_bytes);
+  });
+  return draft;
+}
+
 bool Watcher::NeedsTracing(const Update& update, double largest_gradient) {
-  if (update.unusual || largest_gradient > kLargestSafeGradient) return true;
+  if (update.first || update.odd || largest_gradient > kLargestSafeGradient)
+    return true;
   int64_t bytes = 0;
   for (const at::Tensor& parameter : update.parameters) {
     if (parameter.scalar_type() == at::kHalf) return true;

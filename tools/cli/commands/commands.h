@@ -70,6 +70,7 @@ struct ExportFlags {
   int finding = 0;
   std::string folder = "nanhound-repro";
   bool tensors_only = false;
+  std::optional<std::string> tensorboard;
   std::vector<std::string> paths = {kDefaultFolder};
 };
 absl::StatusOr<int> ExportCommand(const ExportFlags& flags);

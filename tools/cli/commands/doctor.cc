@@ -59,14 +59,6 @@ absl::StatusOr<std::string> CheckTorch() {
   return absl::StrCat(facts.torch_version, ", as at the build");
 }
 
-Launch Python(const std::vector<std::string>& arguments) {
-  const std::string python = Variable("NANHOUND_PYTHON");
-  Launch launch = {.command = arguments};
-  launch.command.insert(launch.command.begin(),
-                        python.empty() ? "python3" : python);
-  return launch;
-}
-
 // `outcome` is what the child should have done; `log` holds what it printed.
 absl::Status Failed(absl::string_view outcome, const Exit& exit,
                     const std::filesystem::path& log) {
@@ -120,7 +112,7 @@ absl::StatusOr<std::string> CheckOverflow(
   NANHOUND_RETURN_IF_ERROR(WritePrivateFile(script, kOverflow));
   NANHOUND_ASSIGN_OR_RETURN(const auto log,
                             PrivateFile::Create(scratch / "log"));
-  Launch launch = Python({script, device});
+  Launch launch = PythonLaunch({script, device});
   launch.stdout_fd = launch.stderr_fd = log.fd();
   pb::Options options;
   NANHOUND_ASSIGN_OR_RETURN(*options.mutable_output_dir(),
@@ -145,7 +137,7 @@ absl::StatusOr<int> DoctorCommand() {
   if (!healthy) return 1;
   healthy &= Tell("replay", CheckReplay(scratch->path()));
   const absl::StatusOr<std::string> gpu =
-      Output(Python({"-c", kPrintGpu}), "import torch", scratch->path());
+      Output(PythonLaunch({"-c", kPrintGpu}), "import torch", scratch->path());
   const bool cuda_fits = Tell("gpu", CheckCuda(gpu));
   healthy &= cuda_fits;
   healthy &= Tell("cpu", CheckOverflow("cpu", scratch->path()));

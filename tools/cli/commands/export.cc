@@ -10,6 +10,7 @@
 #include "proto/print/phrases.h"
 #include "proto/run/run.h"
 #include "tools/cli/commands/commands.h"
+#include "tools/cli/process/install.h"
 #include "tools/cli/tensors/repro_script.h"
 #include "tools/cli/tensors/safetensors.h"
 #include "tools/cli/tensors/saved_tensors.h"
@@ -40,6 +41,12 @@ std::vector<SavedTensor> WithValues(const TraceReader& trace,
 }  // namespace
 
 absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
+  if (flags.tensorboard) {
+    std::vector<std::string> arguments = {"-m", "nanhound._tensorboard",
+                                          *flags.tensorboard};
+    arguments.insert(arguments.end(), flags.paths.begin(), flags.paths.end());
+    return Become(PythonLaunch(arguments));
+  }
   NANHOUND_ASSIGN_OR_RETURN(const Run run, OpenRun(flags.paths));
   NANHOUND_ASSIGN_OR_RETURN(const RunFinding* found,
                             PickFinding(run, flags.finding));

@@ -3,12 +3,18 @@
 #include <algorithm>
 #include <csignal>
 #include <iostream>
+#include <string>
+#include <utility>
+#include <vector>
 
+#include "absl/strings/str_cat.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/io/fix.h"
 #include "proto/names.h"
 #include "proto/run/blind_spots.h"
+#include "proto/slice.h"
+#include "tools/cli/bisect/replay_client.h"
 #include "tools/cli/commands/commands.h"
 #include "tools/cli/process/traced_program.h"
 #include "tools/cli/report/text_report.h"
@@ -54,6 +60,24 @@ bool IsNumericIncident(const RunFinding& found) {
          IsNumeric(found.finding.kind());
 }
 
+// Leaves the verdict on the first instability's step beside its trace, for the
+// report. If that fails, the report gives the command instead.
+void CompareSavedStep(const Run& run) {
+  const auto found = std::find_if(
+      run.findings.begin(), run.findings.end(), [](const RunFinding& other) {
+        return other.finding.has_instability() &&
+               TouchesLowPrecision(other.finding.slice());
+      });
+  if (found == run.findings.end()) return;
+  std::cerr << "nanhound: comparing step "
+            << found->finding.instability().saved_step() << " with fp32\n";
+  std::vector<std::string> arguments = {
+      "compare", "--verdict", "--finding",
+      absl::StrCat(FindingNumber(run, *found)), "--"};
+  for (const auto& trace : run.traces) arguments.push_back(trace->path());
+  AskReplay(std::move(arguments)).IgnoreError();
+}
+
 }  // namespace
 
 absl::StatusOr<int> RunCommand(const RunFlags& flags) {
@@ -69,6 +93,9 @@ absl::StatusOr<int> RunCommand(const RunFlags& flags) {
 
   const std::vector<RunFinding>& findings = traced.run.findings;
   if (!findings.empty()) std::cerr << "\n";
+  // A job that is being ended may have only seconds left.
+  if (traced.exit.interrupt == 0 && traced.exit.signal == 0)
+    CompareSavedStep(traced.run);
   std::cerr << TextReport(traced.run, {.paths = {flags.folder}});
   // If the tracer was blind, that is why the fix matched nothing.
   const bool blind = !BlindSpots(traced.run).empty();

@@ -77,6 +77,14 @@ absl::Status CheckTorchVersion() {
       "--no-cache-dir <the nanhound source folder or git URL>"));
 }
 
+Launch PythonLaunch(const std::vector<std::string>& arguments) {
+  const std::string python = Variable("NANHOUND_PYTHON");
+  Launch launch = {.command = arguments};
+  launch.command.insert(launch.command.begin(),
+                        python.empty() ? "python3" : python);
+  return launch;
+}
+
 absl::StatusOr<Launch> ReplayLaunch(const std::vector<std::string>& arguments) {
   NANHOUND_RETURN_IF_ERROR(CheckTorchVersion());
   Launch launch;

@@ -27,6 +27,9 @@ absl::StatusOr<BuildFacts> ReadBuildFacts();
 // that nanhound was built for.
 absl::Status CheckTorchVersion();
 
+// How to start the Python that nanhound is installed in.
+Launch PythonLaunch(const std::vector<std::string>& arguments);
+
 // How to start nanhound-replay. Fails if it could not load.
 absl::StatusOr<Launch> ReplayLaunch(const std::vector<std::string>& arguments);
 

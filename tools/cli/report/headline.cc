@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "proto/names.h"
 #include "proto/print/phrases.h"
+#include "tools/cli/report/instability_sections.h"
 
 namespace nanhound {
 namespace {
@@ -160,6 +161,7 @@ std::string DamagedThing(const pb::Damage& damage) {
 }
 
 std::string DamagePhrase(const pb::Finding& finding) {
+  if (finding.has_instability()) return DeparturePhrase(finding);
   return absl::StrCat(Event(finding), " at step ", DamageStep(finding));
 }
 
@@ -181,6 +183,10 @@ std::string Headline(const pb::Finding& finding) {
     return absl::StrCat("step ", finding.step(),
                         finding.slice().ops().empty() ? " was not" : " was",
                         " saved for `nanhound compare`.");
+  }
+  if (finding.has_instability()) {
+    return absl::StrCat("warning: ", DeparturePhrase(finding),
+                        ". No value was non-finite.");
   }
   return absl::StrCat(finding.severity() == pb::WARNING ? "warning: " : "",
                       DamagePhrase(finding), ". Cause: ", CausePhrase(finding),

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "nlohmann/json.hpp"
+#include "proto/io/saved_replay.h"
 #include "proto/names.h"
 #include "proto/print/json.h"
 #include "proto/run/blind_spots.h"
@@ -70,6 +71,14 @@ Json FindingJson(const Run& run, const RunFinding& found) {
   json["count"] = found.count;
   json["trace"] = TracePath(*found.trace);
   json["slice"] = SliceJson(found.finding.slice());
+  const RunFinding* divergence = DivergenceBefore(run, found);
+  json["divergence"] =
+      divergence ? Json(FindingNumber(run, *divergence)) : Json();
+  if (finding.has_instability()) {
+    const auto comparison = ReadSavedComparison(ComparisonPath(found));
+    Json& agrees = json["instability"]["agrees_with_fp32"];
+    if (comparison) agrees = comparison->agrees();
+  }
   json["history"] = Json::array();
   for (const auto& [step, max_abs] : OriginHistory(found)) {
     json["history"].push_back({{"step", step}, {"max_abs", max_abs}});
@@ -111,6 +120,13 @@ std::string JsonReport(const Run& run, const RunFinding* only) {
   for (const RunFinding& found : run.findings) {
     if (only == nullptr || only == &found) {
       json["findings"].push_back(FindingJson(run, found));
+    }
+  }
+  json["history"] = Json::array();
+  for (const auto& trace : run.traces) {
+    for (const pb::Series& series : trace->summary().series()) {
+      Json& entry = json["history"].emplace_back(MessageJson(series));
+      entry["rank"] = trace->header().rank();
     }
   }
   json["traces"] = Json::array();

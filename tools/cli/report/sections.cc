@@ -11,6 +11,7 @@
 #include "proto/run/run.h"
 #include "tools/cli/report/failure_sections.h"
 #include "tools/cli/report/headline.h"
+#include "tools/cli/report/instability_sections.h"
 #include "tools/cli/report/value_sections.h"
 
 namespace nanhound {
@@ -198,6 +199,15 @@ Lines FollowsLines(const Run& run, const RunFinding& found) {
   return {"an earlier finding with the same origin"};
 }
 
+Lines DivergenceLines(const Run& run, const RunFinding& found) {
+  const RunFinding* divergence = DivergenceBefore(run, found);
+  if (divergence == nullptr) return {};
+  return WrapSentence(absl::StrCat("finding ", FindingNumber(run, *divergence),
+                                   ": the run had been diverging since step ",
+                                   divergence->finding.step(),
+                                   ", so look there for the cause"));
+}
+
 Lines NoteLines(const pb::Finding& finding) {
   Lines lines = WrapSentences(finding.notes());
   if (finding.received()) {
@@ -236,11 +246,7 @@ Lines CutLines(const pb::Slice& slice) {
 }
 
 Lines NextLines(const Run& run, const RunFinding& found, const Lines& paths) {
-  const int number = FindingNumber(run, found);
-  std::string target = number == 0 ? "" : absl::StrCat(" --finding ", number);
-  for (const std::string& path : paths) {
-    absl::StrAppend(&target, " ", ShellWord(path));
-  }
+  const std::string target = FindingWords(FindingNumber(run, found), paths);
   const pb::Finding& finding = found.finding;
   if (finding.outside_dispatcher()) {
     return {"nanhound run --eager -- COMMAND, if torch.compile made the kernel",
@@ -270,7 +276,20 @@ std::vector<Section> Explain(const Run& run, const RunFinding& found,
   const pb::Finding& finding = found.finding;
   if (finding.kind() == pb::KIND_SAVED_STEP)
     return WithoutEmpty({{"slice", CutLines(finding.slice())}});
+  if (finding.has_instability()) {
+    std::vector<Section> sections = ExplainMovements(finding);
+    sections.insert(sections.begin() + 1, {"samples", SampleLines(finding)});
+    sections.insert(sections.end(), {{"when", WhenLines(found)},
+                                     {"ranks", RankLines(found)},
+                                     {"slice", CutLines(finding.slice())}});
+    for (Section& section : ExplainPrecision(
+             found, FindingWords(FindingNumber(run, found), paths))) {
+      sections.push_back(std::move(section));
+    }
+    return WithoutEmpty(std::move(sections));
+  }
   std::vector<Section> sections = {
+      {"after", DivergenceLines(run, found)},
       {HasOrigin(finding.kind()) ? "origin" : "first in", OriginLines(finding)},
       {"forward", ForwardLines(finding)},
       {"when", WhenLines(found)},
@@ -289,6 +308,17 @@ std::vector<Section> Explain(const Run& run, const RunFinding& found,
                    {"slice", CutLines(finding.slice())},
                    {"next", NextLines(run, found, paths)}});
   return WithoutEmpty(std::move(sections));
+}
+
+std::vector<const RunFinding*> InReportOrder(const Run& run) {
+  std::vector<const RunFinding*> order;
+  if (run.findings.empty()) return order;
+  const RunFinding* lead = DivergenceBefore(run, run.findings.front());
+  if (lead != nullptr) order.push_back(lead);
+  for (const RunFinding& found : run.findings) {
+    if (&found != lead) order.push_back(&found);
+  }
+  return order;
 }
 
 std::vector<Section> ExplainCoverage(const Run& run) {

@@ -18,6 +18,10 @@ namespace nanhound {
 std::vector<Section> Explain(const Run& run, const RunFinding& found,
                              const std::vector<std::string>& paths);
 
+// The run's findings in the order of the text and HTML reports: a divergence
+// comes ahead of the NaN that ended it.
+std::vector<const RunFinding*> InReportOrder(const Run& run);
+
 // What was not checked or could not be read. No section is empty.
 std::vector<Section> ExplainCoverage(const Run& run);
 

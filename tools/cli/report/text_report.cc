@@ -92,9 +92,11 @@ std::string FindingText(const Run& run, const RunFinding& found,
 
 std::string FurtherFindingsText(const Run& run) {
   std::vector<Lines> rows;
-  for (size_t i = kFindingsInFull; i < run.findings.size(); ++i) {
-    const pb::Finding& finding = run.findings[i].finding;
-    rows.push_back({absl::StrCat(i), absl::StrCat(Name(finding.severity())),
+  const std::vector<const RunFinding*> order = InReportOrder(run);
+  for (size_t i = kFindingsInFull; i < order.size(); ++i) {
+    const pb::Finding& finding = order[i]->finding;
+    rows.push_back({absl::StrCat(FindingNumber(run, *order[i])),
+                    absl::StrCat(Name(finding.severity())),
                     absl::StrCat(Name(finding.kind())),
                     absl::StrCat("step ", finding.step()),
                     OpAtPlace(finding.site())});
@@ -133,12 +135,12 @@ std::string TextReport(const Run& run, const ReportScope& scope) {
   if (scope.only != nullptr) {
     blocks.push_back(FindingText(run, *scope.only, scope));
   } else {
-    for (const RunFinding& found : run.findings) {
+    for (const RunFinding* found : InReportOrder(run)) {
       if (blocks.size() == kFindingsInFull) {
         blocks.push_back(FurtherFindingsText(run));
         break;
       }
-      blocks.push_back(FindingText(run, found, scope));
+      blocks.push_back(FindingText(run, *found, scope));
     }
   }
   if (!coverage.empty()) blocks.push_back(coverage);

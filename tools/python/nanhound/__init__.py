@@ -11,6 +11,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from nanhound._compare import Comparison, compare
     from nanhound._findings import Coverage, Finding, Gap, Run, Source, TraceError, load
+    from nanhound._tensorboard import write_tensorboard
     from nanhound._trace import Incident, Trace, trace, watch
 
 __all__ = [
@@ -27,12 +28,17 @@ __all__ = [
     "load",
     "trace",
     "watch",
+    "write_tensorboard",
 ]
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'nanhound' has no attribute {name!r}")
-    homes = {"_trace": ("Incident", "Trace", "trace", "watch"), "_compare": ("Comparison", "compare")}
+    homes = {
+        "_trace": ("Incident", "Trace", "trace", "watch"),
+        "_compare": ("Comparison", "compare"),
+        "_tensorboard": ("write_tensorboard",),
+    }
     home = next((module for module, names in homes.items() if name in names), "_findings")
     return getattr(importlib.import_module(f"nanhound.{home}"), name)

@@ -43,6 +43,7 @@ class TrainingLoop:
         self.active = True
         self._owns_program = owns_program
         self.saw_backward = False
+        self.sampled = False
         self._has_new_gradients = False
         self.counter = StepCounter(self._end_step)
         self._max_steps = max_steps
@@ -137,6 +138,7 @@ class TrainingLoop:
     def _end_step(self) -> None:
         done = self._tracer.end_step()
         self._steps += 1
+        self.sampled = bool(self._tracer.is_step_sampled())
         self.raise_incident()
         if self._steps == self._max_steps or (done and self._owns_program):
             raise SystemExit(0)

@@ -9,12 +9,13 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from nanhound._inspect import WeakIdentityMap, class_attributes, entries, is_a
+from nanhound._inspect import WeakIdentityMap, class_attributes
 from nanhound._loop import TrainingLoop, identity
 from nanhound._names import Names
 from nanhound._native import Activity, Library
+from nanhound._optimizer_facts import steps_done
 from nanhound._patching import guarded, wrap
-from nanhound._tensors import addresses, is_single, parameter_groups, plain, single_value, states
+from nanhound._tensors import addresses, parameter_groups
 from nanhound._updates import Updates, is_torchs_own
 
 Original = Callable[..., Any]
@@ -39,17 +40,6 @@ def _addresses(optimizer: object) -> list[int]:
     if type(home) is str and home.startswith("torch."):
         return []
     return [address for group in parameter_groups(optimizer) for address in addresses(group)]
-
-
-def _steps_done(optimizer: Optimizer) -> int | None:
-    """By its state: None if it has none, and -1 if that holds no count."""
-    state = next(iter(states(optimizer).values()), None)
-    if not is_a(state, dict):
-        return None
-    count = dict(entries(state)).get("step")
-    if (tensor := plain(count)) is not None and is_single(tensor):
-        return int(single_value(tensor))
-    return count if type(count) is int else -1
 
 
 def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], object]) -> Call:
@@ -77,7 +67,7 @@ class OptimizerHooks:
         @wrap(Optimizer, "load_state_dict")
         def load(original: Original, optimizer: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
             result = original(optimizer, *args, **kwargs)
-            if loop.active and (steps := _steps_done(optimizer)) is not None:
+            if loop.active and (steps := steps_done(optimizer)) is not None:
                 tracer.note_resume(steps)
             return result
 
@@ -140,5 +130,5 @@ class OptimizerHooks:
         self._steps.set(optimizer, steps + 1)
         if steps % _STEPS_BETWEEN_WATCHES == 0:
             self._names.watch_state(optimizer, is_new=steps == 0)
-        self._updates.after()
+        self._updates.after(optimizer)
         self._loop.leave_step(optimizer)

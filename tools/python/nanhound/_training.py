@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -51,6 +52,7 @@ class TrainingHooks:
         self._hook_modules()
         self._hook_backward()
         self._hook_reads()
+        self._hook_clipping()
         self._scalers.hook(GradScaler)
         _batches.install(tracer, self._loop)
 
@@ -97,7 +99,13 @@ class TrainingHooks:
                     self._tracer.check(handle(tensor), Damage.MODULE_OUTPUT, encode(type_name(module)), None)
                 _trial.note_output(result)
 
-        # Not through wrap(), which would slow every module call. All that can fail here is in the two hooks above.
+        @guarded
+        def note_output(inner: int, result: object) -> None:
+            if torch.is_grad_enabled() and not _in_backward():
+                for tensor in itertools.islice(float_tensors(result), 1):
+                    self._tracer.note_module_output(inner, handle(tensor))
+
+        # Not through wrap(), which would slow every module call. All that can fail here is in the hooks above.
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not loop.active:
                 return original(module, *args, **kwargs)
@@ -105,7 +113,9 @@ class TrainingHooks:
             try:
                 result = original(module, *args, **kwargs)
             finally:
-                set_module(-2 - outer)
+                inner = set_module(-2 - outer)
+            if loop.sampled:
+                note_output(inner, result)
             if not outer and not loop.saw_backward:
                 check_output(module, result)
             return result
@@ -139,6 +149,16 @@ class TrainingHooks:
                 return original(*args, **kwargs)
             loop.check_losses(args[0] if args else kwargs.get("tensors"))
             return loop.doing(Activity.SEEDING_BACKWARD, original, *args, **kwargs)
+
+    def _hook_clipping(self) -> None:
+        def clip(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+            norm = plain(args[2] if len(args) > 2 else kwargs.get("total_norm"))
+            if self._loop.active and norm is not None:
+                self._tracer.note_norm_before_clipping(handle(norm))
+            return original(*args, **kwargs)
+
+        wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_")(clip)
+        wrap(torch.nn.utils, "clip_grads_with_norm_")(clip)
 
     def _hook_reads(self) -> None:
         """These hand a tensor's elements to the program with no op."""

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from array import array
 from collections.abc import Callable
 from typing import Any
 
+from nanhound import _optimizer_facts as facts
 from nanhound import _peers
 from nanhound._buffers import SavedBuffers
-from nanhound._inspect import attribute, class_attributes, class_bases, is_a, items
-from nanhound._loop import TrainingLoop
+from nanhound._inspect import attribute, class_attributes, class_bases
+from nanhound._loop import TrainingLoop, identity
 from nanhound._native import Guard, Library
 from nanhound._patching import guarded
-from nanhound._tensors import clear_gradients, gradient_handles, innermost, parameter_groups, parameter_handles
+from nanhound._tensors import clear_gradients, gradient_handles, handle, parameter_groups, parameter_handles
 
 # One backward pass may serve several optimizers. With more than this, each has a model of its own.
 _MOST_OPTIMIZERS = 32
@@ -26,17 +26,6 @@ def is_torchs_own(optimizer: object) -> bool:
     return (
         type(home) is str and home.startswith("torch.optim.") and not attribute(optimizer, "_optimizer_step_pre_hooks")
     )
-
-
-def _has_odd_settings(optimizer: object) -> bool:
-    for group in items(attribute(innermost(optimizer), "param_groups")):
-        for name in ("lr", "weight_decay", "eps") if is_a(group, dict) else ():
-            value: Any = dict.get(group, name)
-            if is_a(value, float) and not math.isfinite(value):
-                return True
-            if name == "eps" and type(value) in (int, float) and value < 1e-30:
-                return True
-    return False
 
 
 def _parameters(optimizer: object) -> list[Any]:
@@ -98,25 +87,45 @@ class Updates:
         if self._skips:
             self._buffers.restore() if skipped else self._buffers.save()
 
-    def after(self) -> None:
-        if self._watching or self._updating:
+    def after(self, optimizer: object) -> None:
+        if self._loop.sampled:
+            self._note_second_moments(optimizer)
+        if self._watching or self._updating or self._loop.sampled:
             handles = array("Q", parameter_handles(self._updating))
             self._updating = []
             self._tracer.after_update(*handles.buffer_info())
 
     @guarded
     def _check(self, optimizer: object, guard: Guard, is_first: bool) -> bool:
-        if not self._watching and guard in (Guard.SCALER, Guard.SKIPPED):
-            return False
         parameters, gradients = gradient_handles(_parameters(optimizer))
         others = self._other_gradients(optimizer) if self._watching else []
         handles = array("Q", parameter_handles(parameters) + gradients + others)
-        unusual = self._watching and (is_first or _has_odd_settings(optimizer))
-        bad = self._tracer.before_update(handles.buffer_info()[0], len(gradients), len(others), guard, unusual)
+        bad = self._tracer.before_update(
+            handles.buffer_info()[0],
+            len(gradients),
+            len(others),
+            guard,
+            is_first,
+            self._watching and facts.has_odd_settings(optimizer),
+            identity(optimizer),
+            *facts.highest_rate(optimizer),
+            facts.gradient_scale(optimizer) if guard == Guard.SCALER else None,
+        )
         self._loop.raise_incident()
         if guard == Guard.UNKNOWN or (self._watching and guard != Guard.SKIPPED):
             self._updating = parameters
         return bool(bad)
+
+    def _note_second_moments(self, optimizer: object) -> None:
+        if not (pairs := facts.second_moments(optimizer)):
+            return
+        self._tracer.hide_ops(True)
+        try:
+            correction = facts.bias_correction(optimizer)
+        finally:
+            self._tracer.hide_ops(False)
+        handles = array("Q", [handle(pair[side]) for side in (0, 1) for pair in pairs])
+        self._tracer.note_second_moments(handles.buffer_info()[0], len(pairs), correction)
 
     def _other_gradients(self, optimizer: object) -> list[int]:
         """The step's log ends at the first update, so they have to be checked by then."""

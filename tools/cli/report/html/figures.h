@@ -3,8 +3,10 @@
 
 // The figures of the HTML report. Each is empty if the trace lacks its data.
 
+#include <cstdint>
 #include <string>
 
+#include "proto/replay.pb.h"
 #include "proto/run/run.h"
 
 namespace nanhound {
@@ -17,6 +19,17 @@ std::string HistoryChart(const RunFinding& found);
 
 // The error of each op in each precision, if the finding has been replayed.
 std::string ReplayTable(const RunFinding& found);
+
+// A measure of an optimizer over the run, with its instabilities marked.
+std::string RunChart(const Run& run, const TraceReader& trace,
+                     pb::Series::Measure measure, uint32_t optimizer);
+
+// How far each module's measures are from what was usual before `event_step`.
+std::string ModuleMap(const TraceReader& trace, int64_t event_step);
+
+// The error of each op of a compared step. `finding` keeps its links apart from
+// another's.
+std::string ErrorChart(const pb::Comparison& comparison, int finding);
 
 // The sites that came closest to fp16's limit.
 std::string HeadroomTable(const Run& run);

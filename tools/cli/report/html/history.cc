@@ -11,73 +11,16 @@
 #include "proto/io/fix.h"
 #include "proto/names.h"
 #include "proto/print/phrases.h"
+#include "tools/cli/report/html/chart.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"
 #include "tools/cli/report/value_sections.h"
 
 namespace nanhound {
-namespace {
-
-using Samples = std::map<int64_t, double>;
-
-// The chart's plotting area.
-constexpr double kLeft = 48;
-constexpr double kRight = 456;
-constexpr double kTop = 16;
-constexpr double kBottom = 170;
-
-struct Axes {
-  double X(double step) const {
-    return kLeft + (kRight - kLeft) * (step - first_step) /
-                       std::max(last_step - first_step, 1.0);
-  }
-  double Y(double decade) const {
-    return kBottom - (kBottom - kTop) * (decade - low) / (high - low);
-  }
-
-  double first_step = 0;
-  double last_step = 0;
-  int low = 0;  // Powers of ten.
-  int high = 1;
-};
-
-std::string Label(double x, double y, absl::string_view anchor,
-                  absl::string_view text) {
-  return absl::StrFormat(
-      R"(<text x="%.1f" y="%.1f" text-anchor="%s">%s</text>)", x, y, anchor,
-      Escape(text));
-}
-
-std::string Rule(double y, absl::string_view style) {
-  return absl::StrFormat(
-      R"(<line class="%s" x1="%.1f" x2="%.1f" y1="%.1f" y2="%.1f"/>)", style,
-      kLeft, kRight, y, y);
-}
-
-std::string Dot(double x, double y, double radius, absl::string_view style) {
-  return absl::StrFormat(R"(<circle class="%s" cx="%.1f" cy="%.1f" r="%.1f"/>)",
-                         style, x, y, radius);
-}
-
-std::string Curve(const Samples& samples, const Axes& axes) {
-  constexpr size_t kMaxDots = 60;
-  std::string points;
-  std::string dots;
-  for (const auto& [step, value] : samples) {
-    const double x = axes.X(step);
-    const double y = axes.Y(std::log10(value));
-    absl::StrAppendFormat(&points, "%.1f,%.1f ", x, y);
-    if (samples.size() <= kMaxDots) dots += Dot(x, y, 2.2, "calm");
-  }
-  return absl::StrCat(R"(<polyline class="curve" points=")", points, "\"/>",
-                      dots);
-}
-
-}  // namespace
 
 std::string HistoryChart(const RunFinding& found) {
   const pb::Finding& finding = found.finding;
-  const Samples samples = OriginHistory(found);
+  const Chart::Points samples = OriginHistory(found);
   if (samples.empty()) return "";
   const Dtype* dtype = FindDtype(finding.dtype());
   const double limit = finding.kind() == pb::KIND_FP16_RANGE ? kFloat16Largest
@@ -98,41 +41,22 @@ std::string HistoryChart(const RunFinding& found) {
   if (show_limit) most = std::max(most, limit);
   const int64_t first = std::min(samples.begin()->first, finding.step());
   const int64_t last = std::max(samples.rbegin()->first, finding.step());
-  const Axes axes = {static_cast<double>(first), static_cast<double>(last),
-                     static_cast<int>(std::floor(std::log10(least))),
-                     static_cast<int>(std::floor(std::log10(most))) + 1};
-
-  std::string svg =
-      R"(<svg class="chart" role="img" aria-label="Magnitude by step" viewBox="0 0 470 192">)";
-  const int stride = (axes.high - axes.low) / 6 + 1;
-  for (int decade = axes.low; decade <= axes.high; decade += stride) {
-    absl::StrAppend(&svg, Rule(axes.Y(decade), "grid"),
-                    Label(kLeft - 6, axes.Y(decade) + 4, "end",
-                          Number(std::pow(10, decade))));
-  }
-  if (show_limit) {
-    const double y = axes.Y(std::log10(limit));
-    absl::StrAppend(
-        &svg, Rule(y, "limit"),
-        Label(kLeft + 4, y + 13, "start", "limit " + Number(limit)));
-  }
-  absl::StrAppend(
-      &svg, Curve(samples, axes),
-      Label(kLeft, kBottom + 16, "start", absl::StrCat("step ", first)),
-      Label(kRight, kBottom + 16, "end", absl::StrCat("step ", last)));
+  Chart chart("Magnitude by step", first, last, least, most);
+  if (show_limit) chart.AddLimit(limit, "limit " + Number(limit));
+  chart.AddCurve(samples, "curve");
   std::string caption = "The largest finite magnitude that this site wrote";
   if (const std::string& sampling = found.trace->summary().sampling();
       !sampling.empty()) {
     absl::StrAppend(&caption, " (", sampling, ")");
   }
   if (show_truth) {
-    svg += Dot(axes.X(finding.step()), axes.Y(std::log10(truth)), 4, "nan");
+    chart.AddDot(finding.step(), truth, "nan");
     absl::StrAppend(&caption, ". The red dot is the value that did not fit");
   }
   if (!show_limit && limit > 0) {
     absl::StrAppend(&caption, ". The limit, ", Number(limit), ", is far above");
   }
-  return absl::StrCat(svg, "</svg>", Tag("p", caption + ".", "note"));
+  return chart.Svg("step") + Tag("p", caption + ".", "note");
 }
 
 std::string HeadroomTable(const Run& run) {

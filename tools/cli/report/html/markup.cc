@@ -49,12 +49,16 @@ td { border-top: 1px solid var(--rule); }
 .fine { color: var(--soft); fill: var(--fine); }
 .calm { color: var(--calm); fill: var(--calm); }
 svg { display: block; }
-svg.chart { width: 100%; max-width: 640px; }
+svg.chart { width: 100%; }
 svg.bar { display: inline-block; margin-right: 8px; }
 svg text { font-size: 11px; fill: var(--soft); }
 .grid { stroke: var(--rule); }
 .limit { stroke: var(--nan); stroke-dasharray: 4 3; }
 .curve { stroke: var(--calm); stroke-width: 1.8; fill: none; stroke-linejoin: round; }
+.floor { stroke: var(--soft); stroke-width: 1; fill: none; }
+.source { display: none; scroll-margin-top: 420px; }
+.source:target { display: block; background: var(--mark); padding: 8px 12px; }
+code.text { display: block; }
 </style>
 )";
 

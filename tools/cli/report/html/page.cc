@@ -1,15 +1,21 @@
 #include "tools/cli/report/html/page.h"
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "proto/base/text.h"
+#include "proto/io/saved_replay.h"
+#include "proto/names.h"
+#include "proto/print/comparison.h"
 #include "proto/print/phrases.h"
 #include "proto/run/run.h"
 #include "tools/cli/report/headline.h"
 #include "tools/cli/report/html/figures.h"
 #include "tools/cli/report/html/markup.h"
+#include "tools/cli/report/instability_sections.h"
 #include "tools/cli/report/outcome.h"
 #include "tools/cli/report/sections.h"
 #include "tools/cli/report/value_sections.h"
@@ -66,9 +72,52 @@ std::string PathTable(const pb::Finding& finding) {
   return rows.empty() ? "" : Around("table", rows);
 }
 
+std::string RunCards(const Run& run, const TraceReader& trace,
+                     uint32_t optimizer, int64_t event_step) {
+  const auto chart = [&](absl::string_view title, pb::Series::Measure measure) {
+    return Card(title, RunChart(run, trace, measure, optimizer));
+  };
+  return absl::StrCat(
+      chart("Loss", pb::Series::LOSS),
+      Around("div",
+             chart("Gradient norm", pb::Series::GRADIENT_NORM) +
+                 chart("Learning rate", pb::Series::LEARNING_RATE),
+             "pair"),
+      Card("Modules by step", ModuleMap(trace, event_step)));
+}
+
+std::string StepArticle(const Run& run, const RunFinding& found,
+                        const std::vector<std::string>& paths) {
+  const pb::Finding& finding = found.finding;
+  const int number = FindingNumber(run, found);
+  std::string html =
+      finding.has_instability()
+          ? Tag("h1", "Warning: " + DeparturePhrase(finding)) +
+                Tag("p", Capitalised(FirstMoverPhrase(finding)) + ".", "cause")
+          : Tag("h1", Capitalised(Headline(finding)));
+  html += Card(absl::StrCat("Finding ", number),
+               Definitions(Explain(run, found, paths)));
+  if (finding.has_instability()) {
+    html += RunCards(run, *found.trace, finding.instability().optimizer(),
+                     finding.step());
+  }
+  if (const auto comparison = ReadSavedComparison(ComparisonPath(found))) {
+    std::string lines;
+    for (const absl::string_view line : absl::StrSplit(
+             ComparisonText(*comparison, FindingWords(number, paths)), '\n')) {
+      absl::StrAppend(&lines, Escape(line), "\n");
+    }
+    absl::StrAppend(
+        &html, Card("Against fp32", Around("code", lines, "text")),
+        Card("The error along the step", ErrorChart(*comparison, number)));
+  }
+  return Around("article", html);
+}
+
 std::string FindingArticle(const Run& run, const RunFinding& found,
                            const std::vector<std::string>& paths) {
   const pb::Finding& finding = found.finding;
+  if (HoldsStep(finding.kind())) return StepArticle(run, found, paths);
   std::vector<Section> sections = Explain(run, found, paths);
   std::erase_if(sections,
                 [](const Section& section) { return section.label == "path"; });
@@ -97,9 +146,16 @@ std::string QuietArticle(const Run& run) {
     headroom = Tag("p", "No magnitudes were sampled; see run --history-every.",
                    "note");
   }
-  return Around("article",
-                Tag("h1", Capitalised(QuietPhrase(run))) +
-                    Card("The sites with the least fp16 headroom", headroom));
+  const auto trained = absl::c_find_if(run.traces, [](const auto& trace) {
+    return !trace->summary().series().empty();
+  });
+  return Around(
+      "article",
+      Tag("h1", Capitalised(QuietPhrase(run))) +
+          (trained == run.traces.end()
+               ? ""
+               : RunCards(run, **trained, 0, (*trained)->summary().steps())) +
+          Card("The sites with the least fp16 headroom", headroom));
 }
 
 std::string Masthead(const Run& run) {
@@ -130,9 +186,14 @@ std::string HtmlReport(const Run& run, const std::vector<std::string>& paths) {
     title = QuietPhrase(run);
     html += QuietArticle(run);
   }
-  if (!run.findings.empty()) title = DamagePhrase(run.findings[0].finding);
-  for (const RunFinding& found : run.findings) {
-    html += FindingArticle(run, found, paths);
+  const std::vector<const RunFinding*> findings = InReportOrder(run);
+  if (!findings.empty()) {
+    const pb::Finding& first = findings[0]->finding;
+    title = first.kind() == pb::KIND_SAVED_STEP ? Headline(first)
+                                                : DamagePhrase(first);
+  }
+  for (const RunFinding* found : findings) {
+    html += FindingArticle(run, *found, paths);
   }
   html += Card("Coverage", Definitions(ExplainCoverage(run)));
   return Page("nanhound: " + title, html);

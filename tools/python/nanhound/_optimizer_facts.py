@@ -1,0 +1,69 @@
+"""Reads an optimizer's settings and state, without running its code."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from nanhound._inspect import attribute, entries, is_a, items
+from nanhound._tensors import handle, innermost, is_single, parameter_groups, plain, plain_float, single_value, states
+
+
+def _settings(optimizer: object, name: str) -> list[Any]:
+    groups = items(attribute(innermost(optimizer), "param_groups"))
+    return [dict.get(group, name) for group in groups if is_a(group, dict)]
+
+
+def _handle_of_single(value: object) -> int | None:
+    return handle(tensor) if (tensor := plain_float(value)) is not None and is_single(tensor) else None
+
+
+def has_odd_settings(optimizer: object) -> bool:
+    """Whether one of them could make a NaN."""
+    values = [value for name in ("lr", "weight_decay", "eps") for value in _settings(optimizer, name)]
+    return any(is_a(value, float) and not math.isfinite(value) for value in values) or any(
+        type(eps) in (int, float) and eps < 1e-30 for eps in _settings(optimizer, "eps")
+    )
+
+
+def highest_rate(optimizer: object) -> tuple[float, int | None]:
+    """NaN if no group has a number for it; and the handle of the first group's, if that is a tensor."""
+    rates = _settings(optimizer, "lr")
+    numbers = [rate for rate in rates if is_a(rate, float) or type(rate) is int]
+    return max(numbers, default=math.nan), _handle_of_single(rates[0]) if rates else None
+
+
+def gradient_scale(optimizer: object) -> int | None:
+    """The handle of the scale that a GradScaler has left a fused optimizer to take out."""
+    return _handle_of_single(attribute(innermost(optimizer), "grad_scale"))
+
+
+def steps_done(optimizer: object) -> int | None:
+    """By its state: None if it has none, and -1 if that holds no count. It may wait for the device."""
+    state = next(iter(states(optimizer).values()), None)
+    if not is_a(state, dict):
+        return None
+    count = dict(entries(state)).get("step")
+    if (tensor := plain(count)) is not None and is_single(tensor):
+        return int(single_value(tensor))
+    return count if type(count) is int else -1
+
+
+def second_moments(optimizer: object) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each parameter with Adam's running mean of its squared gradient."""
+    by_parameter = states(optimizer)
+    pairs = (
+        (plain(parameter), plain_float(dict(entries(by_parameter.get(id(parameter)))).get("exp_avg_sq")))
+        for group in parameter_groups(optimizer)
+        for parameter in group
+    )
+    return [(parameter, moment) for parameter, moment in pairs if parameter is not None and moment is not None]
+
+
+def bias_correction(optimizer: object) -> float:
+    """The share of its true value that such a mean has reached. It may wait for the device."""
+    betas = items(next(iter(_settings(optimizer, "betas")), None))
+    steps = steps_done(optimizer) or 0
+    return 1 - betas[1] ** steps if len(betas) > 1 and type(betas[1]) is float and steps > 0 else 1.0

@@ -1,0 +1,119 @@
+#include "tracer/instability/sample_losses.h"
+
+#include <ATen/core/Reduction.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "absl/algorithm/container.h"
+#include "proto/base/status_macros.h"
+
+namespace nanhound {
+namespace {
+
+// A model reads its batch in its first few ops, or else a copy that is unknown.
+constexpr int kMostOpsToLookAt = 24;
+constexpr size_t kMostTerms = 4;
+// The loss of each element is held for a moment, when memory is at its fullest.
+constexpr int64_t kMostElements = 1 << 22;
+constexpr size_t kMostSamplesToName = 256;
+
+double Sum(absl::Span<const double> values) {
+  return absl::c_accumulate(values, 0.0);
+}
+
+// Those that are far above the rest, if they make most of the loss.
+std::vector<int64_t> Outliers(std::vector<double> losses) {
+  const double total = Sum(losses);
+  std::vector<double> ranked = losses;
+  absl::c_sort(ranked);
+  const double least =
+      std::max(10 * ranked[(ranked.size() - 1) / 2], ranked.back() / 5);
+  std::vector<int64_t> rows;
+  double theirs = 0;
+  for (size_t row = 0; row < losses.size(); ++row) {
+    if (losses[row] <= least) continue;
+    rows.push_back(static_cast<int64_t>(row));
+    theirs += losses[row];
+  }
+  return theirs >= total / 2 ? rows : std::vector<int64_t>();
+}
+
+}  // namespace
+
+bool SampleLosses::MayReduce(const OpTraits& op) {
+  return op.reduction || op.info.row().reveals == Reveals::kTerms;
+}
+
+bool SampleLosses::is_looking_for_batch() const {
+  return !indices_ && ops_looked_at_ < kMostOpsToLookAt;
+}
+
+void SampleLosses::LookForBatch(Arguments arguments, Tracer& tracer) {
+  if (indices_) return;
+  ++ops_looked_at_;
+  indices_ = tracer.IndicesOfBatch(TensorsOf(arguments));
+}
+
+void SampleLosses::AfterOp(const TracedCall& call, Arguments results,
+                           Tracer& tracer) {
+  const OpTraits& op = call.kind();
+  const bool reduces = MayReduce(op) && !op.info.may_write() &&
+                       call.arguments[0].isTensor() &&
+                       call.arguments[0].toTensor().requires_grad() &&
+                       results[0].toTensor().dim() == 0;
+  // Outside the model, a trainer also handles the batches of later steps.
+  if (reduces || call.context.own.module != 0)
+    LookForBatch(call.arguments, tracer);
+  if (!reduces || batch_size() < 2 || terms_.size() == kMostTerms) return;
+  const auto samples = static_cast<int64_t>(batch_size());
+  at::Tensor losses = call.arguments[0].toTensor();
+  if (!IsReadable(losses) || losses.dim() == 0 || losses.size(0) % samples != 0)
+    return;
+  // The second argument is the target, which has the shape of the losses.
+  if (call.arguments[op.reduction ? 1 : 0].toTensor().numel() > kMostElements)
+    return;
+  if (op.reduction) {
+    Stack stack(call.arguments.begin(), call.arguments.end());
+    stack[*op.reduction] = int64_t{at::Reduction::None};
+    op.info.Call(&stack);
+    losses = stack[0].toTensor();
+  }
+  if (losses.numel() % samples != 0) return;
+  terms_.push_back(
+      losses.reshape({samples, -1}).sum(1, /*keepdim=*/false, at::kFloat));
+}
+
+absl::StatusOr<Culprits> SampleLosses::FindCulprits(const SampleLosses& usual,
+                                                    Readings& readings) const {
+  Culprits culprits;
+  if (!indices_) return culprits;
+  // A penalty on the weights may look like a term, but it has not jumped.
+  double most_growth = 2;
+  for (size_t i = 0; i < std::min(terms_.size(), usual.terms_.size()); ++i) {
+    std::vector<double> now;
+    double before = 0;
+    readings.Add(terms_[i].unbind(), [&](absl::Span<const double> values) {
+      now.assign(values.begin(), values.end());
+    });
+    readings.Add(
+        usual.terms_[i].unbind(),
+        [&](absl::Span<const double> values) { before = Sum(values); });
+    NANHOUND_RETURN_IF_ERROR(readings.Wait());
+    if (std::isfinite(Sum(now)) && Sum(now) > most_growth * before) {
+      most_growth = Sum(now) / before;
+      culprits.rows = Outliers(now);
+    }
+  }
+  culprits.few = !culprits.rows.empty();
+  if (!culprits.few && batch_size() <= kMostSamplesToName) {
+    culprits.rows.resize(batch_size());
+    std::iota(culprits.rows.begin(), culprits.rows.end(), 0);
+  }
+  for (const int64_t row : culprits.rows)
+    culprits.samples.push_back((*indices_)[row]);
+  return culprits;
+}
+
+}  // namespace nanhound

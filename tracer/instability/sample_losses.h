@@ -1,0 +1,50 @@
+// By the time a spike is known, the tensors that made it are gone. So for a
+// batch that a DataLoader made, this keeps each sample's share of the loss: a
+// few numbers, which are read only after a spike. Its methods throw what
+// torch's ops throw. Not thread-safe.
+#ifndef NANHOUND_TRACER_INSTABILITY_SAMPLE_LOSSES_H_
+#define NANHOUND_TRACER_INSTABILITY_SAMPLE_LOSSES_H_
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "tracer/instability/readings.h"
+#include "tracer/record/traced_call.h"
+#include "tracer/tracer.h"
+
+namespace nanhound {
+
+struct Culprits {
+  std::vector<int64_t> rows;  // In the batch.
+  std::vector<int64_t> samples;
+  bool few = false;  // Else they are the whole batch, if that is known.
+};
+
+// Of one forward pass.
+class SampleLosses {
+ public:
+  // Whether the op may reduce the samples' losses to one number.
+  static bool MayReduce(const OpTraits& op);
+
+  // For ops that may reduce, and for any op while this is true.
+  bool is_looking_for_batch() const;
+  void AfterOp(const TracedCall& call, Arguments results, Tracer& tracer);
+  void LookForBatch(Arguments arguments, Tracer& tracer);
+
+  size_t batch_size() const { return indices_ ? indices_->size() : 0; }
+  // `usual` is a pass with no spike. It waits for the device.
+  absl::StatusOr<Culprits> FindCulprits(const SampleLosses& usual,
+                                        Readings& readings) const;
+
+ private:
+  std::shared_ptr<const std::vector<int64_t>> indices_;
+  int ops_looked_at_ = 0;
+  std::vector<at::Tensor> terms_;  // Each has a value for each sample.
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_INSTABILITY_SAMPLE_LOSSES_H_

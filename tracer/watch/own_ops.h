@@ -1,0 +1,32 @@
+#ifndef NANHOUND_TRACER_WATCH_OWN_OPS_H_
+#define NANHOUND_TRACER_WATCH_OWN_OPS_H_
+
+#include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include "tracer/site/thread_state.h"
+
+namespace nanhound {
+
+// While it lives, the thread's ops are nanhound's own: they meet neither the
+// hook, nor a mode, transform or profiler of the program's. It does not nest,
+// so see first that the thread is not `in_watcher`.
+class OwnOps {
+ public:
+  OwnOps() { ThisThread().in_watcher = true; }
+  OwnOps(const OwnOps&) = delete;
+  OwnOps& operator=(const OwnOps&) = delete;
+  ~OwnOps() { ThisThread().in_watcher = false; }
+
+ private:
+  const RunningOp unseen_{&ThisThread(), kUnloggedOp};
+  const at::DisableRecordFunctionGuard unprofiled_;
+  const c10::impl::ForceDispatchKeyGuard plain_{
+      c10::default_included_set,
+      c10::default_excluded_set |
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+};
+
+}  // namespace nanhound
+
+#endif  // NANHOUND_TRACER_WATCH_OWN_OPS_H_
