@@ -20,7 +20,7 @@ std::optional<double> ErrorOfSample(const at::Tensor& sample,
                                     const at::Tensor& reference) {
   const at::Tensor truth = reference.nan_to_num(0, 0, 0);
   const double error =
-      (sample.nan_to_num(0, 0, 0) - truth).norm().item<double>() /
+      sample.nan_to_num(0, 0, 0).sub(truth).norm().item<double>() /
       truth.norm().item<double>();
   return std::isfinite(error) ? std::optional(error) : std::nullopt;
 }
