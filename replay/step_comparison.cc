@@ -103,6 +103,7 @@ class Comparer {
     const std::optional<int> measure = FirstToDisagree(errors);
     result_.set_agrees(!measure);
     if (kNoiseFactor * noise_[kGradients].value_or(0) >= 1) {
+      result_.set_too_sensitive(true);
       result_.add_notes(
           "The step is so sensitive to rounding that even gradients of 0 would "
           "pass. A larger batch or a later step may tell more.");

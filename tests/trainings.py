@@ -74,7 +74,7 @@ def attention_saturates(device, fused=True, peak=0.3):
 class Tagger(nn.Module):
     def __init__(self):
         super().__init__()
-        self.body, self.out = nn.Sequential(nn.Linear(12, 96), nn.Tanh()), nn.Linear(96, 8)
+        self.body, self.out = nn.Sequential(nn.Linear(12, 384), nn.Tanh()), nn.Linear(384, 8)
 
     def forward(self, x):
         return self.out(self.body(x))  # origin
@@ -84,7 +84,7 @@ def logits_drift(device, push=0.05):
     """A stray term rewards high logits. Softmax ignores that, until bf16 can no longer tell them apart."""
     model, data = Tagger().to(device), Blobs(8, 12, device)
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-2)
-    for step in range(330):
+    for step in range(280):
         x, labels = data(128)
         with torch.autocast(device, torch.bfloat16):
             logits = model(x).float()

@@ -190,6 +190,26 @@ int FindingNumber(const Run& run, const RunFinding& found) {
   return &found - run.findings.data();
 }
 
+std::map<int64_t, double> PointsOf(const pb::Series& series) {
+  std::map<int64_t, double> points;
+  for (int i = 0; i < std::min(series.steps_size(), series.values_size());
+       ++i) {
+    if (std::isfinite(series.values(i)))
+      points[series.steps(i)] = series.values(i);
+  }
+  return points;
+}
+
+std::map<int64_t, double> PointsOf(const TraceReader& trace,
+                                   pb::Series::Measure measure,
+                                   uint32_t optimizer) {
+  for (const pb::Series& series : trace.summary().series()) {
+    if (series.measure() == measure && series.optimizer() == optimizer)
+      return PointsOf(series);
+  }
+  return {};
+}
+
 const RunFinding* DivergenceBefore(const Run& run, const RunFinding& found) {
   if (found.finding.severity() != pb::INCIDENT ||
       !IsNumeric(found.finding.kind())) {
@@ -206,19 +226,13 @@ const RunFinding* DivergenceBefore(const Run& run, const RunFinding& found) {
   // The loss may have come back after the finding was saved.
   const pb::Instability& instability = latest->finding.instability();
   const double usual = instability.loss().before();
-  const double high = usual + std::abs(usual) / 2;
-  for (const pb::Series& series : latest->trace->summary().series()) {
-    if (series.measure() != pb::Series::LOSS ||
-        series.optimizer() != instability.optimizer()) {
-      continue;
-    }
-    for (int i = std::min(series.steps_size(), series.values_size()) - 1;
-         i >= 0; --i) {
-      if (series.steps(i) <= step)
-        return series.values(i) > high ? latest : nullptr;
-    }
-  }
-  return nullptr;
+  const std::map<int64_t, double> losses =
+      PointsOf(*latest->trace, pb::Series::LOSS, instability.optimizer());
+  const auto after = losses.upper_bound(step);
+  return after != losses.begin() &&
+                 std::prev(after)->second > usual + std::abs(usual) / 2
+             ? latest
+             : nullptr;
 }
 
 pb::Summary TotalSummary(const Run& run) {

@@ -4,6 +4,8 @@
 // Each process of a run writes its own trace, but the user asks about the run.
 // This opens them as one, and answers questions about it.
 
+#include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -45,6 +47,13 @@ const pb::Op* OriginOp(const pb::Finding& finding);
 
 // What `--finding` calls `found`, which is one of the run's findings.
 int FindingNumber(const Run& run, const RunFinding& found);
+
+// The finite values of a series, by step.
+std::map<int64_t, double> PointsOf(const pb::Series& series);
+// The same for a measure of an optimizer; none if the trace lacks it.
+std::map<int64_t, double> PointsOf(const TraceReader& trace,
+                                   pb::Series::Measure measure,
+                                   uint32_t optimizer);
 
 // If `found` is a NaN or Inf that ended an instability, that one; else null.
 const RunFinding* DivergenceBefore(const Run& run, const RunFinding& found);

@@ -34,6 +34,7 @@ constexpr Sign kSigns[] = {{pb::Series::ATTENTION_LOGIT, 4, 64, true},
 constexpr int64_t kStepsOfUsualGradient = 100;
 constexpr int64_t kStepsOfUsualRate = 50;  // At least.
 constexpr int64_t kStepsToTakeEffect = 10;
+constexpr int64_t kStepsToAwaitSign = 50;
 constexpr double kRateFactor = 2;
 constexpr double kOverEarlierRates = 1.5;
 // No loss that wanders or grows by nature gets this far.
@@ -43,7 +44,7 @@ struct Movement {
   const Series* series = nullptr;
   Point before;
   Point after;
-  double step = 0;  // At which it had moved, between the samples.
+  double step = 0;  // At which it was halfway, between the samples.
   uint32_t other_modules = 0;
 
   Measure measure() const { return series->key.measure; }
@@ -83,6 +84,11 @@ class Explainer {
       return std::nullopt;
     }
     if (!rate_ && !leader_ && !IsBeyondItsGradient()) return std::nullopt;
+    // A sign that is still growing would say where to look.
+    if (!leader_ && departure_.comes_again &&
+        departure_.last_step - departure_.step < kStepsToAwaitSign) {
+      return std::nullopt;
+    }
     const bool sign_came_first =
         leader_ && signs_[0].step <= departure_.step + kStepsToTakeEffect;
     return Describe(rate_ && !sign_came_first ? Lead::kRate : Lead::kSign);
@@ -161,11 +167,12 @@ class Explainer {
       return std::nullopt;
     }
     const auto way = series.Between(movement.before.step, movement.after.step);
+    const double halfway = std::sqrt(sign.factor);
     size_t past = way.size() - 1;
-    while (growth(way[past - 1]) >= sign.factor) --past;
+    while (growth(way[past - 1]) >= halfway) --past;
     const double from = std::max(growth(way[past - 1]), 1.0);
     const double share =
-        std::log(sign.factor / from) / std::log(growth(way[past]) / from);
+        std::log(halfway / from) / std::log(growth(way[past]) / from);
     movement.step =
         way[past - 1].step + share * (way[past].step - way[past - 1].step);
     return movement;
@@ -276,6 +283,13 @@ std::optional<Explanation> Explain(const Departure& departure,
                                    const LossFacts& facts,
                                    const History& history) {
   return Explainer(departure, facts, history).Decide();
+}
+
+bool RateRoseSince(const History& history, uint32_t optimizer, int64_t step) {
+  const Series* rates = history.Find({pb::Series::LEARNING_RATE, optimizer});
+  if (rates == nullptr) return false;
+  const auto since = rates->Between(step, rates->points.back().step);
+  return !since.empty() && since.back().value > kRateFactor * since[0].value;
 }
 
 bool SignsMovedAt(const History& history, int64_t step) {

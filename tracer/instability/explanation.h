@@ -36,6 +36,7 @@ std::optional<Explanation> Explain(const Departure& departure,
 // Whether a sign that may come ahead of the loss has moved, from the sample
 // before to that of `step`.
 bool SignsMovedAt(const History& history, int64_t step);
+bool RateRoseSince(const History& history, uint32_t optimizer, int64_t step);
 
 }  // namespace nanhound
 

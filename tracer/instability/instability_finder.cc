@@ -8,6 +8,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/hash/hash.h"
+#include "proto/names.h"
 #include "tracer/site/site_table.h"
 #include "tracer/tape/tensor_facts.h"
 
@@ -17,10 +18,20 @@ namespace {
 constexpr size_t kMostPasses = 1024;
 constexpr size_t kMostObjectives = 8;  // At a time.
 constexpr uint32_t kMostObjectivesEver = 64;
-constexpr int kMostFindings = 16;
+constexpr size_t kMostFindings = 16;
 // Each stalls the program while its weights are copied.
 constexpr int kMostStepsToKeep = 3;
 constexpr int64_t kStepsOfRivalry = 20;
+
+// A module that goes wrong again is a repeat, but each batch or rate is new.
+uint64_t EventKey(const pb::Finding& finding) {
+  const pb::Instability& instability = finding.instability();
+  if (instability.by_batch() || !IsOfModule(instability.movements(0).measure()))
+    return absl::HashOf(instability.optimizer(), finding.step());
+  const pb::Instability::Movement& first = instability.movements(0);
+  return absl::HashOf(instability.optimizer(), first.module(),
+                      static_cast<int>(first.measure()));
+}
 
 }  // namespace
 
@@ -153,8 +164,6 @@ void InstabilityFinder::Judge(Objective& objective,
   std::optional<Explanation> explanation = Explain(*departure, facts, history_);
   if (!explanation) return;
   objective.course.MarkReported();
-  if (++findings_ > kMostFindings)
-    return tracer_->Miss(Gap::kTooManyInstabilities, "");
 
   Draft draft;
   pb::Finding& finding = draft.finding;
@@ -174,7 +183,11 @@ void InstabilityFinder::Judge(Objective& objective,
     finding.mutable_samples()->Add(culprits.samples.begin(),
                                    culprits.samples.end());
   }
-  if (step || steps_to_keep_ == 0)
+  const bool repeats = events_.contains(EventKey(finding));
+  if (!repeats && events_.size() == kMostFindings)
+    return tracer_->Miss(Gap::kTooManyInstabilities, "");
+  events_.insert(EventKey(finding));
+  if (repeats || step || steps_to_keep_ == 0)
     return Save(std::move(draft), std::move(step).value_or(Draft()));
   unsaved_.push_back(std::move(draft));
 }
@@ -192,9 +205,7 @@ void InstabilityFinder::Save(Draft draft, Draft step) {
   draft.finding.MergeFrom(step.finding);
   draft.blobs = std::move(step.blobs);
   tracer_->SetSeries(history_.ToProto());
-  // Two with one site are still two events.
-  const uint64_t site = absl::HashOf(draft.finding.step(),
-                                     draft.finding.instability().optimizer());
+  const uint64_t site = EventKey(draft.finding);
   tracer_->Save(std::move(draft), site);
 }
 
@@ -204,7 +215,9 @@ void InstabilityFinder::BeginStep(int64_t step) {
       (forward_ && SignsMovedAt(history_, step_)) ||
       absl::c_any_of(objectives_, [&](const Objective& objective) {
         return objective.last_step == step_ &&
-               objective.course.departing_since().has_value();
+               (objective.course.is_departing() ||
+                RateRoseSince(history_, objective.facts.optimizer,
+                              schedule_.last()));
       });
   forward_.reset();
   step_ = step;

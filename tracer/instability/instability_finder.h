@@ -10,6 +10,7 @@
 #include <deque>
 #include <list>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -90,7 +91,7 @@ class InstabilityFinder {
   std::list<Objective> objectives_;  // The one that stepped last is first.
   uint32_t objectives_seen_ = 0;
   std::vector<Draft> unsaved_;
-  int findings_ = 0;
+  std::set<uint64_t> events_;
   int steps_to_keep_;
 };
 

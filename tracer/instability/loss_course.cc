@@ -39,6 +39,10 @@ double LossCourse::Level::Rise(double loss) const {
   return std::log(std::max((loss - floor) / (value - floor), 1e-30));
 }
 
+double LossCourse::Level::LeastRise() const {
+  return std::max(std::log(kLeastRise), kNoisesOfRise * noise);
+}
+
 absl::Span<const Point> LossCourse::Latest(size_t count) const {
   return absl::MakeSpan(recent_).last(std::min(count, recent_.size()));
 }
@@ -64,9 +68,7 @@ bool LossCourse::Matters(const Level& usual, double loss) const {
 }
 
 bool LossCourse::IsHigh(const Level& usual, double level) const {
-  return Matters(usual, level) &&
-         usual.Rise(level) >=
-             std::max(std::log(kLeastRise), kNoisesOfRise * usual.noise);
+  return Matters(usual, level) && usual.Rise(level) >= usual.LeastRise();
 }
 
 std::optional<LossCourse::Level> LossCourse::LevelBelowJump(double loss) const {
@@ -87,8 +89,7 @@ void LossCourse::OpenIfRisen(size_t steps) {
   const absl::Span<const Point> now = Latest(steps);
   if (!best_ || !IsHigh(*best_, Median(now).value)) return;
   // It began where the loss was last nearer to its course than to that.
-  const double halfway =
-      std::max(std::log(kLeastRise), kNoisesOfRise * best_->noise) / 2;
+  const double halfway = best_->LeastRise() / 2;
   size_t first = recent_.size() - now.size() / 2;
   while (first > 1 && recent_.size() - first < kStepsOfRecord &&
          best_->Rise(std::max(recent_[first - 1].value,
@@ -121,11 +122,7 @@ std::optional<Departure> LossCourse::Add(Point loss, bool may_jump) {
   if (count_ < kStepsOfStart) return std::nullopt;
 
   if (awaited_level_) {
-    if (!IsHigh(*awaited_level_, Median(Latest(kStepsOfLevel)).value) &&
-        !IsHigh(*awaited_level_, Median(Latest(kStepsOfNow)).value)) {
-      awaited_level_.reset();
-      best_.reset();
-    }
+    AwaitCalm();
     return std::nullopt;
   }
   if (!open_) {
@@ -144,7 +141,7 @@ std::optional<Departure> LossCourse::Add(Point loss, bool may_jump) {
                                   : steps >= kStepsToJudgeRise &&
                                         steps % kStepsBetweenOffers == 0;
   if (!is_over && !is_due) return std::nullopt;
-  const Departure departure = Describe(open);
+  Departure departure = Describe(open);
   last_offered_ = open.usual;
   open.offered = true;
   if (departure.shape == Departure::Shape::kShift || steps >= kStepsToAccept) {
@@ -153,7 +150,23 @@ std::optional<Departure> LossCourse::Add(Point loss, bool may_jump) {
   } else if (is_over || open.sudden) {
     open_.reset();
   }
+  departure.comes_again = open_.has_value();
   return departure;
+}
+
+void LossCourse::AwaitCalm() {
+  const double now = Median(Latest(kStepsOfNow)).value;
+  const Level lately = LevelOf(Latest(kStepsOfLevel));
+  const double worst = std::max(now, lately.value);
+  const bool is_back =
+      !Matters(*awaited_level_, worst) ||
+      awaited_level_->Rise(worst) < awaited_level_->LeastRise() / 2;
+  const bool has_settled =
+      ++steps_awaited_ >= kStepsToAccept &&
+      !IsHigh(LevelOf(Latest(kStepsToAccept).first(kStepsOfLevel)), worst);
+  if (!is_back && !has_settled) return;
+  awaited_level_.reset();
+  best_ = lately;
 }
 
 void LossCourse::StartAnew(absl::Span<const Point> losses) {
@@ -208,15 +221,12 @@ std::optional<Departure> LossCourse::Flush() {
 
 void LossCourse::MarkReported() {
   awaited_level_ = last_offered_;
+  steps_awaited_ = 0;
   open_.reset();
 }
 
-std::optional<int64_t> LossCourse::departing_since() const {
-  return open_ ? std::optional(open_->losses.front().step) : std::nullopt;
-}
-
 bool LossCourse::IsSuddenAt(int64_t step) const {
-  return open_ && open_->sudden && departing_since() == step;
+  return open_ && open_->sudden && open_->losses.front().step == step;
 }
 
 }  // namespace nanhound

@@ -38,7 +38,8 @@ struct Departure {
   // The usual level is near 0, or the loss can be negative. One hard sample is
   // then enough for any growth.
   bool near_zero = false;
-  bool recovered = false;  // By `last_step`.
+  bool recovered = false;    // By `last_step`.
+  bool comes_again = false;  // Unless it is reported now.
 };
 
 class LossCourse {
@@ -49,11 +50,11 @@ class LossCourse {
   std::optional<Departure> Add(Point loss, bool may_jump = false);
   // Gives what is known of a departure, as no more losses may come.
   std::optional<Departure> Flush();
-  // It then gives none until the loss is back on its course.
+  // It then gives none until the loss is back on its course, or has settled.
   void MarkReported();
 
-  // The first step of a departure that has not been reported.
-  std::optional<int64_t> departing_since() const;
+  // Both are of a departure that has not been reported.
+  bool is_departing() const { return open_.has_value(); }
   bool IsSuddenAt(int64_t step) const;
 
  private:
@@ -61,6 +62,7 @@ class LossCourse {
   struct Level {
     // The logarithm of how many times this level the loss is.
     double Rise(double loss) const;
+    double LeastRise() const;  // That stands out, in a median of a few steps.
 
     double value = 0;
     double floor = 0;
@@ -81,6 +83,7 @@ class LossCourse {
   std::optional<Level> LevelBelowJump(double loss) const;
   void OpenIfRisen(size_t steps);
   Departure Describe(const Open& open) const;
+  void AwaitCalm();
   void StartAnew(absl::Span<const Point> losses);
 
   std::vector<Point> recent_;
@@ -92,6 +95,7 @@ class LossCourse {
   std::optional<Open> open_;
   Level last_offered_;                  // What was usual before it.
   std::optional<Level> awaited_level_;  // After a report.
+  size_t steps_awaited_ = 0;
 };
 
 }  // namespace nanhound

@@ -26,6 +26,7 @@ class SampleSchedule {
     interval_ = std::min(2 * interval_, every_);
     return true;
   }
+  int64_t last() const { return last_; }
 
  private:
   static constexpr int64_t kDenseInterval = 4;

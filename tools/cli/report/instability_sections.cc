@@ -1,5 +1,7 @@
 #include "tools/cli/report/instability_sections.h"
 
+#include <algorithm>
+#include <map>
 #include <optional>
 #include <utility>
 
@@ -30,6 +32,30 @@ std::vector<std::string> MovementLines(const Movement& movement) {
           ? ""
           : absl::StrCat(", and later in ",
                          Count(movement.other_modules(), "other module"))));
+}
+
+std::vector<std::string> LossLines(const RunFinding& found) {
+  const pb::Instability& instability = found.finding.instability();
+  std::string text =
+      absl::StrCat("highest at step ", instability.loss().step_after(),
+                   instability.recovered() ? ", and back on course by step "
+                                           : ", and still high at step ",
+                   instability.last_step());
+  // The finding was saved early, and the run went on.
+  const std::map<int64_t, double> losses =
+      PointsOf(*found.trace, pb::Series::LOSS, instability.optimizer());
+  const auto later = losses.upper_bound(instability.last_step());
+  if (instability.recovered() || later == losses.end()) return {text};
+  const auto peak = std::max_element(
+      later, losses.end(),
+      [](const auto& a, const auto& b) { return a.second < b.second; });
+  if (peak->second > instability.loss().after()) {
+    absl::StrAppend(&text, "; it went on to ", Number(peak->second, 3),
+                    " at step ", peak->first);
+  }
+  absl::StrAppend(&text, "; last seen at ", Number(losses.rbegin()->second, 3),
+                  " at step ", losses.rbegin()->first);
+  return WrapSentence(text);
 }
 
 }  // namespace
@@ -80,7 +106,8 @@ std::string FirstMoverPhrase(const pb::Finding& finding) {
   return Mover(instability.movements(0)) + " moved first";
 }
 
-std::vector<Section> ExplainMovements(const pb::Finding& finding) {
+std::vector<Section> ExplainMovements(const RunFinding& found) {
+  const pb::Finding& finding = found.finding;
   const pb::Instability& instability = finding.instability();
   Section first{"first", {}};
   Section with{"with", {}};
@@ -101,14 +128,7 @@ std::vector<Section> ExplainMovements(const pb::Finding& finding) {
     first.lines.push_back(FrameLine(site.frame()));
   if (!site.source().file().empty())
     first.lines.push_back(FrameLine(site.source()));
-  return {
-      first,
-      with,
-      {"loss",
-       {absl::StrCat("highest at step ", instability.loss().step_after(),
-                     instability.recovered() ? ", and back on course by step "
-                                             : ", and still high at step ",
-                     instability.last_step())}}};
+  return {first, with, {"loss", LossLines(found)}};
 }
 
 std::vector<Section> ExplainPrecision(const RunFinding& found,
@@ -128,6 +148,16 @@ std::vector<Section> ExplainPrecision(const RunFinding& found,
     return {{"next", {compare + ", to see if precision is to blame"}}};
   const std::vector<std::string> verdict =
       WrapSentence("precision: " + VerdictSentence(*comparison));
+  if (comparison->agrees() && comparison->too_sensitive()) {
+    return {{"unclear",
+             WrapSentence(absl::StrCat(
+                 "precision: by step ", comparison->step(),
+                 " the model is so sensitive to rounding that a comparison "
+                 "with fp32 tells nothing"))},
+            {"next",
+             {absl::StrCat("nanhound compare --step ", finding.step(),
+                           " -- COMMAND")}}};
+  }
   if (comparison->agrees()) return {{"not", verdict}};
   return {{"also", verdict}, {"next", {compare}}};
 }

@@ -22,7 +22,7 @@ std::string DeparturePhrase(const pb::Finding& finding);
 std::string FirstMoverPhrase(const pb::Finding& finding);
 
 // What moved first, and what with it. Sections may be empty.
-std::vector<Section> ExplainMovements(const pb::Finding& finding);
+std::vector<Section> ExplainMovements(const RunFinding& found);
 
 // Whether precision is to blame, and the command that tells more.
 std::vector<Section> ExplainPrecision(const RunFinding& found,

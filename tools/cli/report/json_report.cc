@@ -77,7 +77,8 @@ Json FindingJson(const Run& run, const RunFinding& found) {
   if (finding.has_instability()) {
     const auto comparison = ReadSavedComparison(ComparisonPath(found));
     Json& agrees = json["instability"]["agrees_with_fp32"];
-    if (comparison) agrees = comparison->agrees();
+    if (comparison && !(comparison->agrees() && comparison->too_sensitive()))
+      agrees = comparison->agrees();
   }
   json["history"] = Json::array();
   for (const auto& [step, max_abs] : OriginHistory(found)) {

@@ -164,7 +164,9 @@ Lines RankLines(const RunFinding& found) {
     return {};
   }
   std::string line =
-      absl::StrCat(found.finding.received() ? "received by" : "born on",
+      absl::StrCat(found.finding.received()          ? "received by"
+                   : found.finding.has_instability() ? "seen on"
+                                                     : "born on",
                    " rank ", header.rank(), " of ",
                    std::max(header.world_size(), 1), " (", header.host(), ")");
   if (!found.receiving_ranks.empty()) {
@@ -277,10 +279,11 @@ std::vector<Section> Explain(const Run& run, const RunFinding& found,
   if (finding.kind() == pb::KIND_SAVED_STEP)
     return WithoutEmpty({{"slice", CutLines(finding.slice())}});
   if (finding.has_instability()) {
-    std::vector<Section> sections = ExplainMovements(finding);
+    std::vector<Section> sections = ExplainMovements(found);
     sections.insert(sections.begin() + 1, {"samples", SampleLines(finding)});
     sections.insert(sections.end(), {{"when", WhenLines(found)},
                                      {"ranks", RankLines(found)},
+                                     {"repeats", RepeatLines(found)},
                                      {"slice", CutLines(finding.slice())}});
     for (Section& section : ExplainPrecision(
              found, FindingWords(FindingNumber(run, found), paths))) {

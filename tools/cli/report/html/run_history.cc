@@ -28,16 +28,6 @@ constexpr double kMapLeft = 330;
 constexpr double kMapRight = 990;
 constexpr double kDecadesOfFullColour = 2;
 
-Chart::Points PointsOf(const pb::Series& series) {
-  Chart::Points points;
-  for (int i = 0; i < std::min(series.steps_size(), series.values_size());
-       ++i) {
-    if (std::isfinite(series.values(i)))
-      points[series.steps(i)] = series.values(i);
-  }
-  return points;
-}
-
 struct MapRow {
   const pb::Series* series = nullptr;
   Chart::Points points;
@@ -104,12 +94,7 @@ std::string RowLabel(const pb::Series& series) {
 
 std::string RunChart(const Run& run, const TraceReader& trace,
                      pb::Series::Measure measure, uint32_t optimizer) {
-  const auto& all = trace.summary().series();
-  const auto series = absl::c_find_if(all, [&](const pb::Series& other) {
-    return other.measure() == measure && other.optimizer() == optimizer;
-  });
-  if (series == all.end()) return "";
-  const Chart::Points points = PointsOf(*series);
+  const Chart::Points points = PointsOf(trace, measure, optimizer);
   if (points.size() < 2) return "";
   const auto [least, most] = absl::c_minmax_element(
       points, [](const auto& a, const auto& b) { return a.second < b.second; });
