@@ -84,6 +84,11 @@ class Explainer {
       return std::nullopt;
     }
     if (!rate_ && !leader_ && !IsBeyondItsGradient()) return std::nullopt;
+    // Any loss wobbles more at a higher rate.
+    if (!leader_ && departure_.recovered && departure_.growth < 3 &&
+        departure_.undone.value_or(0) < 0.25) {
+      return std::nullopt;
+    }
     // A sign that is still growing would say where to look.
     if (!leader_ && departure_.comes_again &&
         departure_.last_step - departure_.step < kStepsToAwaitSign) {
