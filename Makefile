@@ -94,6 +94,7 @@ sweep: dev
 bench: dev
 	$(RUN) tools/bench/gpu_steps.py
 	$(RUN) tools/bench/compare.py kernels profile cpu host startup soak growth
+	$(RUN) tools/bench/compare.py fp32 --workloads llama_1b
 	$(RUN) tools/bench/compare.py profile host soak --flags watch
 
 clean:

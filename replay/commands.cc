@@ -86,11 +86,13 @@ absl::StatusOr<pb::Bisection> BisectStep(Replayer& replayer) {
                             replayer.CompareStep(Depth::kSmallestFix));
   pb::Bisection bisection;
   bisection.set_verified(comparison.fix_agrees());
-  if (!comparison.agrees()) bisection.set_fp32_cures(true);
+  if (!comparison.agrees()) bisection.set_fp32_cures(comparison.has_fix());
   bisection.set_reason(
       comparison.agrees()
           ? "The step agrees with fp32, so there is nothing to fix."
-          : FixSentence(comparison));
+      : !comparison.has_fix() ? "A kernel is wrong in a way that fp32 does not "
+                                "cure: see `nanhound compare`."
+                              : FixSentence(comparison));
   *bisection.mutable_fix() = comparison.fix();
   for (const std::string& advice : PlainAdvice(comparison.fix().plain()))
     bisection.add_advice(advice);

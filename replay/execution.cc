@@ -277,6 +277,11 @@ void Execution::Bind(const at::Tensor& result, const pb::Output& output,
   }
 }
 
+absl::StatusOr<Stack> Execution::LastArguments() {
+  NANHOUND_RETURN_IF_ERROR(Decode());
+  return std::exchange(stack_, {});
+}
+
 at::Tensor Execution::Visible(int output) {
   return View(op().outputs(output).tensor());
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "absl/status/statusor.h"
 #include "replay/loaded_slice.h"
 #include "replay/precision_plan.h"
 #include "replay/results.h"
@@ -39,6 +40,9 @@ class Execution {
 
   // What the op raises is no error here: see failure().
   absl::Status Run();
+
+  // The arguments of the op that just ran, as they are now.
+  absl::StatusOr<Stack> LastArguments();
 
   // An output of the op that just ran, and the same with its fp32 shadow.
   at::Tensor Visible(int output);

@@ -170,6 +170,10 @@ bool HasStandIn(const OpInfo& op) {
 }
 
 void CallOp(const OpInfo& op, const CallOptions& options, Stack* stack) {
+  if (options.portable && HasStandIn(op)) {
+    *stack = StandIn(op, *stack);
+    return;
+  }
   const Asserts asserts = HowItAsserts(op);
   if (asserts == Asserts::kOnIndices) CheckIndices(op, *stack);
   const auto call = [&](Stack* arguments) {

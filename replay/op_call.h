@@ -16,6 +16,7 @@ struct CallOptions {
   // If it refuses its dtypes, run it in fp32 and leave the results so. Which
   // dtypes a kernel takes differs between devices.
   bool retry_in_fp32 = false;
+  bool portable = false;  // Run its stand-in, if it has one.
 };
 
 class BadIndexError : public std::runtime_error {

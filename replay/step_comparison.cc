@@ -21,6 +21,7 @@
 #include "proto/slice.h"
 #include "replay/delta_debug.h"
 #include "replay/error_cause.h"
+#include "replay/kernel_check.h"
 #include "replay/plain_fix.h"
 #include "replay/step_runs.h"
 
@@ -43,11 +44,8 @@ std::vector<std::vector<int>> LowSites(const pb::Slice& slice) {
   std::map<std::string, size_t> numbers;
   for (int i = 0; i < slice.ops_size(); ++i) {
     if (!TouchesLowPrecision(slice.ops(i))) continue;
-    const pb::Site& site = slice.ops(i).site();
-    const auto [entry, added] = numbers.try_emplace(
-        absl::StrCat(site.op(), "|", site.phase(), "|", site.frame().file(),
-                     ":", site.frame().line()),
-        sites.size());
+    const auto [entry, added] =
+        numbers.try_emplace(LineKey(slice.ops(i).site()), sites.size());
     if (added) sites.emplace_back();
     sites[entry->second].push_back(i);
   }
@@ -108,6 +106,7 @@ class Comparer {
           "The step is so sensitive to rounding that even gradients of 0 would "
           "pass. A larger batch or a later step may tell more.");
     }
+    if (depth != Depth::kVerdict) NANHOUND_RETURN_IF_ERROR(AddKernels());
     if (!measure) return std::move(result_);
 
     measure_ = *measure;
@@ -133,6 +132,36 @@ class Comparer {
       if (!IsWithinNoise(errors, measure)) return measure;
     }
     return std::nullopt;
+  }
+
+  // A wrong kernel that the fp32 run shares decides, if nothing else does.
+  absl::Status AddKernels() {
+    Progress();
+    NANHOUND_ASSIGN_OR_RETURN(const KernelCheck check,
+                              CheckKernels(loaded_, runs_));
+    if (!check.unchecked.empty()) {
+      result_.add_notes(absl::StrCat("Not checked against a wider dtype: ",
+                                     absl::StrJoin(check.unchecked, ", "),
+                                     "."));
+    }
+    for (const pb::Comparison::Kernel& kernel : check.inexact) {
+      *result_.add_kernels() = kernel;
+      if (!kernel.in_reference() || kernel.error() <= kTolerance ||
+          !result_.agrees())
+        continue;
+      result_.set_agrees(false);
+      result_.set_decided_by("kernel's results");
+      pb::Comparison::Measure& measure = *result_.add_measures();
+      measure.set_name(result_.decided_by());
+      measure.set_error(kernel.error());
+      measure.set_noise(kernel.noise());
+      pb::Comparison::Suspect& suspect = *result_.add_sites();
+      *suspect.mutable_site() = kernel.site();
+      suspect.set_cause("kernel");
+      suspect.set_dtype(kernel.dtype());
+      suspect.set_own_error(kernel.error());
+    }
+    return absl::OkStatus();
   }
 
   void Progress() {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/str_cat.h"
 #include "proto/base/status_macros.h"
 #include "proto/slice.h"
 #include "replay/measure.h"
@@ -42,6 +43,11 @@ StepMeasure MeasureOf(const Subject& subject) {
 }
 
 }  // namespace
+
+std::string LineKey(const pb::Site& site) {
+  return absl::StrCat(site.op(), "|", site.phase(), "|", site.frame().file(),
+                      ":", site.frame().line());
+}
 
 StepRuns::StepRuns(LoadedSlice& loaded)
     : loaded_(loaded),

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -28,6 +29,9 @@ enum StepMeasure {
 };
 // Empty where the step has no such tensors.
 using StepErrors = std::array<std::optional<double>, kMeasureCount>;
+
+// The same for all calls of an op at a line, in whichever modules.
+std::string LineKey(const pb::Site& site);
 
 // In every run, the integers, truth values and random numbers are those of the
 // first. So a choice that flips, such as an argmax, adds no error. Methods

@@ -71,9 +71,12 @@ Lines SuspectLines(const pb::Comparison::Suspect& suspect) {
   if (Place(site.frame()) != Place(site.source()))
     lines.push_back(FrameLine(site.frame()));
   lines.push_back(FrameLine(site.source()));
+  const std::string adds =
+      suspect.added_error() > 0
+          ? absl::StrCat(" It adds ", Percent(suspect.added_error()), ".")
+          : "";
   for (const std::string& line : WrapSentence(
-           absl::StrCat(suspect.cause(), ": ", How(suspect), ". It adds ",
-                        Percent(suspect.added_error()), "."))) {
+           absl::StrCat(suspect.cause(), ": ", How(suspect), ".", adds))) {
     lines.push_back(line);
   }
   return lines;
@@ -118,6 +121,13 @@ std::string ComparisonText(const pb::Comparison& comparison,
                                 update.parameter(), " did not move"));
   }
   text += Labelled("lost", Shortened(lost));
+  Lines kernels;
+  for (const pb::Comparison::Kernel& kernel : comparison.kernels()) {
+    kernels.push_back(absl::StrCat(
+        OpAtLine(kernel.site()), " is off by ", Percent(kernel.error()), " in ",
+        kernel.dtype(), ", where rounding explains ", Percent(kernel.noise())));
+  }
+  text += Labelled("kernels", Shortened(kernels));
   if (comparison.has_fix()) {
     Lines fix = Shortened(SiteGroups(comparison.fix()));
     fix.insert(fix.begin(), FixSentence(comparison));
@@ -125,7 +135,7 @@ std::string ComparisonText(const pb::Comparison& comparison,
   }
   absl::StrAppend(&text, Labelled("errors", Columns(rows)),
                   Labelled("notes", WrapSentences(comparison.notes())));
-  if (comparison.agrees()) return text;
+  if (!comparison.has_fix()) return text;
   return text +
          Labelled("next", {"nanhound bisect -o fix.json" + finding_words});
 }
@@ -140,6 +150,8 @@ Json ComparisonJson(const pb::Comparison& comparison) {
   }
   for (int i = 0; i < comparison.along_size(); ++i)
     json["along"][i]["site"] = ShortSiteJson(comparison.along(i).site());
+  for (int i = 0; i < comparison.kernels_size(); ++i)
+    json["kernels"][i]["site"] = ShortSiteJson(comparison.kernels(i).site());
   json.erase("fix");
   json["fp32_sites"] = Json::array();
   for (const pb::Site& site : comparison.fix().fp32_sites())

@@ -192,10 +192,11 @@ int FindingNumber(const Run& run, const RunFinding& found) {
 
 std::map<int64_t, double> PointsOf(const pb::Series& series) {
   std::map<int64_t, double> points;
-  for (int i = 0; i < std::min(series.steps_size(), series.values_size());
+  int64_t step = 0;
+  for (int i = 0; i < std::min(series.step_gaps_size(), series.values_size());
        ++i) {
-    if (std::isfinite(series.values(i)))
-      points[series.steps(i)] = series.values(i);
+    step += series.step_gaps(i);
+    if (std::isfinite(series.values(i))) points[step] = series.values(i);
   }
   return points;
 }

@@ -2,6 +2,7 @@
 
 python compare.py kernels   # the GPU's time in train_step.py's steps, by whose kernels took it
 python compare.py profile   # the host's time in those steps, by the part of nanhound that took it
+python compare.py fp32      # `nanhound compare` on those steps, from reaching the step to the ranked sites
 python compare.py cpu       # ResNet-18, batch 32
 python compare.py host      # what the host spends on each op, with no GPU
 python compare.py startup   # time added to `import torch`
@@ -66,6 +67,21 @@ def profile_host(options: argparse.Namespace) -> None:
         print(part, *(f"{row['ms'][part]:.1f}" for row in rows), sep=" | ", flush=True)
 
 
+def time_comparison(options: argparse.Namespace) -> None:
+    print("workload | seconds | in steps | agrees")
+    for workload in options.workloads:
+        with tempfile.TemporaryDirectory() as folder:
+            times = Path(folder, "times.json")
+            program = [sys.executable, str(HERE / "reach_step.py"), workload, str(times)]
+            command = [NANHOUND, "compare", "--json", "-o", folder, "--", *program]
+            answer = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
+            if "error" in answer:
+                sys.exit(answer["error"])
+            facts = json.loads(times.read_text())
+            seconds = time.time() - facts["reached"]
+        print(workload, f"{seconds:.1f}", f"{seconds / facts['step_s']:.0f}", answer["agrees"], sep=" | ", flush=True)
+
+
 def compare_startup(options: argparse.Namespace) -> None:
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for traced in [False, True] * 3 * options.repeats:
@@ -98,7 +114,7 @@ def compare_growth(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parts = ["kernels", "profile", "cpu", "host", "startup", "soak", "growth"]
+    parts = ["kernels", "profile", "fp32", "cpu", "host", "startup", "soak", "growth"]
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
@@ -108,6 +124,8 @@ def main() -> None:
         compare_kernels(options)
     if "profile" in options.parts:
         profile_host(options)
+    if "fp32" in options.parts:
+        time_comparison(options)
     if "cpu" in options.parts:
         compare_steps([HERE / "host_step.py", "resnet18"], options)
     if "host" in options.parts:

@@ -94,9 +94,7 @@ class Explainer {
         departure_.last_step - departure_.step < kStepsToAwaitSign) {
       return std::nullopt;
     }
-    const bool sign_came_first =
-        leader_ && signs_[0].step <= departure_.step + kStepsToTakeEffect;
-    return Describe(rate_ && !sign_came_first ? Lead::kRate : Lead::kSign);
+    return Describe(rate_ && !leader_ ? Lead::kRate : Lead::kSign);
   }
 
  private:

@@ -10,7 +10,7 @@ namespace nanhound {
 
 void ForwardMeter::Record(Measure measure, const OpContext& context,
                           const at::Tensor& tensor) {
-  if (!IsReadable(tensor)) return;
+  if (!IsReadable(tensor) || readings_->IsHalfFull()) return;
   readings_->Add({tensor}, [measure, context, history = history_,
                             step = step_](absl::Span<const double> values) {
     const double value =
@@ -24,7 +24,7 @@ void ForwardMeter::AfterOp(const TracedCall& call, Arguments results) {
   last_op_ = call.context;
   const Reveals reveals = call.kind().info.row().reveals;
   if (reveals == Reveals::kNothing || call.kind().info.is_foreach() ||
-      readings_->IsFull()) {
+      readings_->IsHalfFull()) {
     return;
   }
   const at::Tensor& input = call.arguments[0].toTensor();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <utility>
 
 #include "proto/names.h"
 
@@ -10,7 +11,7 @@ namespace nanhound {
 namespace {
 
 constexpr size_t kMostSeries = 4096;
-constexpr size_t kMostPointsOfRun = 2048;
+constexpr size_t kMostPointsOfRun = 1024;
 constexpr size_t kMostPointsOfModule = 64;
 
 bool IsWorse(Measure measure, double value, double other) {
@@ -99,8 +100,9 @@ std::vector<pb::Series> History::ToProto() const {
     out.set_measure(series.key.measure);
     out.set_optimizer(series.key.optimizer);
     out.set_module(series.key.module);
+    int64_t step = 0;
     for (const Point& point : series.points) {
-      out.add_steps(point.step);
+      out.add_step_gaps(point.step - std::exchange(step, point.step));
       out.add_values(point.value);
     }
   }

@@ -13,7 +13,7 @@ namespace nanhound {
 namespace {
 
 // A program that never steps an optimizer must not pile them up.
-constexpr size_t kMostRequests = 4096;
+constexpr size_t kMostRequests = 8192;
 
 }  // namespace
 
@@ -22,10 +22,13 @@ bool IsReadable(const at::Tensor& tensor) {
          tensor.element_size() > 1 && TracedRegionOf(tensor).has_value();
 }
 
-bool Readings::IsFull() const { return requests_.size() >= kMostRequests; }
+bool Readings::IsHalfFull() const {
+  return 2 * requests_.size() >= kMostRequests;
+}
 
 void Readings::Add(absl::Span<const at::Tensor> tensors, Use use) {
-  if (tensors.empty() || IsFull() || !status_.ok()) return;
+  if (tensors.empty() || requests_.size() >= kMostRequests || !status_.ok())
+    return;
   Request request{.use = std::move(use)};
   status_ = Queue(tensors, &request);
   if (status_.ok()) requests_.push_back(std::move(request));

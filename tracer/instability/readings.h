@@ -28,7 +28,8 @@ class Readings {
   // The tensors must be readable, and are not held. While it is full, or after
   // a failure, `use` is dropped.
   void Add(absl::Span<const at::Tensor> tensors, Use use);
-  bool IsFull() const;
+  // Then only what every step needs should be added.
+  bool IsHalfFull() const;
   // Calls each `use` in order, and gives the first failure since the last call.
   absl::Status Wait();
 

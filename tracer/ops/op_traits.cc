@@ -14,6 +14,14 @@ std::optional<size_t> MaskOf(const OpInfo& info) {
   return bias ? bias : info.Find("attn_mask");
 }
 
+std::optional<size_t> ReductionOf(const OpInfo& info) {
+  const std::optional<size_t> reduction = info.Find("reduction");
+  const bool is_enum = info.is_aten() && reduction &&
+                       info.schema().arguments()[*reduction].type()->kind() ==
+                           c10::IntType::Kind;
+  return is_enum ? reduction : std::nullopt;
+}
+
 }  // namespace
 
 OpTraits::OpTraits(const c10::OperatorHandle& op)
@@ -31,7 +39,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
       outgrows_fp64(info.Has(OpFact::kGrowsFast)),
       has_poles(!info.is_aten() || info.Has(OpFact::kHasPoles)),
       mask(MaskOf(info)),
-      reduction(info.is_aten() ? info.Find("reduction") : std::nullopt),
+      reduction(ReductionOf(info)),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || info.Has(OpFact::kRepeatable))),
       may_rerun(!info.Has(OpFact::kOnlyChecks) && !RefusalToRun(info.name())),

@@ -119,7 +119,8 @@ def check_equal(x):
         check_order,
         check_equal,
         lambda x: round(x.sum().item()),
-        lambda x: torch.distributions.Normal(x, 1.0),
+        # The first use of torch.compile in a process turns the default off.
+        lambda x: torch.distributions.Normal(x, 1.0, validate_args=True),
         lambda x: torch.testing.assert_close(x, torch.ones_like(x)),
         lambda x: torch.linalg.svd(x.cpu().diag()),
     ],

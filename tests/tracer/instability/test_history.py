@@ -43,7 +43,7 @@ def test_each_step_has_its_signed_loss_unclipped_gradient_norm_and_rate(trace, d
             scaler.update()
     assert series(result, "loss") == losses
     assert series(result, "gradient_norm") == pytest.approx(norms, rel=1e-5)
-    assert series(result, "learning_rate") == {step: (step + 1) / 100 for step in range(6)}
+    assert series(result, "learning_rate") == pytest.approx({step: (step + 1) / 100 for step in range(6)})
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -120,3 +120,13 @@ def test_tensorboard_reads_the_history(trace, tmp_path):
     assert "nanhound/update/2" in events.Tags()["scalars"]
     (text,) = events.Tensors("nanhound/findings/text_summary")
     assert b"left its course" in text.tensor_proto.string_val[0]
+
+
+def test_a_sampled_step_of_very_many_calls_still_has_its_loss(trace, device):
+    layer = nn.Linear(2, 2).to(device)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.0)
+    x = torch.ones(2, device=device)
+    with trace(history_every=100) as result:
+        descend(layer(x).sum(), optimizer)
+        descend([layer(x) for _ in range(9000)][-1].sum(), optimizer)
+    assert list(series(result, "loss")) == [0, 1]

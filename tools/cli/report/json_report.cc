@@ -91,6 +91,20 @@ Json FindingJson(const Run& run, const RunFinding& found) {
   return json;
 }
 
+Json SeriesJson(const pb::Series& series, int rank) {
+  Json json = {{"measure", Name(series.measure())},
+               {"module", series.module()},
+               {"optimizer", series.optimizer()},
+               {"rank", rank},
+               {"steps", Json::array()},
+               {"values", Json::array()}};
+  for (const auto& [step, value] : PointsOf(series)) {
+    json["steps"].push_back(step);
+    json["values"].push_back(value);
+  }
+  return json;
+}
+
 Json TraceJson(const TraceReader& trace) {
   Json json = MessageJson(trace.header());
   json["environment"] = MessageJson(KnownEnvironment(trace, nullptr));
@@ -126,8 +140,7 @@ std::string JsonReport(const Run& run, const RunFinding* only) {
   json["history"] = Json::array();
   for (const auto& trace : run.traces) {
     for (const pb::Series& series : trace->summary().series()) {
-      Json& entry = json["history"].emplace_back(MessageJson(series));
-      entry["rank"] = trace->header().rank();
+      json["history"].push_back(SeriesJson(series, trace->header().rank()));
     }
   }
   json["traces"] = Json::array();

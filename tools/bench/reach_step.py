@@ -1,0 +1,27 @@
+"""usage: reach_step.py WORKLOAD FILE
+
+Makes steps 0 to 3 of one of train_step.py's workloads. FILE gets the time of step 2, and the moment when step 3 began.
+"""
+
+import json
+import sys
+import time
+from pathlib import Path
+
+import torch
+from train_step import build, step_of
+
+
+def main() -> None:
+    step = step_of(build(sys.argv[1]))
+    ends = []
+    for _ in range(3):
+        step()
+        torch.cuda.synchronize()
+        ends.append(time.time())
+    Path(sys.argv[2]).write_text(json.dumps({"step_s": ends[2] - ends[1], "reached": ends[2]}))
+    step()
+
+
+if __name__ == "__main__":
+    main()
