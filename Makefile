@@ -17,7 +17,8 @@ else
 endif
 
 export UV_HTTP_TIMEOUT ?= 180
-INSTALL := $(VENV)/bin/uv pip install --quiet --python $(VENV)/bin/python $(addprefix --constraint ,$(CONSTRAINTS))
+# Where PYTHONDONTWRITEBYTECODE is set, each process of the tests would otherwise compile torch anew.
+INSTALL := $(VENV)/bin/uv pip install --quiet --compile-bytecode --python $(VENV)/bin/python $(addprefix --constraint ,$(CONSTRAINTS))
 RUN := NANHOUND_BUILD=$(CURDIR)/$(BUILD) NANHOUND_CHECK_ORIGINS=$(CURDIR)/$(BUILD)/test-bin/check_origins $(VENV)/bin/python
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
 PYTEST := $(RUN) -m pytest --numprocesses auto --maxprocesses 8

@@ -11,7 +11,7 @@ namespace nanhound {
 namespace {
 
 constexpr size_t kMostSeries = 4096;
-constexpr size_t kMostPointsOfRun = 1024;
+constexpr size_t kMostPointsOfRun = 768;
 constexpr size_t kMostPointsOfModule = 64;
 
 bool IsWorse(Measure measure, double value, double other) {

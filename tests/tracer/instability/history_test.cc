@@ -15,9 +15,9 @@ TEST(HistoryTest, ALongRunKeepsItsSpikeItsLatestStepsAndAnEvenPast) {
   for (int64_t step = 0; step < kSteps; ++step)
     history.Add({pb::Series::LOSS}, {step, step == 12'345 ? 99.0 : 1.0});
   const Series& losses = *history.Find({pb::Series::LOSS});
-  EXPECT_LE(losses.points.size(), 1024);
+  EXPECT_LE(losses.points.size(), 768);
   EXPECT_EQ(Highest(losses.points).step, 12'345);
-  EXPECT_EQ(losses.Between(kSteps - 250, kSteps).size(), 250);
+  EXPECT_EQ(losses.Between(kSteps - 190, kSteps).size(), 190);
   for (int64_t step = 0; step < kSteps; step += kSteps / 100)
     EXPECT_FALSE(losses.Between(step, step + kSteps / 100).empty()) << step;
 }
