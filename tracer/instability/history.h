@@ -9,6 +9,7 @@
 #include <map>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "absl/types/span.h"
@@ -39,7 +40,10 @@ struct SeriesKey {
   uint32_t optimizer = 0;
   std::string module = {};
 
-  auto operator<=>(const SeriesKey&) const = default;
+  bool operator<(const SeriesKey& other) const {
+    return std::tie(measure, optimizer, module) <
+           std::tie(other.measure, other.optimizer, other.module);
+  }
 };
 
 struct Series {

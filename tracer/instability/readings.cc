@@ -56,7 +56,7 @@ absl::Status Readings::Queue(absl::Span<const at::Tensor> tensors,
 }
 
 absl::Status Readings::Wait() {
-  const absl::Status status = std::exchange(status_, absl::OkStatus());
+  absl::Status status = std::exchange(status_, absl::OkStatus());
   std::vector<double> values;
   for (const Request& request : std::exchange(requests_, {})) {
     values.clear();

@@ -62,6 +62,7 @@ std::vector<MapRow> RowsOfMap(const TraceReader& trace, int64_t calm_until) {
   if (rows.size() > kMostRowsOfMap) {
     // Each measure keeps a row, however many of another moved further.
     std::vector<MapRow*> ranked;
+    ranked.reserve(rows.size());
     for (MapRow& row : rows) ranked.push_back(&row);
     absl::c_stable_sort(ranked, [](const MapRow* a, const MapRow* b) {
       return a->furthest > b->furthest;
