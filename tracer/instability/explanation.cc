@@ -85,7 +85,7 @@ class Explainer {
     }
     if (!rate_ && !leader_ && !IsBeyondItsGradient()) return std::nullopt;
     // Any loss wobbles more at a higher rate.
-    if (!leader_ && departure_.recovered && departure_.growth < 3 &&
+    if (!leader_ && !departure_.lasting && departure_.growth < 3 &&
         departure_.undone.value_or(0) < 0.25) {
       return std::nullopt;
     }
@@ -205,7 +205,7 @@ class Explainer {
     if (departure_.shape == Shape::kShift) return departure_.over_highest >= 10;
     if (departure_.over_highest >= 5) return true;
     if (facts_.has_rival) return false;
-    return !departure_.recovered ||
+    return departure_.lasting ||
            (!departure_.near_zero && departure_.growth >= 3);
   }
 

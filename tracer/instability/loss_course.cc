@@ -71,6 +71,11 @@ bool LossCourse::IsHigh(const Level& usual, double level) const {
   return Matters(usual, level) && usual.Rise(level) >= usual.LeastRise();
 }
 
+// Between this and IsHigh(), a loss that hovers would come and go.
+bool LossCourse::IsBack(const Level& usual, double level) const {
+  return !Matters(usual, level) || usual.Rise(level) < usual.LeastRise() / 2;
+}
+
 std::optional<LossCourse::Level> LossCourse::LevelBelowJump(double loss) const {
   if (count_ < kStepsOfStart) return std::nullopt;
   const double record = Highest(Latest(kStepsOfRecord)).value;
@@ -136,7 +141,7 @@ std::optional<Departure> LossCourse::Add(Point loss, bool may_jump) {
   open.losses.push_back(loss);
   const size_t steps = open.losses.size();
   const bool is_over =
-      !open.sudden && !IsHigh(open.usual, Median(Latest(kStepsOfNow)).value);
+      !open.sudden && IsBack(open.usual, Median(Latest(kStepsOfNow)).value);
   const bool is_due = open.sudden ? steps == kStepsToJudgeJump
                                   : steps >= kStepsToJudgeRise &&
                                         steps % kStepsBetweenOffers == 0;
@@ -158,13 +163,10 @@ void LossCourse::AwaitCalm() {
   const double now = Median(Latest(kStepsOfNow)).value;
   const Level lately = LevelOf(Latest(kStepsOfLevel));
   const double worst = std::max(now, lately.value);
-  const bool is_back =
-      !Matters(*awaited_level_, worst) ||
-      awaited_level_->Rise(worst) < awaited_level_->LeastRise() / 2;
   const bool has_settled =
       ++steps_awaited_ >= kStepsToAccept &&
       !IsHigh(LevelOf(Latest(kStepsToAccept).first(kStepsOfLevel)), worst);
-  if (!is_back && !has_settled) return;
+  if (!IsBack(*awaited_level_, worst) && !has_settled) return;
   awaited_level_.reset();
   best_ = lately;
 }
@@ -205,7 +207,8 @@ Departure LossCourse::Describe(const Open& open) const {
   departure.over_highest = rise / (open.highest_before - usual.value);
   departure.near_zero =
       is_signed_ || usual.value < kLeastShareOfProgress * start_;
-  departure.recovered = !IsHigh(
+  departure.lasting = IsHigh(usual, Median(losses).value);
+  departure.recovered = IsBack(
       usual, Median(losses.last(std::min(losses.size(), kStepsOfNow))).value);
   return departure;
 }

@@ -38,6 +38,7 @@ struct Departure {
   // The usual level is near 0, or the loss can be negative. One hard sample is
   // then enough for any growth.
   bool near_zero = false;
+  bool lasting = false;      // Most of its steps were high.
   bool recovered = false;    // By `last_step`.
   bool comes_again = false;  // Unless it is reported now.
 };
@@ -80,6 +81,7 @@ class LossCourse {
   Level LevelOf(absl::Span<const Point> losses) const;
   bool Matters(const Level& usual, double loss) const;
   bool IsHigh(const Level& usual, double level) const;
+  bool IsBack(const Level& usual, double level) const;
   std::optional<Level> LevelBelowJump(double loss) const;
   void OpenIfRisen(size_t steps);
   Departure Describe(const Open& open) const;
