@@ -2,18 +2,18 @@
 PYTHON ?= python3
 .DEFAULT_GOAL := build
 
-# nanhound is compiled for one version of torch, so each has its own environment and build.
+# A build from source is for one version of torch, so each has its own environment and build.
 TORCH := newest
 ifeq ($(TORCH),newest)
   VENV := .venv
   BUILD := build/main
   CONSTRAINTS :=
-else ifeq ($(TORCH),oldest)
-  VENV := .venv-oldest
-  BUILD := build/oldest
-  CONSTRAINTS := requirements-oldest.txt
+else ifeq ($(TORCH),pinned)
+  VENV := .venv-pinned
+  BUILD := build/pinned
+  CONSTRAINTS := requirements-pinned.txt
 else
-  $(error TORCH must be newest or oldest)
+  $(error TORCH must be newest or pinned)
 endif
 
 export UV_HTTP_TIMEOUT ?= 180
@@ -23,12 +23,7 @@ RUN := NANHOUND_BUILD=$(CURDIR)/$(BUILD) NANHOUND_CHECK_ORIGINS=$(CURDIR)/$(BUIL
 CTEST := ctest --test-dir $(BUILD) --output-on-failure --no-tests=error --parallel 2
 PYTEST := $(RUN) -m pytest --numprocesses auto --maxprocesses 8
 
-# What a new version of torch is most likely to break.
-QUICK_TESTS := tests/tracer/hook tests/tracer/ops tests/tracer/site tests/tracer/damage tests/tracer/api \
-  tests/programs/test_compiled_graphs.py tests/programs/test_opinfo_sample.py tests/programs/test_install.py
-QUICK_CASES := mapped_large float8 gemma_residual vae_decode t5_feed adam fp16_masked_attention label_out_of_range
-
-.PHONY: build dev demo test test-all test-quick lint sanitize sanitize-cpp sweep bench clean
+.PHONY: build dev demo test test-all wheel test-wheel lint sanitize sanitize-cpp sweep bench clean
 .NOTPARALLEL:
 
 demo: build
@@ -36,8 +31,7 @@ demo: build
 	$(VENV)/bin/nanhound replay build/demo
 
 test:
-	$(MAKE) test-all TORCH=oldest
-	$(MAKE) test-quick TORCH=newest
+	$(MAKE) test-all TORCH=pinned
 
 test-all: dev
 	$(CTEST)
@@ -45,10 +39,12 @@ test-all: dev
 	$(RUN) tests/check_cases.py --replay --bisect
 	$(RUN) tests/check_cases.py --watch --replay
 
-test-quick: dev
-	$(CTEST)
-	$(PYTEST) $(QUICK_TESTS)
-	$(RUN) tests/check_cases.py --replay --bisect $(QUICK_CASES)
+# TORCHES="2.9 2.16" keeps both to those versions.
+wheel:
+	$(PYTHON) tools/wheel/build.py $(if $(TORCHES),--torch $(TORCHES))
+
+test-wheel: wheel
+	$(PYTHON) tools/wheel/check.py $(if $(TORCHES),--torch $(TORCHES))
 
 # $(call build,ON) builds the tests too.
 define build
@@ -75,17 +71,17 @@ $(VENV)/has-dev-tools: requirements-dev.txt $(VENV)/has-torch
 	$(INSTALL) --upgrade-package torchvision -r requirements-dev.txt
 	touch $@
 
-# The linters and the sanitizers use the oldest torch, as the presets of CMakePresets.json say.
+# The linters and the sanitizers use the pinned torch, as the presets of CMakePresets.json say.
 lint:
-	$(MAKE) .venv-oldest/has-dev-tools TORCH=oldest
+	$(MAKE) .venv-pinned/has-dev-tools TORCH=pinned
 	tools/lint.sh
 
 sanitize:
-	$(MAKE) dev TORCH=oldest
+	$(MAKE) dev TORCH=pinned
 	tools/sanitize.sh
 
 sanitize-cpp:
-	$(MAKE) .venv-oldest/has-torch TORCH=oldest
+	$(MAKE) .venv-pinned/has-torch TORCH=pinned
 	tools/sanitize.sh --only-cpp asan
 
 sweep: dev
@@ -99,4 +95,4 @@ bench: dev
 	$(RUN) tools/bench/compare.py profile host soak --flags watch
 
 clean:
-	rm -rf build .venv .venv-oldest
+	rm -rf build dist .venv .venv-pinned

@@ -1,22 +1,21 @@
 # The install tree is the Python package:
 #
-#   nanhound/bin/     nanhound, nanhound-replay
-#   nanhound/lib/     the tracer, and private copies of the shared libraries it needs
+#   nanhound/bin/                the command
+#   nanhound/lib/torch-NAME/     the tracer and nanhound-replay, for one torch
+#   nanhound/lib/                what all of those share, and the libraries that C++ programs link or preload
 #   nanhound/include/, nanhound/lib/cmake/     for C++ programs
 
-# RPATH rather than RUNPATH, because it also serves the bundled libraries'
-# dependencies on each other.
-add_link_options(LINKER:--disable-new-dtags)
-set(CMAKE_INSTALL_RPATH "$ORIGIN/../lib" "$ORIGIN/../../torch/lib"
-  "$ORIGIN/../../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/lib" "$ORIGIN/../../nvidia/cuda_runtime/lib")
+add_link_options(LINKER:--as-needed,--gc-sections)
 
-file(CONFIGURE OUTPUT build_facts.json CONTENT [[
-{"version": "@PROJECT_VERSION@", "torch": "@TORCH_VERSION@", "cuda": "@NANHOUND_WITH_CUDA@"}
-]] @ONLY)
-install(FILES ${PROJECT_BINARY_DIR}/build_facts.json DESTINATION nanhound)
+# A part that needs no LibTorch. It is installed as lib/libnanhound_PART.so.
+function(nanhound_shared_part part)
+  add_library(nanhound_${part} SHARED ${ARGN})
+  set_target_properties(nanhound_${part} PROPERTIES OUTPUT_NAME ${part} CXX_VISIBILITY_PRESET default)
+  target_compile_options(nanhound_${part} PRIVATE -fno-semantic-interposition)
+endfunction()
 
-# Debian's static protobuf and Abseil are not position-independent, so their
-# shared builds travel with the package, under names that nothing else uses.
+# Static protobuf and Abseil are rarely position-independent, so shared builds
+# travel with the package, under names that nothing else uses.
 function(nanhound_bundle_dependencies)
   cmake_path(GET Python_EXECUTABLE PARENT_PATH python_folder)
   find_program(PATCHELF patchelf HINTS ${python_folder} NO_CACHE REQUIRED)
@@ -26,7 +25,7 @@ function(nanhound_bundle_dependencies)
     file(GET_RUNTIME_DEPENDENCIES
       EXECUTABLES $<TARGET_FILE:nanhound_command> $<TARGET_FILE:nanhound_replay_command>
       LIBRARIES $<TARGET_FILE:nanhound_tracer>
-      PRE_INCLUDE_REGEXES "^libabsl_" "^libprotobuf" "^libutf8_" "^libxxhash"
+      PRE_INCLUDE_REGEXES "^libabsl_" "^libproto" "^libutf8_" "^libxxhash" "^libkernels"
       PRE_EXCLUDE_REGEXES ".*"
       RESOLVED_DEPENDENCIES_VAR libraries)
     execute_process(COMMAND ${make_private} "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/nanhound" ${libraries}

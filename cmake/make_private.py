@@ -7,6 +7,7 @@ TensorFlow and others put their own protobuf and Abseil there, and a mix of two 
 neither side can bind to the other, whichever was loaded first.
 """
 
+import os
 import re
 import shutil
 import subprocess
@@ -15,13 +16,20 @@ import tempfile
 from pathlib import Path
 
 PREFIX = "nanhound_"
-USERS = ("lib/libnanhound.so", "bin/nanhound", "bin/nanhound-replay")
+USERS = ("bin/nanhound", "lib/libnanhound.so", "lib/libnanhound_preload.so", "lib/torch-*/*")
 # The libraries also export templates of the standard library, which are the same everywhere and may be shared.
-PRIVATE_SYMBOL = re.compile("protobuf|absl|utf8_range|^XXH", re.IGNORECASE)
+PRIVATE_SYMBOL = re.compile("protobuf|absl|nlohmann|utf8_range|^XXH", re.IGNORECASE)
 
 
 def output(*command: str | Path) -> str:
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def private_symbols(nm: str, file: Path) -> set[str]:
+    listed = output(nm, "--dynamic", "--portability", file).splitlines()
+    names = (line.split()[0].partition("@")[0] for line in listed)
+    # An install over an earlier one finds the unchanged programs renamed already.
+    return {name for name in names if PRIVATE_SYMBOL.search(name) and not name.startswith(PREFIX)}
 
 
 def main(patchelf: str, nm: str, package: Path, libraries: list[Path]) -> None:
@@ -29,24 +37,18 @@ def main(patchelf: str, nm: str, package: Path, libraries: list[Path]) -> None:
         sys.exit(f"{patchelf} is older than 0.18; get a newer one with: pip install --upgrade patchelf")
     file_names = {library.name: "lib" + PREFIX + library.name.removeprefix("lib") for library in libraries}
     copies = [Path(shutil.copyfile(library, package / "lib" / file_names[library.name])) for library in libraries]
-    users = [package / user for user in USERS]
-    listed = output(nm, "--dynamic", "--portability", *copies, *users).splitlines()
-    symbols = {line.split()[0].partition("@")[0] for line in listed if line and not line.endswith(":")}
-    # An install over an earlier one finds the unchanged programs renamed already.
-    private = sorted(name for name in symbols if PRIVATE_SYMBOL.search(name) and not name.startswith(PREFIX))
-
     replacements = [word for pair in file_names.items() for word in ("--replace-needed", *pair)]
-    with tempfile.NamedTemporaryFile("w") as names:
-        names.writelines(f"{name} {PREFIX}{name}\n" for name in private)
-        names.flush()
-        for file in copies:
-            output(patchelf, "--set-soname", file.name, file)
-        for file in copies + users:
-            if file_names.keys() & output(patchelf, "--print-needed", file).split():
-                output(patchelf, *replacements, file)
-            elif file in users:
-                continue
-            output(patchelf, "--rename-dynamic-symbols", names.name, file)
+    for file in copies:
+        output(patchelf, "--set-soname", file.name, file)
+    for file in copies + [user for pattern in USERS for user in package.glob(pattern)]:
+        output(patchelf, *replacements, file)
+        # This also drops the folders of the machine that built it.
+        output(patchelf, "--set-rpath", f"$ORIGIN/{os.path.relpath(package / 'lib', file.parent)}", file)
+        if private := private_symbols(nm, file):
+            with tempfile.NamedTemporaryFile("w") as names:
+                names.writelines(f"{name} {PREFIX}{name}\n" for name in sorted(private))
+                names.flush()
+                output(patchelf, "--rename-dynamic-symbols", names.name, file)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
-# find_package(nanhound) defines nanhound::tracer. The program must also link the
-# LibTorch that nanhound was built for.
+# find_package(nanhound) defines nanhound::tracer. The program must also link a
+# LibTorch that nanhound has a build for.
 get_filename_component(nanhound_package "${CMAKE_CURRENT_LIST_DIR}/../../.." ABSOLUTE)
 if(NOT TARGET nanhound::tracer)
   add_library(nanhound::tracer SHARED IMPORTED)

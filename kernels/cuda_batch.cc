@@ -73,7 +73,7 @@ void ScanBatch::Add(const ScanLayout& layout) {
 }
 
 absl::Status ScanBatch::Launch(Device& device, uint32_t resident_blocks,
-                               Slot slot, cudaStream_t stream) {
+                               Slot slot, CUstream stream) {
   const uint32_t blocks =
       ShareBlocks(params_.items, tiles_, params_.count, resident_blocks);
   absl::Status status;
@@ -81,10 +81,10 @@ absl::Status ScanBatch::Launch(Device& device, uint32_t resident_blocks,
     FewScans few = {.slot = slot, .count = params_.count};
     std::copy_n(params_.items, params_.count, few.items);
     std::copy_n(params_.dims, dim_count_, few.dims);
-    status = device.Launch(Kernel<FewScans>(), blocks, &few, stream);
+    status = device.Launch(kFewScans, blocks, &few, stream);
   } else {
     params_.slot = slot;
-    status = device.Launch(Kernel<ManyScans>(), blocks, &params_, stream);
+    status = device.Launch(kManyScans, blocks, &params_, stream);
   }
   params_.count = 0;
   dim_count_ = 0;
@@ -100,7 +100,7 @@ void CopyBatch::Add(const CopyItem& item) {
 }
 
 absl::Status CopyBatch::Launch(Device& device, uint32_t resident_blocks,
-                               cudaStream_t stream) {
+                               CUstream stream) {
   if (params_.count == 0) return absl::OkStatus();
   const uint32_t blocks =
       ShareBlocks(params_.items, tiles_, params_.count, resident_blocks);
@@ -108,9 +108,9 @@ absl::Status CopyBatch::Launch(Device& device, uint32_t resident_blocks,
   if (params_.count <= kFewItems) {
     FewCopies few = {.count = params_.count};
     std::copy_n(params_.items, params_.count, few.items);
-    status = device.Launch(Kernel<FewCopies>(), blocks, &few, stream);
+    status = device.Launch(kFewCopies, blocks, &few, stream);
   } else {
-    status = device.Launch(Kernel<ManyCopies>(), blocks, &params_, stream);
+    status = device.Launch(kManyCopies, blocks, &params_, stream);
   }
   params_.count = 0;
   return status;

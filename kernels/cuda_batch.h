@@ -22,7 +22,7 @@ class ScanBatch {
 
   // Requires an item. Empties the batch.
   absl::Status Launch(Device& device, uint32_t resident_blocks, Slot slot,
-                      cudaStream_t stream);
+                      CUstream stream);
 
  private:
   ManyScans params_ = {};
@@ -37,7 +37,7 @@ class CopyBatch {
 
   // Empties the batch. An empty one launches nothing.
   absl::Status Launch(Device& device, uint32_t resident_blocks,
-                      cudaStream_t stream);
+                      CUstream stream);
 
  private:
   ManyCopies params_ = {};

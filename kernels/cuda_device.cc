@@ -7,207 +7,150 @@
 
 #include "absl/memory/memory.h"
 #include "absl/strings/str_cat.h"
-#include "kernels/cuda_params.h"
+#include "kernels/cuda_driver.h"
+
+// From cuda_image.cc.
+extern "C" const char nanhound_cuda_image[];
 
 namespace nanhound::cuda {
 namespace {
 
 constexpr absl::Duration kContextCheckPeriod = absl::Milliseconds(1);
 
-absl::Status ToStatus(cudaError_t error) {
-  switch (error) {
-    case cudaSuccess:
-      return absl::OkStatus();
-    case cudaErrorMemoryAllocation:
-      return absl::ResourceExhaustedError(cudaGetErrorString(error));
-    case cudaErrorStreamCaptureUnsupported:
-    case cudaErrorStreamCaptureImplicit:
-      return absl::FailedPreconditionError("a graph is being captured");
-    default:
-      return absl::AbortedError(cudaGetErrorString(error));
-  }
-}
-
-// The driver and the runtime number their errors alike.
-cudaError_t FromDriver(CUresult result) {
-  return static_cast<cudaError_t>(result);
-}
-
-// Clears an error that arose in its scope, unless the host had one waiting.
-class LastErrorGuard {
- public:
-  LastErrorGuard() : was_clear_(cudaPeekAtLastError() == cudaSuccess) {}
-  ~LastErrorGuard() {
-    if (was_clear_) cudaGetLastError();
-  }
-
- private:
-  bool was_clear_;
-};
-
 // Otherwise an allocation or a query would abort a capture on any stream.
-class RelaxedCaptureGuard {
- public:
-  RelaxedCaptureGuard() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  ~RelaxedCaptureGuard() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-// Not linking the driver lets the library load on a machine with none.
-template <typename Function>
-bool FindInDriver(const char* name, Function& function) {
-  constexpr unsigned kInterfaceVersion = 12000;
-  void* address = nullptr;
-  cudaDriverEntryPointQueryResult result = {};
-  const cudaError_t error = cudaGetDriverEntryPointByVersion(
-      name, &address, kInterfaceVersion, cudaEnableDefault, &result);
-  function = reinterpret_cast<Function>(address);
-  return error == cudaSuccess && address != nullptr;
+CUresult InRelaxedContext(int ordinal,
+                          absl::FunctionRef<CUresult(const Driver&)> body) {
+  return InContext(ordinal, [&](const Driver& driver) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver.cuThreadExchangeStreamCaptureMode(&mode);
+    const CUresult result = body(driver);
+    driver.cuThreadExchangeStreamCaptureMode(&mode);
+    return result;
+  });
 }
 
-cudaError_t RequireNoCapture(cudaStream_t stream) {
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  const cudaError_t error = cudaStreamIsCapturing(stream, &capture);
-  if (error != cudaSuccess) return error;
-  return capture == cudaStreamCaptureStatusNone
-             ? cudaSuccess
-             : cudaErrorStreamCaptureUnsupported;
+// For the current context. The image is loaded once, for all devices.
+CUresult FindKernel(const Driver& driver, const char* name,
+                    CUfunction* function) {
+  static CUlibrary library = nullptr;
+  static const CUresult loaded = driver.cuLibraryLoadData(
+      &library, nanhound_cuda_image, nullptr, nullptr, 0, nullptr, nullptr, 0);
+  if (loaded != CUDA_SUCCESS) return loaded;
+  CUkernel kernel = nullptr;
+  const CUresult result = driver.cuLibraryGetKernel(&kernel, library, name);
+  if (result != CUDA_SUCCESS) return result;
+  return driver.cuKernelGetFunction(function, kernel);
+}
+
+CUresult RequireNoCapture(const Driver& driver, CUstream stream) {
+  CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+  const CUresult result = driver.cuStreamIsCapturing(stream, &capture);
+  if (result != CUDA_SUCCESS) return result;
+  return capture == CU_STREAM_CAPTURE_STATUS_NONE
+             ? CUDA_SUCCESS
+             : CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 }
 
 // On a stream of its own, so as not to wait for the host's work.
-cudaError_t ZeroNow(void* memory, size_t bytes) {
-  cudaStream_t stream = nullptr;
-  cudaError_t error = cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
-  if (error != cudaSuccess) return error;
-  error = cudaMemsetAsync(memory, 0, bytes, stream);
-  if (error == cudaSuccess) error = cudaStreamSynchronize(stream);
-  cudaStreamDestroy(stream);
-  return error;
-}
-
-void Free(const Device::Memory& memory) {
-  if (memory.device != nullptr) cudaFree(memory.device);
-  if (memory.pinned != nullptr) cudaFreeHost(memory.pinned);
+CUresult ZeroNow(const Driver& driver, CUdeviceptr memory, size_t bytes) {
+  CUstream stream = nullptr;
+  CUresult result = driver.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+  if (result != CUDA_SUCCESS) return result;
+  result = driver.cuMemsetD8Async(memory, 0, bytes, stream);
+  if (result == CUDA_SUCCESS) result = driver.cuStreamSynchronize(stream);
+  driver.cuStreamDestroy(stream);
+  return result;
 }
 
 }  // namespace
 
-template <typename Body>
-cudaError_t Device::InContext(const Body& body) {
-  const cudaError_t pushed = FromDriver(push_context_(context_));
-  if (pushed != cudaSuccess) return pushed;
-  const cudaError_t error = [&] {
-    const LastErrorGuard guard;
-    return body();
-  }();
-  CUcontext popped = nullptr;
-  pop_context_(&popped);
-  return error;
-}
-
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(int ordinal) {
-  const LastErrorGuard guard;
-  const auto unavailable = [&](absl::string_view reason) {
-    return absl::UnavailableError(
-        absl::StrCat("cannot use CUDA device ", ordinal, ": ", reason));
-  };
-  int count = 0;
-  cudaError_t error = cudaGetDeviceCount(&count);
-  if (error != cudaSuccess) return unavailable(cudaGetErrorString(error));
-  if (ordinal < 0 || ordinal >= count) return unavailable("there is none");
-
-  auto device = absl::WrapUnique(new Device());
-  decltype(&cuDeviceGet) get_device = nullptr;
-  decltype(&cuDevicePrimaryCtxRetain) retain_context = nullptr;
-  if (!FindInDriver("cuDeviceGet", get_device) ||
-      !FindInDriver("cuDevicePrimaryCtxRetain", retain_context) ||
-      !FindInDriver("cuCtxPushCurrent", device->push_context_) ||
-      !FindInDriver("cuCtxPopCurrent", device->pop_context_)) {
-    return unavailable("the driver is too old");
-  }
-  CUdevice handle = 0;
-  error = FromDriver(get_device(&handle, ordinal));
-  if (error == cudaSuccess) {
-    // Like the runtime, this holds the primary context until the process ends.
-    error = FromDriver(retain_context(&device->context_, handle));
-  }
-  if (error == cudaSuccess) {
-    error = cudaDeviceGetAttribute(&device->multiprocessors_,
-                                   cudaDevAttrMultiProcessorCount, ordinal);
-  }
-  if (error != cudaSuccess) return unavailable(cudaGetErrorString(error));
-  return device;
+  auto device = absl::WrapUnique(new Device(ordinal));
+  const absl::Status status =
+      ToStatus(InRelaxedContext(ordinal, [&](const Driver& driver) {
+        CUdevice handle = 0;
+        CUresult result = driver.cuDeviceGet(&handle, ordinal);
+        if (result != CUDA_SUCCESS) return result;
+        for (size_t i = 0; i < device->functions_.size(); ++i) {
+          result = FindKernel(driver, kKernelNames[i], &device->functions_[i]);
+          if (result != CUDA_SUCCESS) return result;
+        }
+        return driver.cuDeviceGetAttribute(
+            &device->multiprocessors_, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT,
+            handle);
+      }));
+  if (status.ok()) return device;
+  return absl::UnavailableError(
+      absl::StrCat("cannot use CUDA device ", ordinal, ": ", status.message()));
 }
 
 Device::~Device() {
   if (memory_.empty()) return;
-  InContext([&] {
-    const RelaxedCaptureGuard guard;
-    for (const Memory& memory : memory_) Free(memory);
-    return cudaSuccess;
+  InRelaxedContext(ordinal_, [&](const Driver& driver) {
+    for (const Memory& memory : memory_) {
+      driver.cuMemFree(reinterpret_cast<CUdeviceptr>(memory.device));
+      driver.cuMemFreeHost(memory.pinned);
+    }
+    return CUDA_SUCCESS;
   });
 }
 
 absl::StatusOr<Device::Memory> Device::Allocate(size_t pinned_bytes,
                                                 size_t device_bytes) {
   Memory memory;
-  const cudaError_t error = InContext([&] {
-    const RelaxedCaptureGuard guard;
-    cudaError_t error = cudaMalloc(&memory.device, device_bytes);
-    if (error != cudaSuccess) return error;
-    error = ZeroNow(memory.device, device_bytes);
-    if (error == cudaSuccess) {
-      error = cudaHostAlloc(&memory.pinned, pinned_bytes,
-                            cudaHostAllocMapped | cudaHostAllocPortable);
+  const CUresult result = InRelaxedContext(ordinal_, [&](const Driver& driver) {
+    CUdeviceptr address = 0;
+    CUresult result = driver.cuMemAlloc(&address, device_bytes);
+    if (result != CUDA_SUCCESS) return result;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): it is an address.
+    memory.device = reinterpret_cast<void*>(address);
+    result = ZeroNow(driver, address, device_bytes);
+    if (result == CUDA_SUCCESS) {
+      result = driver.cuMemHostAlloc(
+          &memory.pinned, pinned_bytes,
+          CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_PORTABLE);
     }
-    if (error != cudaSuccess) cudaFree(memory.device);
-    return error;
+    if (result != CUDA_SUCCESS) driver.cuMemFree(address);
+    return result;
   });
-  if (error != cudaSuccess) return ToStatus(error);
+  if (result != CUDA_SUCCESS) return ToStatus(result);
   std::memset(memory.pinned, 0, pinned_bytes);
   memory_.push_back(memory);
   return memory;
 }
 
-absl::StatusOr<uint32_t> Device::ResidentBlocks(const void* kernel) {
+absl::StatusOr<uint32_t> Device::ResidentBlocks(Kernel kernel) {
   int blocks = 0;
-  const cudaError_t error = InContext([&] {
-    const RelaxedCaptureGuard guard;
-    cudaFuncAttributes attributes = {};
-    const cudaError_t loaded = cudaFuncGetAttributes(&attributes, kernel);
-    if (loaded != cudaSuccess) return loaded;
-    return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel,
-                                                         kThreads, 0);
+  const CUresult result = InRelaxedContext(ordinal_, [&](const Driver& driver) {
+    return driver.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        &blocks, functions_[kernel], kThreads, 0);
   });
-  if (error != cudaSuccess) return ToStatus(error);
+  if (result != CUDA_SUCCESS) return ToStatus(result);
   return std::max(blocks * multiprocessors_, 1);
 }
 
-absl::Status Device::Launch(const void* kernel, uint32_t blocks, void* params,
-                            cudaStream_t stream) {
-  return ToStatus(InContext([&] {
-    const cudaError_t error = RequireNoCapture(stream);
-    if (error != cudaSuccess) return error;
-    return cudaLaunchKernel(kernel, dim3(blocks), dim3(kThreads), &params, 0,
-                            stream);
+absl::Status Device::Launch(Kernel kernel, uint32_t blocks, void* params,
+                            CUstream stream) {
+  return ToStatus(InContext(ordinal_, [&](const Driver& driver) {
+    const CUresult result = RequireNoCapture(driver, stream);
+    if (result != CUDA_SUCCESS) return result;
+    return driver.cuLaunchKernel(functions_[kernel], blocks, 1, 1, kThreads, 1,
+                                 1, 0, stream, &params, nullptr);
   }));
 }
 
-cudaError_t Device::ContextError(cudaStream_t stream) {
-  const cudaError_t error = InContext([&] {
-    const RelaxedCaptureGuard guard;
-    const cudaError_t capture = RequireNoCapture(stream);
-    return capture != cudaSuccess ? capture : cudaStreamQuery(stream);
+CUresult Device::ContextError(CUstream stream) const {
+  const CUresult result = InRelaxedContext(ordinal_, [&](const Driver& driver) {
+    const CUresult capture = RequireNoCapture(driver, stream);
+    return capture != CUDA_SUCCESS ? capture : driver.cuStreamQuery(stream);
   });
-  const bool harmless = error == cudaErrorNotReady ||
-                        error == cudaErrorStreamCaptureUnsupported ||
-                        error == cudaErrorStreamCaptureImplicit;
-  return harmless ? cudaSuccess : error;
+  const bool harmless = result == CUDA_ERROR_NOT_READY ||
+                        result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED ||
+                        result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
+  return harmless ? CUDA_SUCCESS : result;
 }
 
-absl::Status Device::Wait(absl::FunctionRef<bool()> ready, cudaStream_t stream,
+absl::Status Device::Wait(absl::FunctionRef<bool()> ready, CUstream stream,
                           absl::Duration patience) {
   const auto start = std::chrono::steady_clock::now();
   absl::Duration next_check = std::min(kContextCheckPeriod, patience);
@@ -215,11 +158,11 @@ absl::Status Device::Wait(absl::FunctionRef<bool()> ready, cudaStream_t stream,
     const absl::Duration waited =
         absl::FromChrono(std::chrono::steady_clock::now() - start);
     if (waited < next_check) continue;
-    const cudaError_t error = ContextError(stream);
+    const CUresult error = ContextError(stream);
     // The answer may have landed just before the context died.
     if (ready()) break;
-    if (error != cudaSuccess) {
-      return absl::AbortedError(cudaGetErrorString(error));
+    if (error != CUDA_SUCCESS) {
+      return absl::AbortedError(ToStatus(error).message());
     }
     if (waited >= patience) {
       return absl::DeadlineExceededError(absl::StrCat(

@@ -2,10 +2,11 @@
 #define NANHOUND_KERNELS_CUDA_DEVICE_H_
 
 #include <cuda.h>
-#include <cuda_runtime_api.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <iterator>
 #include <memory>
 #include <vector>
 
@@ -13,12 +14,12 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "kernels/cuda_params.h"
 
 namespace nanhound::cuda {
 
 // Every call that the scanner makes to CUDA. None changes the thread's current
-// device, leaves or clears an error that is not its own, or disturbs a graph
-// capture. Not thread-safe.
+// device or disturbs a graph capture. Not thread-safe.
 class Device {
  public:
   // Zeroed, and alive as long as the Device.
@@ -27,6 +28,8 @@ class Device {
     void* device = nullptr;
   };
 
+  // Loads the kernels, which could otherwise make a first launch wait for the
+  // device.
   static absl::StatusOr<std::unique_ptr<Device>> Open(int ordinal);
 
   Device(const Device&) = delete;
@@ -39,34 +42,25 @@ class Device {
   // Keeps the destructor from freeing memory that a kernel will still write.
   void LeakMemory() { memory_.clear(); }
 
-  // How many blocks of `kernel` the device runs at once. This also loads the
-  // kernel, which could otherwise make its first launch wait for the device.
-  absl::StatusOr<uint32_t> ResidentBlocks(const void* kernel);
+  // How many blocks of `kernel` the device runs at once.
+  absl::StatusOr<uint32_t> ResidentBlocks(Kernel kernel);
 
   // Refuses a capturing stream, whose graph would run the kernel at any time.
-  absl::Status Launch(const void* kernel, uint32_t blocks, void* params,
-                      cudaStream_t stream);
+  absl::Status Launch(Kernel kernel, uint32_t blocks, void* params,
+                      CUstream stream);
 
   // Spins until `ready()`, which work on `stream` brings about.
-  absl::Status Wait(absl::FunctionRef<bool()> ready, cudaStream_t stream,
+  absl::Status Wait(absl::FunctionRef<bool()> ready, CUstream stream,
                     absl::Duration patience);
 
  private:
-  Device() = default;
-
-  // Runs `body`, which returns a cudaError_t, in the device's context.
-  template <typename Body>
-  cudaError_t InContext(const Body& body);
+  explicit Device(int ordinal) : ordinal_(ordinal) {}
 
   // The error that killed the context, if any.
-  cudaError_t ContextError(cudaStream_t stream);
+  CUresult ContextError(CUstream stream) const;
 
-  // The driver's stack of contexts is used, since going back with
-  // cudaSetDevice would create a context on a device that the thread never
-  // used.
-  decltype(&cuCtxPushCurrent) push_context_ = nullptr;
-  decltype(&cuCtxPopCurrent) pop_context_ = nullptr;
-  CUcontext context_ = nullptr;
+  int ordinal_;
+  std::array<CUfunction, std::size(kKernelNames)> functions_ = {};
   int multiprocessors_ = 0;
   std::vector<Memory> memory_;
 };

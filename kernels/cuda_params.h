@@ -135,20 +135,14 @@ struct IndexParams {
 
 static_assert(sizeof(ManyScans) <= 4096 && sizeof(ManyCopies) <= 4096);
 
-// For cudaLaunchKernel: the kernel whose one parameter has this type. It takes
+// Each kernel has one parameter, of the type that it is named for, and takes
 // blocks of kThreads. Items are in the order of their blocks, from block 0.
-template <typename Params>
-const void* Kernel();
-template <>
-const void* Kernel<FewScans>();
-template <>
-const void* Kernel<ManyScans>();
-template <>
-const void* Kernel<FewCopies>();
-template <>
-const void* Kernel<ManyCopies>();
-template <>
-const void* Kernel<IndexParams>();
+enum Kernel { kFewScans, kManyScans, kFewCopies, kManyCopies, kIndexCheck };
+
+// By Kernel, as cuda_kernels.cu defines them.
+inline constexpr const char* kKernelNames[] = {
+    "nanhound_scan_few", "nanhound_scan_many", "nanhound_copy_few",
+    "nanhound_copy_many", "nanhound_check_indices"};
 
 }  // namespace nanhound::cuda
 

@@ -19,7 +19,7 @@ static_assert(KeptIndices::kCapacity == kMaxKeptIndices);
 template <typename Answer>
 class PendingLaunches : public Pending<Answer> {
  public:
-  PendingLaunches(Device& device, cudaStream_t stream)
+  PendingLaunches(Device& device, CUstream stream)
       : device_(device), stream_(stream) {}
 
   // Calls `launch` with a slot, which it keeps if that succeeds.
@@ -56,7 +56,7 @@ class PendingLaunches : public Pending<Answer> {
   virtual Answer Read(absl::Span<const SlotPool::Lease> leases) = 0;
 
   Device& device_;
-  cudaStream_t stream_;
+  CUstream stream_;
   absl::InlinedVector<SlotPool::Lease, 2> leases_;
   Answer answer_;
 };
@@ -94,7 +94,7 @@ class PendingCensuses final : public PendingLaunches<std::vector<Census>> {
 
 class PendingVerdict final : public PendingLaunches<std::optional<BadIndex>> {
  public:
-  PendingVerdict(Device& device, cudaStream_t stream, IndexKeeper& keeper,
+  PendingVerdict(Device& device, CUstream stream, IndexKeeper& keeper,
                  IndexKeeper::Parcel parcel)
       : PendingLaunches(device, stream),
         keeper_(keeper),
@@ -145,12 +145,12 @@ class CudaScanner final : public Scanner {
       : device_(std::move(device)), slots_(*device_) {}
 
   absl::Status Prepare() {
-    const std::pair<const void*, uint32_t*> kernels[] = {
-        {Kernel<FewScans>(), &scan_blocks_},
-        {Kernel<ManyScans>(), &scan_blocks_},
-        {Kernel<FewCopies>(), &copy_blocks_},
-        {Kernel<ManyCopies>(), &copy_blocks_},
-        {Kernel<IndexParams>(), &index_blocks_}};
+    const std::pair<Kernel, uint32_t*> kernels[] = {
+        {kFewScans, &scan_blocks_},
+        {kManyScans, &scan_blocks_},
+        {kFewCopies, &copy_blocks_},
+        {kManyCopies, &copy_blocks_},
+        {kIndexCheck, &index_blocks_}};
     for (const auto& [kernel, blocks] : kernels) {
       const absl::StatusOr<uint32_t> resident = device_->ResidentBlocks(kernel);
       if (!resident.ok()) return resident.status();
@@ -162,7 +162,7 @@ class CudaScanner final : public Scanner {
 
   absl::StatusOr<std::unique_ptr<PendingScan>> Scan(
       absl::Span<const ScanItem> items, Stream opaque_stream) override {
-    auto* stream = static_cast<cudaStream_t>(opaque_stream);
+    auto* stream = static_cast<CUstream>(opaque_stream);
     auto pending = std::make_unique<PendingCensuses>(*device_, stream);
     pending->Reserve(items.size());
     ScanBatch batch;
@@ -194,7 +194,7 @@ class CudaScanner final : public Scanner {
 
   absl::Status Copy(absl::Span<const CopyItem> items,
                     Stream opaque_stream) override {
-    auto* stream = static_cast<cudaStream_t>(opaque_stream);
+    auto* stream = static_cast<CUstream>(opaque_stream);
     CopyBatch batch;
     for (const CopyItem& item : items) {
       batch.Add(item);
@@ -207,7 +207,7 @@ class CudaScanner final : public Scanner {
 
   absl::StatusOr<std::unique_ptr<PendingIndexCheck>> CheckIndices(
       const IndexItem& item, Stream opaque_stream) override {
-    auto* stream = static_cast<cudaStream_t>(opaque_stream);
+    auto* stream = static_cast<CUstream>(opaque_stream);
     const absl::StatusOr<IndexLayout> layout = LayOut(item);
     if (!layout.ok()) return layout.status();
     if (absl::Status status = RequireAligned(item.data, item.is_int64 ? 8 : 4);
@@ -221,7 +221,7 @@ class CudaScanner final : public Scanner {
         (params.count + kThreads - 1) / kThreads, 1, index_blocks_);
     const absl::Status status = pending->Add(slots_, [&](Slot slot) {
       params.slot = slot;
-      return device_->Launch(Kernel<IndexParams>(), blocks, &params, stream);
+      return device_->Launch(kIndexCheck, blocks, &params, stream);
     });
     if (!status.ok()) return status;
     return pending;

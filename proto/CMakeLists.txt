@@ -14,7 +14,7 @@ find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
 
 set_source_files_properties(${schema_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
-add_library(nanhound_proto STATIC ${schema_sources} ${sources})
+nanhound_shared_part(proto ${schema_sources} ${sources})
 target_include_directories(nanhound_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 target_link_libraries(nanhound_proto PUBLIC
   protobuf::libprotobuf nlohmann_json::nlohmann_json absl::status absl::statusor absl::strings absl::str_format

@@ -3,6 +3,7 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/strides.h>
 #include <unistd.h>
 
@@ -26,6 +27,12 @@
 namespace nanhound::replay {
 namespace {
 
+// Not at::getNumGPUs(): the table of functions behind it changed in a patch
+// release, 2.9.1, and one build serves every patch release.
+uint32_t GpuCount() {
+  return c10::impl::getDeviceGuardImpl(at::kCUDA)->deviceCount();
+}
+
 // Runs go side by side, and fp32 shadows are twice the size of their tensors.
 constexpr int64_t kCopiesInMemory = 4;
 
@@ -47,7 +54,7 @@ absl::StatusOr<c10::OperatorHandle> FindHandle(const pb::Op& op) {
   if (handle) return *handle;
   return absl::NotFoundError(
       absl::StartsWith(name.name, "aten::")
-          ? "torch " NANHOUND_TORCH_VERSION " has no such op"
+          ? "torch " NANHOUND_TORCH_BUILD " has no such op"
           : "no loaded library has it; name the one that does with --load");
 }
 
@@ -94,7 +101,7 @@ absl::Status LoadedSlice::ChooseDevice(const std::string& name) {
     return absl::InvalidArgumentError(absl::StrCat(
         "the device must be cpu, cuda or cuda:N, not '", Printable(name), "'"));
   }
-  if (!at::hasCUDA() || index >= at::getNumGPUs()) {
+  if (!at::hasCUDA() || index >= GpuCount()) {
     return absl::FailedPreconditionError(
         absl::StrCat("this machine has no device ", Printable(name)));
   }

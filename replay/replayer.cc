@@ -53,6 +53,10 @@ bool HasTensors(const pb::Slice& slice) {
 
 std::optional<std::string> WhyNothingToReplay(const pb::Finding& finding) {
   const pb::Slice& slice = finding.slice();
+  if (finding.has_compiled_graph()) {
+    return "only torch.compile's kernels give the value; nanhound export "
+           "writes a script that compiles them again";
+  }
   if (!slice.ops().empty()) {
     if (HasTensors(slice)) return std::nullopt;
     return "the trace holds no tensors, as with --no-tensors or when the "

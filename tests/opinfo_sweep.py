@@ -120,7 +120,7 @@ class Checker:
             yield op, problem.strip()
 
 
-def sweep_one(index, device):
+def sweep_one(index, device, replay):
     op, tally = op_db[index], Tally()
     # Their results are whatever the memory held.
     if "empty" in op.name or op.name.startswith("resize"):
@@ -143,7 +143,7 @@ def sweep_one(index, device):
                         tally.changed.add(f"{op.full_name} {dtype}")
                     else:
                         tally.unsteady += 1
-            for path in Path(folder).iterdir():
+            for path in Path(folder).iterdir() if replay else ():
                 for name, problem in Checker.check(path):
                     tally.calls += 1
                     if problem.startswith(("races ", "other bits ")):
@@ -161,6 +161,7 @@ def main():
     parser.add_argument("--sample", type=int, help="only this many OpInfos, chosen with a fixed seed")
     parser.add_argument("--seconds", type=float, help="give up after this long, and report what was done")
     parser.add_argument("--journal", type=Path, help="keep results in this file, and go on from those that it holds")
+    parser.add_argument("--no-replay", action="store_true", help="only compare results; it needs no build folder")
     parser.add_argument("-j", type=int, default=os.cpu_count())
     options = parser.parse_args()
     chosen = [i for i, op in enumerate(op_db) if not options.words or any(word in op.name for word in options.words)]
@@ -169,7 +170,7 @@ def main():
     journal = Journal(options.journal, options.device)
     with ProcessPoolExecutor(options.j, multiprocessing.get_context("spawn")) as pool:
         left = [index for index in chosen if op_db[index].full_name not in journal.tallies]
-        jobs = {pool.submit(sweep_one, index, options.device): op_db[index].full_name for index in left}
+        jobs = {pool.submit(sweep_one, index, options.device, not options.no_replay): op_db[index].full_name for index in left}
         try:
             for done, job in enumerate(as_completed(jobs, options.seconds), 1):
                 journal.add(jobs[job], job.result())
@@ -191,9 +192,11 @@ def main():
         print(f"does not round-trip: {op}: {'; '.join(sorted(problems)[:3])}{error}")
     for name in sorted(total.changed):
         print(f"changed by tracing: {name}")
-    share = 1 - len(failing) / len(total.problems)
     swept = len(chosen) - len(unfinished)
     print(f"{swept} OpInfos, {total.samples} samples: {len(total.changed)} changed, {total.unsteady} unsteady")
+    if options.no_replay:
+        return 1 if unfinished or total.changed or not total.samples else 0
+    share = 1 - len(failing) / len(total.problems)
     print(f"{total.calls} calls of {len(total.problems)} ops: {share:.1%} of the ops always round-trip")
     listed = EXCEPTIONS.read_text().partition("Op that does not round-trip")[2]
     unlisted = [op for op in failing if f"`{op.removeprefix('aten::')}`" not in listed]

@@ -3,7 +3,7 @@ list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
 add_library(nanhound_cli STATIC ${sources})
 target_link_libraries(nanhound_cli PUBLIC nanhound_proto)
 # For c10's header-only float types. The command does not link LibTorch.
-target_include_directories(nanhound_cli SYSTEM PRIVATE ${torch_headers})
+target_include_directories(nanhound_cli SYSTEM PRIVATE $<TARGET_PROPERTY:nanhound_torch,INTERFACE_INCLUDE_DIRECTORIES>)
 
 add_executable(nanhound_command cli/main.cc)
 target_link_libraries(nanhound_command PRIVATE nanhound_cli CLI11::CLI11)

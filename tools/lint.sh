@@ -4,13 +4,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools/install-packages.sh clang-format clang-tidy
-bin=.venv-oldest/bin
+bin=.venv-pinned/bin
 
 $bin/python tools/check_layers.py
 $bin/ruff check .
 $bin/ruff format --check .
 MYPYPATH=tools/python $bin/mypy --explicit-package-bases tools/python/nanhound
-$bin/mypy tools/bench tools/check_layers.py cmake examples
+$bin/mypy tools/bench tools/wheel tools/check_layers.py cmake examples
 git ls-files -z '*.cc' '*.h' '*.cu' '*.cuh' | xargs -0 clang-format --dry-run --Werror
 
 # Parsing LibTorch's headers is most of clang-tidy's work, so it reads each target as one file.

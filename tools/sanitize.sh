@@ -6,7 +6,7 @@ cd "$(dirname "$0")/.."
 only_cpp=false
 [[ ${1:-} != --only-cpp ]] || { only_cpp=true; shift; }
 (($#)) || set -- asan tsan
-python=.venv-oldest/bin/python
+python=.venv-pinned/bin/python
 jobs=$(nproc) # Before OMP_NUM_THREADS is set, which nproc obeys.
 
 # LibTorch and Python are not instrumented, and keep much until exit.
@@ -26,7 +26,7 @@ for preset in "$@"; do
   [[ $preset != tsan ]] || python_tests=(tests/tracer/hook/test_harmless.py tests/tracer/api/test_python_api.py)
   rm -rf "$build/site" && mkdir "$build/site"
   cp -r "$($python -c 'import nanhound; print(*nanhound.__path__)')" "$build/site"
-  cp "$build/tracer/libnanhound.so" "$build/site/nanhound/lib"
+  cp "$build/tracer/libnanhound_tracer.so" "$build"/site/nanhound/lib/torch-*/
   NANHOUND_BUILD=$build PYTHONPATH=$build/site setarch -R \
     env LD_PRELOAD="$(g++ -print-file-name="lib$preset.so") $(g++ -print-file-name=libstdc++.so)" \
     $python -m pytest --quiet --capture=sys -k "not cuda" "${python_tests[@]}"

@@ -2,4 +2,4 @@ set(sources copy_test.cc cpu_test.cc index_test.cc reference.cc scan_test.cc sca
 if(NANHOUND_WITH_CUDA)
   list(APPEND sources cuda_test.cc failing_kernel.cu)
 endif()
-nanhound_test(kernels_test SOURCES ${sources} LIBRARIES nanhound_kernels)
+nanhound_test(kernels_test SOURCES ${sources} LIBRARIES nanhound_kernels $<TARGET_NAME_IF_EXISTS:CUDA::cudart>)

@@ -35,19 +35,20 @@ def package(tmp_path):
     """A copy of the installed package to damage. It shares the large files."""
     copy = tmp_path / "nanhound"
     shutil.copytree(Path(nanhound.__file__).parent, copy, ignore=shutil.ignore_patterns("lib*.so*", "nanhound-replay"))
-    for library in (Path(nanhound.__file__).parent / "lib").glob("lib*.so*"):
-        (copy / "lib" / library.name).symlink_to(library)
+    for library in (Path(nanhound.__file__).parent / "lib").rglob("lib*.so*"):
+        (copy / library.relative_to(Path(nanhound.__file__).parent)).symlink_to(library)
     return copy
 
 
-def claim_another_torch(package):
-    facts = json.loads((package / "build_facts.json").read_text())
-    (package / "build_facts.json").write_text(json.dumps({**facts, "torch": "1.0.0"}))
+def remove_the_build(package):
+    for build in package.glob("lib/torch-*"):
+        shutil.rmtree(build)
 
 
 def break_the_library(package):
-    (package / "lib/libnanhound.so").unlink()
-    (package / "lib/libnanhound.so").write_text("not a library")
+    for library in package.glob("lib/torch-*/libnanhound_tracer.so"):
+        library.unlink()
+        library.write_text("not a library")
 
 
 def break_a_hook(package):
@@ -58,8 +59,8 @@ def break_a_hook(package):
 @pytest.mark.parametrize(
     ("damage", "words"),
     [
-        (claim_another_torch, ["built for torch 1.0.0", "pip install"]),
-        (break_the_library, ["libnanhound.so", "pip install"]),
+        (remove_the_build, [f"no build for torch {torch.__version__}", f"{sys.executable} -m pip install"]),
+        (break_the_library, ["libnanhound_tracer.so", "pip install"]),
         (break_a_hook, ["TypeError", "nanhound doctor"]),
     ],
 )
@@ -200,8 +201,8 @@ def stand_in_for_libtorch(tmp_path):
 @pytest.mark.parametrize(
     ("body", "version", "flags", "cause"),
     [
-        ("", "1.0.0", ["-Wl,--no-as-needed", "-lc10"], "this program has another"),
-        ("", torch.__version__, ["-Wl,--no-as-needed", "-lc10"], "undefined symbol"),
+        ("", "1.0.0", ["-Wl,--no-as-needed", "-lc10"], "no build for this program's torch, 1.0.0"),
+        ("", torch.__version__, ["-Wl,--no-as-needed", "-lc10"], "libtorch_cpu.so"),
         ('dlopen("libc10.so", RTLD_NOW);', torch.__version__, [], "after it had started"),
     ],
 )

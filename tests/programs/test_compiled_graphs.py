@@ -1,10 +1,13 @@
 """Graphs of torch.compile, which are opened op by op when their results are not finite."""
 
+import subprocess
+import sys
+
 import nanhound
 import pytest
 import torch
 import torch.nn.functional as F
-from support import descend, gaps, gist, marks_origin, only, same_bits, traced
+from support import command, descend, gaps, gist, marks_origin, only, same_bits, traced
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -95,6 +98,28 @@ def test_a_kernel_that_differs_from_its_ops_is_blamed_as_such(block, device):
         (amplify(x) * torch.ones(1, device=device, requires_grad=True)).sum().backward()
     assert only(result).raw["outside_dispatcher"]
     assert "fault of the compiler, or a difference in rounding" in " ".join(only(result).report().split())
+    assert "fused" in only(result).op
+    assert same_bits(only(result).inputs()["inputs.0"], x.cpu())
+
+
+def test_a_wrong_kernel_gets_a_script_that_shows_it(block, device, tmp_path):
+    layer = nn.Linear(4, 4).to(device).half()
+    layer.register_buffer("calls", torch.zeros((), device=device))
+
+    @torch.compile(dynamic=True)
+    def amplify(x):
+        layer.calls += 1
+        small = F.dropout(layer(x), 0.1).sigmoid().masked_fill(x > 9, -torch.inf) * 1e-4
+        return x.flatten().cumsum(0), ((small + 1) - 1) * 60000 * 60000
+
+    with block():
+        amplify(torch.ones(3, 4, device=device, dtype=torch.float16))[1].sum().backward()
+    assert "export" in command("replay", tmp_path).stderr
+    exported = command("export", "-o", tmp_path / "report", tmp_path)
+    assert (exported.returncode, exported.stderr) == (0, "")
+    shown = subprocess.run([sys.executable, tmp_path / "report/repro.py"], capture_output=True, text=True)
+    _, op_by_op, compiled_ = shown.stdout.splitlines() or pytest.fail(shown.stderr)
+    assert ("12 Inf" in op_by_op, "12 Inf" in compiled_) == (False, True), shown.stderr
 
 
 def test_a_compiled_optimizer_counts_steps_and_can_be_skipped(tmp_path, device):

@@ -1,5 +1,7 @@
 """The installed package, and the traces of released formats."""
 
+import ctypes
+import os
 import re
 import shutil
 import subprocess
@@ -8,10 +10,13 @@ from pathlib import Path
 
 import nanhound
 import pytest
+import torch
+from nanhound._builds import build_name
 from support import ROOT, ask, command, only, run_script
 
 FIXTURES = ROOT / "tests/fixtures/v1"
 PACKAGE = Path(nanhound.__file__).parent
+BUILD = PACKAGE / f"lib/torch-{build_name(torch.__version__)}"
 
 
 def dynamic_symbols(*files):
@@ -20,7 +25,7 @@ def dynamic_symbols(*files):
 
 
 def test_the_package_carries_its_own_protobuf_and_abseil():
-    for binary in ("bin/nanhound", "bin/nanhound-replay", "lib/libnanhound.so"):
+    for binary in ("bin/nanhound", BUILD / "nanhound-replay", BUILD / "libnanhound_tracer.so"):
         lines = subprocess.run(["ldd", PACKAGE / binary], capture_output=True, text=True, check=True).stdout.split("\n")
         bundled = [line.strip() for line in lines if "absl" in line or "protobuf" in line]
         assert bundled
@@ -29,9 +34,8 @@ def test_the_package_carries_its_own_protobuf_and_abseil():
 
 
 def test_no_symbol_of_protobuf_or_abseil_keeps_its_usual_name():
-    symbols = [
-        name for name in dynamic_symbols(*PACKAGE.glob("lib/libnanhound*")) if re.search("protobuf|(?i:absl)", name)
-    ]
+    files = [*PACKAGE.glob("lib/libnanhound*"), *PACKAGE.glob("lib/torch-*/*")]
+    symbols = [name for name in dynamic_symbols(*files) if re.search("protobuf|(?i:absl)", name)]
     assert len(symbols) > 1000
     assert [name for name in symbols if not name.startswith("nanhound_")] == []
 
@@ -51,6 +55,63 @@ def test_another_protobuf_that_was_loaded_first_is_never_called(tmp_path):
         """
     process, run = run_script(tmp_path, source)
     assert (process.returncode, only(run).op) == (3, "aten::log")
+
+
+def test_nothing_needs_a_library_of_cuda():
+    files = [PACKAGE / "bin/nanhound", *PACKAGE.glob("lib/libnanhound*"), *PACKAGE.glob("lib/torch-*/*")]
+    listed = subprocess.run(["readelf", "-d", *files], capture_output=True, text=True, check=True).stdout
+    needed = re.findall(r"NEEDED.*\[(.*)\]", listed)
+    assert "libc10.so" in needed
+    assert [name for name in needed if re.search("cuda|cupti|nv", name.replace("nanhound", ""))] == []
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="this torch has no CUDA")
+@pytest.mark.parametrize(
+    ("library", "symbol"),
+    [
+        ("libc10_cuda.so", "_ZNK3c104cuda10CUDAStream6streamEv"),
+        ("libc10_cuda.so", "_ZN3c104cuda20CUDACachingAllocator9allocatorE"),
+        ("libc10_cuda.so", "cudaRuntimeGetVersion"),
+        ("libtorch_cpu.so", "cuptiSubscribe"),
+    ],
+)
+def test_torch_has_what_the_tracer_looks_up_by_name(library, symbol):
+    assert hasattr(ctypes.CDLL(library, os.RTLD_NOLOAD), symbol)
+
+
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [
+        ("2.11.0+cu130", "2.11"),
+        ("2.9.1+cpu", "2.9"),
+        ("2.17.0.dev20261201+cu132", "2.17.0.dev20261201+cu132"),
+        ("2.10.0a0+b558c98.nv25.11", "2.10.0a0+b558c98.nv25.11"),
+        ("2.9.1+rocm6.4", "2.9.1+rocm6.4"),
+        ("2.10.0", "2.10.0"),
+    ],
+)
+def test_python_and_the_command_pick_the_same_build(tmp_path, version, name):
+    assert build_name(version) == name
+    shutil.copytree(PACKAGE, tmp_path / "nanhound", ignore=shutil.ignore_patterns("torch-*"))
+    (tmp_path / f"nanhound/lib/torch-{name}").mkdir()
+    (tmp_path / "torch").mkdir()
+    (tmp_path / "torch/version.py").write_text(f"__all__ = ['__version__']\r\n__version__ = '{version}'\r\n")
+    doctor = subprocess.run([tmp_path / "nanhound/bin/nanhound", "doctor"], capture_output=True, text=True)
+    assert f"torch-{name}/nanhound-replay is missing" in doctor.stdout
+
+
+def test_a_trace_is_read_with_no_torch(tmp_path):
+    (tmp_path / "nanhound").symlink_to(PACKAGE)
+    trace = FIXTURES / "overflow-cuda.trace"
+
+    def python(*arguments):
+        return subprocess.run([sys.executable, "-S", *arguments], cwd=tmp_path, capture_output=True, text=True)
+
+    assert python("-c", "import torch").returncode == 1
+    assert "aten::bmm" in python("-m", "nanhound", "show", trace).stdout
+    assert python("-m", "nanhound", "report", "-o", "page.html", trace).returncode == 0
+    assert "aten::bmm" in (tmp_path / "page.html").read_text()
+    assert python("-c", f"import nanhound; print(nanhound.load('{trace}').findings[0].op)").stdout == "aten::bmm\n"
 
 
 def test_the_preloaded_library_brings_no_cpp_runtime_into_a_program():

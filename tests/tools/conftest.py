@@ -43,9 +43,10 @@ def bare_package(package, tmp_path, monkeypatch):
     folder = tmp_path / "site packages" / "nanhound"
     (folder / "bin").mkdir(parents=True)
     shutil.copy(package / "bin" / "nanhound", folder / "bin")
-    os.symlink(package / "lib", folder / "lib")
-    (folder / "build_facts.json").write_text('{"torch": "2.11.0", "cuda": "OFF"}')
+    (folder / "lib/torch-2.11").mkdir(parents=True)
+    for library in (package / "lib").glob("*.so*"):
+        os.symlink(library, folder / "lib" / library.name)
     (folder.parent / "torch").mkdir()
-    (folder.parent / "torch" / "version.py").write_text("__version__ = '2.11.0'\n")
+    (folder.parent / "torch" / "version.py").write_text("__version__ = '2.11.0+cpu'\n")
     monkeypatch.setenv("COMMAND", str(folder / "bin" / "nanhound"))
     return Command(folder / "bin" / "nanhound", tmp_path)

@@ -49,7 +49,7 @@ HOOK = r"BoxedKernel::|::Call::|UnboxedKernel<|NextKernel::|redispatchBoxed"
 class TracerSymbols:
     def __init__(self) -> None:
         maps = [line.split() for line in Path("/proc/self/maps").read_text().splitlines()]
-        mapped = [fields for fields in maps if fields[-1].endswith("/libnanhound.so")]
+        mapped = [fields for fields in maps if fields[-1].endswith("/libnanhound_tracer.so")]
         if not mapped:
             sys.exit("Run this under nanhound.")
         self._begin, self._end = int(mapped[0][0].split("-")[0], 16), int(mapped[-1][0].split("-")[1], 16)

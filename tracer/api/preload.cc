@@ -12,7 +12,9 @@
 #include <climits>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
+
+#include "tracer/api/tracer_loader.h"
+#include "tracer/base/loaded_torch.h"
 
 namespace nanhound {
 namespace {
@@ -21,10 +23,6 @@ constexpr char kOptionsName[] = "NANHOUND_OPTIONS";
 
 // Whether this process was under `nanhound run` with no LibTorch at its start.
 bool waiting_for_libtorch = false;
-
-void* Loaded(const char* library) {
-  return dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-}
 
 // Has `nanhound record` save a blinding gap, so that the run is not called
 // clean.
@@ -36,13 +34,10 @@ void RecordNotStarted(const char* cause) {
     if (*c == '"' || *c == '\\' || static_cast<unsigned char>(*c) < ' ')
       *c = ' ';
   }
-  Dl_info self = {};
-  char command[PATH_MAX];
-  if (dladdr(kOptionsName, &self) == 0) return;
-  const char* slash = std::strrchr(self.dli_fname, '/');
-  if (slash == nullptr) return;
-  std::snprintf(command, sizeof command, "%.*s/../bin/nanhound",
-                static_cast<int>(slash - self.dli_fname), self.dli_fname);
+  char folder[PATH_MAX];
+  FindOwnFolder(folder);
+  char command[PATH_MAX + 32];
+  std::snprintf(command, sizeof command, "%s/../bin/nanhound", folder);
 
   int record[2];
   if (pipe2(record, O_CLOEXEC) != 0) return;
@@ -65,48 +60,15 @@ void RecordNotStarted(const char* cause) {
   close(record[0]);
 }
 
-// The tracer calls LibTorch's C++ interface, which changes with each version.
-bool IsTheTorchBuiltFor(void* c10) {
-  char folder[PATH_MAX];
-  if (dlinfo(c10, RTLD_DI_ORIGIN, folder) != 0) return true;
-  constexpr const char* kVersionFiles[] = {"version.py", "build-version"};
-  for (const char* name : kVersionFiles) {
-    char path[PATH_MAX + 32];
-    std::snprintf(path, sizeof path, "%s/../%s", folder, name);
-    FILE* file = std::fopen(path, "re");
-    if (file == nullptr) continue;
-    char text[1024] = {};
-    const size_t length = std::fread(text, 1, sizeof(text) - 1, file);
-    std::fclose(file);
-    return length == 0 || std::strstr(text, NANHOUND_TORCH_VERSION) != nullptr;
-  }
-  return true;
-}
-
-// Returns null, or the cause and the remedy.
-const char* StartTracer(void* c10, const char* options) {
-  if (!IsTheTorchBuiltFor(c10)) {
-    return "nanhound was built for torch " NANHOUND_TORCH_VERSION
-           ", and this program has another; build both against the same one";
-  }
-  void* tracer = dlopen("libnanhound.so", RTLD_NOW);
-  void* start = tracer ? dlsym(tracer, "nanhound_start_native") : nullptr;
-  if (start == nullptr) {
-    static char problem[1024];
-    std::snprintf(problem, sizeof problem, "%s; try nanhound doctor",
-                  dlerror());
-    return problem;
-  }
-  return reinterpret_cast<const char* (*)(const char*)>(start)(options);
-}
-
 __attribute__((constructor)) void StartIfLibTorch() {
   const char* options = std::getenv(kOptionsName);
   if (options == nullptr) return;
-  void* c10 = Loaded("libc10.so");
-  waiting_for_libtorch = c10 == nullptr;
-  if (c10 == nullptr) return;
-  if (const char* problem = StartTracer(c10, options)) {
+  waiting_for_libtorch = LoadedLibrary("libc10.so") == nullptr;
+  if (waiting_for_libtorch) return;
+  const LoadedTracer tracer = LoadTracer();
+  auto* start = SymbolIn<const char*(const char*)>(tracer.library,
+                                                   "nanhound_start_native");
+  if (const char* problem = start ? start(options) : tracer.problem) {
     dprintf(STDERR_FILENO, "nanhound: not tracing: %s\n", problem);
     RecordNotStarted(problem);
   }
@@ -116,7 +78,8 @@ __attribute__((constructor)) void StartIfLibTorch() {
 __attribute__((destructor)) void RecordIfLibTorchCameLate() {
   if (waiting_for_libtorch &&
       dlsym(RTLD_DEFAULT, "Py_IsInitialized") == nullptr &&
-      Loaded("libc10.so") != nullptr && Loaded("libnanhound.so") == nullptr) {
+      LoadedLibrary("libc10.so") != nullptr &&
+      LoadedLibrary(kTracerFile) == nullptr) {
     RecordNotStarted(
         "the program loaded LibTorch after it had started; link it with "
         "LibTorch");

@@ -1,5 +1,6 @@
 #include "tracer/base/device.h"
 
+#include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/Exception.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -16,12 +17,10 @@
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "tracer/base/loaded_torch.h"
 
 #ifdef NANHOUND_WITH_CUDA
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAGuard.h>
-#include <c10/cuda/CUDAStream.h>
-#include <cuda_runtime_api.h>
 #endif
 
 namespace nanhound {
@@ -82,13 +81,42 @@ bool InUserPool() { return user_pools > 0; }
 void MarkGpuLost() { gpu_lost = true; }
 bool IsLost(c10::Device device) { return !device.is_cpu() && gpu_lost; }
 
+absl::Status Synchronize(c10::Device device, Stream stream) {
+  return device.is_cuda() ? SynchronizeGpuStream(device.index(), stream)
+                          : absl::OkStatus();
+}
+
+absl::Status SynchronizeDevice(c10::Device device) {
+  return device.is_cuda() ? SynchronizeGpu(device.index()) : absl::OkStatus();
+}
+
 #ifdef NANHOUND_WITH_CUDA
 
 namespace {
 
-absl::Status ToStatus(cudaError_t error) {
-  return error == cudaSuccess ? absl::OkStatus()
-                              : absl::AbortedError(cudaGetErrorString(error));
+using CudaAllocator = c10::cuda::CUDACachingAllocator::CUDAAllocator;
+
+// The two things of libc10_cuda.so that c10's interface to all devices lacks.
+struct TorchCuda {
+  void* library = LoadedLibrary("libc10_cuda.so");
+  // CUDAStream::stream(). A CUDAStream holds a c10::Stream and nothing else.
+  Stream (*handle_of)(const c10::Stream*) =
+      SymbolIn<Stream(const c10::Stream*)>(
+          library, "_ZNK3c104cuda10CUDAStream6streamEv");
+  std::atomic<CudaAllocator*>* allocator =
+      SymbolIn<std::atomic<CudaAllocator*>>(
+          library, "_ZN3c104cuda20CUDACachingAllocator9allocatorE");
+};
+static_assert(sizeof(c10::cuda::CUDAStream) == sizeof(c10::Stream));
+
+// Null in a torch with no CUDA.
+const TorchCuda* FindTorchCuda() {
+  static const TorchCuda found;
+  return found.handle_of && found.allocator ? &found : nullptr;
+}
+
+const c10::impl::DeviceGuardImplInterface& CudaStreams() {
+  return *c10::impl::getDeviceGuardImpl(c10::kCUDA);
 }
 
 // Set while the thread is in a DefaultStreamScope: the streams that it left.
@@ -101,22 +129,25 @@ std::string VersionText(int version) {
 }  // namespace
 
 bool CanScan(c10::Device device) {
-  return device.is_cpu() || (device.is_cuda() && device.index() >= 0 &&
-                             SlotOf(device) < kDeviceSlots);
+  return device.is_cpu() ||
+         (device.is_cuda() && device.index() >= 0 &&
+          SlotOf(device) < kDeviceSlots && FindTorchCuda() != nullptr);
 }
 
 Stream CurrentStream(c10::Device device) {
-  if (!device.is_cuda()) return nullptr;
-  const auto current = c10::cuda::getCurrentCUDAStream(device.index());
-  if (!IsExternal(current) || !left_streams || IsCapturing(current.stream())) {
-    return current.stream();
+  const TorchCuda* cuda = device.is_cuda() ? FindTorchCuda() : nullptr;
+  if (cuda == nullptr) return nullptr;
+  const c10::Stream current = CudaStreams().getStream(device);
+  const Stream handle = cuda->handle_of(&current);
+  if (!IsExternal(current) || !left_streams || IsCapturing(handle)) {
+    return handle;
   }
   // If a kernel has failed, the next scan finds that out.
-  Synchronize(device, current.stream()).IgnoreError();
+  Synchronize(device, handle).IgnoreError();
   left_streams->push_back(current);
-  const auto standing_in = c10::cuda::getDefaultCUDAStream(device.index());
-  c10::cuda::setCurrentCUDAStream(standing_in);
-  return standing_in.stream();
+  const c10::Stream standing_in = CudaStreams().getDefaultStream(device);
+  CudaStreams().exchangeStream(standing_in);
+  return cuda->handle_of(&standing_in);
 }
 
 DefaultStreamScope::DefaultStreamScope() { left_streams.emplace(); }
@@ -124,7 +155,7 @@ DefaultStreamScope::DefaultStreamScope() { left_streams.emplace(); }
 DefaultStreamScope::~DefaultStreamScope() {
   for (const c10::Stream& left : *left_streams) {
     Synchronize(left.device(), nullptr).IgnoreError();
-    c10::cuda::setCurrentCUDAStream(c10::cuda::CUDAStream(left));
+    CudaStreams().exchangeStream(left);
   }
   left_streams.reset();
 }
@@ -134,64 +165,38 @@ bool OnExternalStream(c10::Device device) {
   return !left_streams->empty();
 }
 
-bool IsCapturing(Stream stream) {
-  if (stream == nullptr) return false;  // The default stream cannot be.
-  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
-  cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status);
-  return status != cudaStreamCaptureStatusNone;
-}
-
-absl::Status Synchronize(c10::Device device, Stream stream) {
-  if (!device.is_cuda()) return absl::OkStatus();
-  try {
-    const c10::cuda::CUDAGuard guard(device);
-    return ToStatus(cudaStreamSynchronize(static_cast<cudaStream_t>(stream)));
-  } catch (const c10::Error& error) {
-    return absl::AbortedError(error.what_without_backtrace());
-  }
-}
-
-absl::Status SynchronizeDevice(c10::Device device) {
-  if (!device.is_cuda()) return absl::OkStatus();
-  const c10::cuda::CUDAGuard guard(device);
-  return ToStatus(cudaDeviceSynchronize());
-}
-
 c10::Allocator* AllocatorOf(c10::Device device) {
+  if (!device.is_cuda()) return c10::GetAllocator(c10::kCPU);
   // c10::GetAllocator() does not learn of a pluggable allocator.
-  return device.is_cuda() ? c10::cuda::CUDACachingAllocator::get()
-                          : c10::GetAllocator(c10::kCPU);
+  const TorchCuda* cuda = FindTorchCuda();
+  return cuda ? cuda->allocator->load() : c10::GetAllocator(c10::kCUDA);
 }
 
 DeviceMemory MemoryOf(c10::Device device) {
-  if (!device.is_cuda()) return HostMemory();
-  namespace allocator = c10::cuda::CUDACachingAllocator;
+  if (!device.is_cuda() || !CanScan(device)) return HostMemory();
+  CudaAllocator& allocator = *FindTorchCuda()->allocator->load();
   // An allocator of the user's own keeps no statistics.
-  if (allocator::name() == "pluggable") {
-    const c10::cuda::CUDAGuard guard(device);
-    size_t free = 0, total = 0;
-    cudaMemGetInfo(&free, &total);
+  if (allocator.name() == "pluggable") {
+    const auto [free, total] = MemoryOfGpu(device.index());
     return {static_cast<int64_t>(total), static_cast<int64_t>(total - free),
             static_cast<int64_t>(free)};
   }
   // Asking the driver is slow, so it is asked only when the allocator did.
   static struct {
     int64_t reserved = -1;
-    size_t free = 0;
-    size_t total = 0;
+    GpuMemory card;
   } seen[kDeviceSlots];
   auto& last = seen[SlotOf(device)];
-  const auto stats = allocator::getDeviceStats(device.index());
+  const auto stats = allocator.getDeviceStats(device.index());
   if (last.reserved != stats.reserved_bytes[0].current) {
-    const c10::cuda::CUDAGuard guard(device);
-    cudaMemGetInfo(&last.free, &last.total);
-    last.reserved = stats.reserved_bytes[0].current;
+    last = {stats.reserved_bytes[0].current, MemoryOfGpu(device.index())};
   }
-  const double fraction = allocator::getMemoryFraction(device.index());
+  const double fraction = allocator.getMemoryFraction(device.index());
   // With no limit set, cudaMallocAsync's backend gives a huge fraction.
   const int64_t allowed =
-      (fraction > 0 && fraction < 1 ? fraction : 1) * last.total;
-  const int64_t reach = std::min<int64_t>(allowed, last.free + last.reserved);
+      (fraction > 0 && fraction < 1 ? fraction : 1) * last.card.total;
+  const int64_t reach =
+      std::min<int64_t>(allowed, last.card.free + last.reserved);
   const int64_t used = stats.allocated_bytes[0].current;
   return {allowed, used, reach - used};
 }
@@ -199,20 +204,19 @@ DeviceMemory MemoryOf(c10::Device device) {
 void DescribeDevice(c10::Device device, pb::Environment* environment) {
   if (!device.is_cuda()) return;
   auto& versions = *environment->mutable_versions();
-  if (int version = 0; cudaRuntimeGetVersion(&version) == cudaSuccess) {
+  auto* runtime_version = SymbolIn<int(int*)>(LoadedLibrary("libc10_cuda.so"),
+                                              "cudaRuntimeGetVersion");
+  if (int version = 0; runtime_version && runtime_version(&version) == 0) {
     versions["CUDA"] = VersionText(version);
   }
-  if (int version = 0; cudaDriverGetVersion(&version) == cudaSuccess) {
+  if (const int version = GpuDriverVersion(); version != 0) {
     versions["driver"] = absl::StrCat("for CUDA ", VersionText(version));
   }
   if (std::string version;
       std::ifstream("/sys/module/nvidia/version") >> version) {
     versions["driver"] = absl::StrCat(version, " ", versions["driver"]);
   }
-  cudaDeviceProp properties{};
-  if (cudaGetDeviceProperties(&properties, device.index()) == cudaSuccess) {
-    environment->set_gpu(properties.name);
-  }
+  environment->set_gpu(NameOfGpu(device.index()));
 }
 
 #else
@@ -222,9 +226,6 @@ Stream CurrentStream(c10::Device) { return nullptr; }
 DefaultStreamScope::DefaultStreamScope() = default;
 DefaultStreamScope::~DefaultStreamScope() = default;
 bool OnExternalStream(c10::Device) { return false; }
-bool IsCapturing(Stream) { return false; }
-absl::Status Synchronize(c10::Device, Stream) { return absl::OkStatus(); }
-absl::Status SynchronizeDevice(c10::Device) { return absl::OkStatus(); }
 c10::Allocator* AllocatorOf(c10::Device) {
   return c10::GetAllocator(c10::kCPU);
 }

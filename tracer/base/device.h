@@ -11,6 +11,7 @@
 #include <exception>
 
 #include "absl/status/status.h"
+#include "kernels/gpu.h"  // IWYU pragma: export
 #include "kernels/scanner.h"
 #include "proto/trace.pb.h"
 #include "tracer/base/device_memory.h"
@@ -51,9 +52,6 @@ bool OnExternalStream(c10::Device device);
 // `torch.cuda.use_mem_pool`.
 void CountUserPools(int change);
 bool InUserPool();
-
-// Whether the stream is being captured into a CUDA graph.
-bool IsCapturing(Stream stream);
 
 // Both fail once a kernel has destroyed the device's context.
 absl::Status Synchronize(c10::Device device, Stream stream);

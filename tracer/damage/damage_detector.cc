@@ -69,6 +69,7 @@ DamageDetector::DamageDetector(const pb::Options& options,
 void DamageDetector::OnSettled(const Shared<Op>& op) {
   birth_ops_.NoteSettled(*op);
   tracker_.Follow(op);
+  nan_outputs_.Follow(*op);
   if (auto found = gradients_.Follow(*op)) SaveOrDefer(*std::move(found));
   if (auto found = escapes_.Follow(*op)) SaveOrDefer(*std::move(found));
   if (op->check.gradient) {
@@ -100,8 +101,7 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
 void DamageDetector::OnCheck(const Op& check) {
   if (check.check.type == pb::Damage::LOSS) {
     saw_backward_ = true;
-    std::optional<Report> output = std::exchange(nan_output_, std::nullopt);
-    if (output && std::exchange(nan_output_escaped_, false)) {
+    if (std::optional<Report> output = nan_outputs_.Take(/*only_read=*/true)) {
       output->draft.finding.set_severity(pb::WARNING);
       findings_->Save(*std::move(output));
     }
@@ -127,7 +127,9 @@ void DamageDetector::OnCheck(const Op& check) {
         found.chain = input.value->taint->chains[kNan];
         if (saw_backward_ || !IsReal(found.chain)) break;
         found.chain->birth->damaging = true;
-        if (!nan_output_) nan_output_ = findings_->Prepare(std::move(found));
+        nan_outputs_.Add(input,
+                         SiteTable::Get().SiteKey(found.chain->birth->context),
+                         [&] { return findings_->Prepare(std::move(found)); });
         break;
       default:
         if (!IsReal(found.chain) || birth.entry != ValueSource::kComputed)
@@ -277,10 +279,9 @@ void DamageDetector::SaveOrDefer(FindingRequest found) {
 void DamageDetector::SaveDeferred() {
   for (auto& [serial, found] : std::exchange(deferred_, {})) {
     const uint64_t site = SiteTable::Get().SiteKey(found.chain->birth->context);
-    if (nan_output_ && nan_output_->site == site) {
-      nan_output_escaped_ = true;
-    } else if (found.damage.step() > findings_->last_incident_step() &&
-               !findings_->HasIncidentAt(site)) {
+    if (!nan_outputs_.TakeOverRead(site) &&
+        found.damage.step() > findings_->last_incident_step() &&
+        !findings_->HasIncidentAt(site)) {
       Save(std::move(found));
     }
   }
@@ -358,10 +359,14 @@ void DamageDetector::CloseBirths() {
 }
 
 void DamageDetector::Finish() {
-  std::optional<Report> output = std::exchange(nan_output_, std::nullopt);
+  std::erase_if(deferred_, [&](const auto& entry) {
+    return nan_outputs_.TakeOverRead(
+        SiteTable::Get().SiteKey(entry.second.chain->birth->context));
+  });
+  std::optional<Report> output = nan_outputs_.Take(/*only_read=*/false);
   if (output && !findings_->saved_incident())
     findings_->Save(*std::move(output));
-  saw_backward_ = nan_output_escaped_ = false;
+  saw_backward_ = false;
   CloseBirths();
 }
 

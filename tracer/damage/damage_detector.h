@@ -21,6 +21,7 @@
 #include "proto/options.pb.h"
 #include "tracer/damage/bad_gradients.h"
 #include "tracer/damage/escapes.h"
+#include "tracer/damage/nan_outputs.h"
 #include "tracer/finding/finding_builder.h"
 #include "tracer/finding/magnitude_history.h"
 #include "tracer/provenance/birth_ops.h"
@@ -104,9 +105,9 @@ class DamageDetector : public Window::Listener {
   BadGradients gradients_;
   Escapes escapes_;
   std::map<uint64_t, FindingRequest> deferred_;  // By the serial of the birth.
-  // An incident only if the program ends without calling backward().
-  std::optional<Report> nan_output_;
-  bool nan_output_escaped_ = false;  // It is then a warning otherwise.
+  // An incident only if the program ends without calling backward(). Otherwise
+  // a warning, if the program has read it.
+  NanOutputs nan_outputs_;
   absl::flat_hash_map<uint64_t, uint64_t> vanishings_;   // By site.
   absl::flat_hash_map<uint64_t, std::string> harmless_;  // The first few sites.
 };

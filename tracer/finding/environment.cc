@@ -9,12 +9,14 @@
 #include <cstdlib>
 #include <exception>
 #include <string>
+#include <type_traits>
 
 #include "absl/functional/function_ref.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "proto/base/text.h"
 #include "tracer/base/device.h"
+#include "tracer/base/loaded_torch.h"
 
 namespace nanhound {
 namespace {
@@ -39,6 +41,16 @@ int IntegerVariable(const char* name) {
   return text != nullptr && absl::SimpleAtoi(text, &number) ? number : 0;
 }
 
+// It is a bool in torch 2.9, and an enum later.
+template <typename Option>
+bool IsReduced(Option option) {
+  if constexpr (std::is_enum_v<Option>) {
+    return option == Option::AllowReducedPrecisionWithSplitK;
+  } else {
+    return option;
+  }
+}
+
 void AddSettings(pb::Environment* environment) {
   at::Context& context = at::globalContext();
   const auto add = [&](const char* name, absl::FunctionRef<bool()> get) {
@@ -49,14 +61,12 @@ void AddSettings(pb::Environment* environment) {
       // The old getters refuse to answer once the new setters have been used.
     }
   };
-  constexpr auto kReduced =
-      at::CuBLASReductionOption::AllowReducedPrecisionWithSplitK;
   add("allow_tf32_cublas", [&] { return context.allowTF32CuBLAS(); });
   add("allow_tf32_cudnn", [&] { return context.allowTF32CuDNN(); });
   add("allow_fp16_reduction",
-      [&] { return context.allowFP16ReductionCuBLAS() == kReduced; });
+      [&] { return IsReduced(context.allowFP16ReductionCuBLAS()); });
   add("allow_bf16_reduction",
-      [&] { return context.allowBF16ReductionCuBLAS() == kReduced; });
+      [&] { return IsReduced(context.allowBF16ReductionCuBLAS()); });
   add("allow_fp16_accumulation",
       [&] { return context.allowFP16AccumulationCuBLAS(); });
   add("cudnn_benchmark", [&] { return context.benchmarkCuDNN(); });
@@ -83,7 +93,7 @@ pb::Header DescribeProcess(std::optional<c10::Device> gpu) {
   pb::Environment* environment = header.mutable_environment();
   auto& versions = *environment->mutable_versions();
   versions["nanhound"] = NANHOUND_VERSION;
-  versions["torch"] = NANHOUND_TORCH_VERSION;
+  versions["torch"] = ValidUtf8(LoadedTorchVersion().full);
   if (gpu) {
     DescribeDevice(*gpu, environment);
     try {

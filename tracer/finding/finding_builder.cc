@@ -250,15 +250,21 @@ void FindingBuilder::DescribeBirth(FindingRequest& found,
                            "NaN before this line, not after it.")
             : absl::StrCat("Its input held a deliberate infinity", source));
   }
+  const Shared<Op> op = birth.op.lock();
   if (diagnosis.outside_dispatcher) {
     finding->set_outside_dispatcher(true);
-    finding->mutable_site()->set_op(diagnosis.launch ? *diagnosis.launch->kernel
-                                                     : "");
+    if (op && op->compiled_graph) {
+      *finding->mutable_compiled_graph() = *op->compiled_graph;
+      found.end.origin = op;
+      found.end.birth = &birth;
+    }
+    finding->mutable_site()->set_op(diagnosis.launch
+                                        ? *diagnosis.launch->kernel
+                                        : finding->compiled_graph().kernel());
     *finding->mutable_path(0)->mutable_site() = finding->site();
     return;
   }
 
-  const Shared<Op> op = birth.op.lock();
   if (!op) {
     finding->add_notes(
         "The op's tensors were no longer held, so none are saved.");
@@ -309,7 +315,8 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
   const bool lost =
       std::any_of(origin.inputs.begin(), origin.inputs.end(),
                   [](const Operand& input) { return IsLost(input.device); });
-  request.origin_only = lost || found.kind == pb::KIND_UNSPECIFIED;
+  request.origin_only =
+      lost || found.kind == pb::KIND_UNSPECIFIED || origin.compiled_graph;
   request.whole_step =
       whole_step_ && !request.origin_only && found.severity == pb::INCIDENT;
   request.budget = slice_bytes_ - slice_bytes_ / kBudgetPerRecordByte;
@@ -326,6 +333,12 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
       EncodeSlice(choice, origin, found.encoding, &draft->blobs);
   for (pb::Op& op : *slice.mutable_ops()) {
     SiteTable::Get().AddText(op.mutable_site());
+  }
+  // A graph's inputs are whole as they are, since they are not for replay.
+  if (origin.compiled_graph && !slice.inputs_lost()) {
+    slice.clear_cuts();
+    slice.clear_ancestors_cut();
+    slice.clear_chain_cut();
   }
   if (why_no_tensors != nullptr) slice.add_cuts(why_no_tensors);
   if (!save_tensors_) {

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include <exception>
+#include <memory>
 #include <string>
 #include <utility>
 
@@ -132,6 +133,21 @@ void LinkResult(Tracer& tracer, const at::Tensor& programs,
   TracedCall call{CaptureContext(&copy), arguments};
   call.may_copy = false;
   tracer.Begin(call);
+  tracer.End(call, {programs});
+}
+
+void LinkResultToKernels(Tracer& tracer, const at::Tensor& programs,
+                         std::vector<at::Tensor> inputs,
+                         pb::CompiledGraph graph) {
+  static const OpTraits& kernels = TraitsByName("nanhound::compiled_kernels");
+  const Stack arguments = {std::move(inputs), programs};
+  TracedCall call{CaptureContext(&kernels), arguments};
+  call.may_copy = false;
+  tracer.Begin(call);
+  if (call.op) {
+    call.op->compiled_graph =
+        std::make_unique<pb::CompiledGraph>(std::move(graph));
+  }
   tracer.End(call, {programs});
 }
 

@@ -53,10 +53,15 @@ void EnterNode(const GraphNode& node);
 void LeaveNode();
 
 // Has the tape take `programs` for a copy of `opened`, though nothing is
-// copied. If only the former is non-finite, the compiled kernels are thus to
-// blame.
+// copied.
 void LinkResult(Tracer& tracer, const at::Tensor& programs,
                 const at::Tensor& opened);
+
+// For a non-finite result that the nodes did not give. The tape takes it for
+// that of one op on `inputs`, so a finding saves those.
+void LinkResultToKernels(Tracer& tracer, const at::Tensor& programs,
+                         std::vector<at::Tensor> inputs,
+                         pb::CompiledGraph graph);
 
 }  // namespace nanhound
 

@@ -19,7 +19,8 @@ constexpr size_t kMostPasses = 1024;
 constexpr size_t kMostObjectives = 8;  // At a time.
 constexpr uint32_t kMostObjectivesEver = 64;
 constexpr size_t kMostFindings = 16;
-// Each stalls the program while its weights are copied.
+// Each stalls the program while its weights are copied. Those that are copied
+// at a jump which then comes to nothing are counted apart.
 constexpr int kMostStepsToKeep = 3;
 constexpr int64_t kStepsOfRivalry = 20;
 
@@ -40,7 +41,8 @@ InstabilityFinder::InstabilityFinder(const pb::Options& options, Tracer* tracer)
       readings_(options.verdict_delay()),
       schedule_(SamplingInterval(options)),
       update_meter_(&readings_, &history_),
-      steps_to_keep_(options.no_tensors() ? 0 : kMostStepsToKeep) {}
+      steps_to_keep_(options.no_tensors() ? 0 : kMostStepsToKeep),
+      jumps_to_keep_(steps_to_keep_) {}
 
 void InstabilityFinder::Wait() {
   if (const absl::Status status = readings_.Wait(); !status.ok())
@@ -142,11 +144,11 @@ bool InstabilityFinder::BeforeUpdate(const Update& update) {
   update_meter_.BeforeUpdate(
       update, objectives_.front().facts.optimizer, context,
       forward_ ? ModulesOf(update) : std::vector<std::string>());
-  return jumped && steps_to_keep_ > 0;
+  return jumped && steps_to_keep_ > 0 && jumps_to_keep_ > 0;
 }
 
 void InstabilityFinder::KeepStep(Draft step) {
-  --steps_to_keep_;
+  --jumps_to_keep_;
   step.finding.mutable_instability()->set_saved_step(step_);
   objectives_.front().step = std::move(step);
 }
@@ -187,7 +189,8 @@ void InstabilityFinder::Judge(Objective& objective,
   if (!repeats && events_.size() == kMostFindings)
     return tracer_->Miss(Gap::kTooManyInstabilities, "");
   events_.insert(EventKey(finding));
-  if (repeats || step || steps_to_keep_ == 0)
+  if (step && !repeats) --steps_to_keep_;
+  if (repeats || step || steps_to_keep_ <= 0)
     return Save(std::move(draft), std::move(step).value_or(Draft()));
   unsaved_.push_back(std::move(draft));
 }

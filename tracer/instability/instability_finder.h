@@ -93,6 +93,7 @@ class InstabilityFinder {
   std::vector<Draft> unsaved_;
   std::set<uint64_t> events_;
   int steps_to_keep_;
+  int jumps_to_keep_;
 };
 
 }  // namespace nanhound

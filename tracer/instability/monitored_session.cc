@@ -207,10 +207,13 @@ void MonitoredSession::ReleaseMemory(bool all) {
 }
 
 void MonitoredSession::NoteUnseenCode(const std::string& what) {
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  // Not Guarded(): the note must outlast a pause, as during a graph's capture.
+  if (!ThisThread().in_watcher && !ThisThread().in_tracer) {
+    const Lock lock(mutex_);
+    const OwnOps own;
     unseen_code_ = what;
     if (capture_) capture_->NoteUnseenCode(what);
-  });
+  }
   inner_->NoteUnseenCode(what);
 }
 

@@ -173,6 +173,8 @@ absl::StatusOr<c10::IValue> DecodeUnchecked(const c10::TypePtr& type,
       return Boxed(ParseIn(kLayoutNames, in.layout()));
     case pb::Argument::kMemoryFormat:
       return Boxed(ParseIn(kMemoryFormatNames, in.memory_format()));
+    case pb::Argument::kGraphValue:
+      return absl::InvalidArgumentError("it is a value of a compiled graph");
     case pb::Argument::kUnsupported:
       return absl::UnimplementedError(
           absl::StrCat("a trace cannot hold a ", Printable(in.unsupported())));

@@ -179,6 +179,7 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   const auto tensor = Restore(output);
   if (!tensor.ok()) return;
   FindBadElements(birth, output, *tensor, diagnosis);
+  if (op.compiled_graph) return BlameOutside(birth, std::nullopt, diagnosis);
   const OpAroundElement around = Around(op, output, diagnosis->element);
   if (WasWrittenOutside(birth, op, around, diagnosis) || !diagnosis->element)
     return;

@@ -1,5 +1,5 @@
-// WatchLaunches() and StopWatchingLaunches(). CUPTI and the driver are loaded
-// at run time, so a missing one costs only the kernels' names.
+// WatchLaunches() and StopWatchingLaunches(). The CUPTI is the one that torch
+// has loaded, of any version, and a missing one costs only the kernels' names.
 //
 // CUPTI calls OnLaunch() on the launching thread, inside the driver's entry
 // point. Its data is valid only during that call. Its headers do not say which
@@ -17,7 +17,7 @@
 #include <utility>
 
 #include "absl/strings/match.h"
-#include "absl/strings/str_cat.h"
+#include "tracer/base/loaded_torch.h"
 #include "tracer/base/locks.h"
 #include "tracer/site/thread_state.h"
 
@@ -45,6 +45,11 @@ constexpr CUpti_CallbackId kEntryPoints[] = {
     829,  // cuSubgridScheduleLaunch_ptsz
 };
 
+// cuFuncGetParamInfo and cuKernelGetParamInfo, which came with CUDA 12.4.
+template <typename Handle>
+using ParameterInfo = CUresult(Handle, size_t index, size_t* offset,
+                               size_t* size);
+
 struct Cupti {
   // CUPTI requires that calls to enable callbacks do not overlap.
   PlainMutex mutex;
@@ -52,8 +57,8 @@ struct Cupti {
   CUpti_SubscriberHandle subscriber ABSL_GUARDED_BY(mutex) = nullptr;
   bool stepped_aside ABSL_GUARDED_BY(mutex) = false;
   // Set before the first callback, which reads them with no lock.
-  decltype(&cuFuncGetParamInfo) function_parameter = nullptr;
-  decltype(&cuKernelGetParamInfo) kernel_parameter = nullptr;
+  ParameterInfo<CUfunction>* function_parameter = nullptr;
+  ParameterInfo<CUkernel>* kernel_parameter = nullptr;
 };
 
 Cupti& TheCupti() {
@@ -61,8 +66,7 @@ Cupti& TheCupti() {
   return cupti;
 }
 
-#define NANHOUND_SYMBOL(library, name) \
-  reinterpret_cast<decltype(&(name))>(dlsym(library, #name))
+#define NANHOUND_SYMBOL(library, name) SymbolIn<decltype(name)>(library, #name)
 
 // False past the last parameter. The runtime launches by a CUkernel in place of
 // the CUfunction.
@@ -185,18 +189,17 @@ absl::Status WatchLaunches() {
   if (cupti.stepped_aside) {
     return absl::UnavailableError("CUPTI was left to torch.profiler");
   }
-  const std::string name = absl::StrCat("libcupti.so.", CUDA_VERSION / 1000);
-  cupti.library = dlopen(name.c_str(), RTLD_NOW);
-  if (cupti.library == nullptr) {
-    return absl::NotFoundError(absl::StrCat(name, " was not found"));
-  }
-  if (void* driver = dlopen("libcuda.so.1", RTLD_NOW)) {
-    cupti.function_parameter = NANHOUND_SYMBOL(driver, cuFuncGetParamInfo);
-    cupti.kernel_parameter = NANHOUND_SYMBOL(driver, cuKernelGetParamInfo);
-  }
+  cupti.library = LoadedLibrary("libtorch_cpu.so");
   const auto subscribe = NANHOUND_SYMBOL(cupti.library, cuptiSubscribe);
-  if (subscribe == nullptr ||
-      subscribe(&cupti.subscriber, OnLaunch, nullptr) != CUPTI_SUCCESS) {
+  if (subscribe == nullptr) {
+    return absl::NotFoundError("this torch has no CUPTI");
+  }
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW);
+  cupti.function_parameter =
+      SymbolIn<ParameterInfo<CUfunction>>(driver, "cuFuncGetParamInfo");
+  cupti.kernel_parameter =
+      SymbolIn<ParameterInfo<CUkernel>>(driver, "cuKernelGetParamInfo");
+  if (subscribe(&cupti.subscriber, OnLaunch, nullptr) != CUPTI_SUCCESS) {
     cupti.subscriber = nullptr;
     return absl::UnavailableError(
         "CUPTI refused the subscription; is a profiler attached?");

@@ -182,6 +182,9 @@ struct Op {
   // The few rows that it writes in its first argument, if that is large.
   std::shared_ptr<const Selection> written_rows;
   std::string error;
+  // If it stands for compiled kernels whose result their graph's ops do not
+  // give.
+  std::unique_ptr<const pb::CompiledGraph> compiled_graph;
   // Autocast's state, if the op raised.
   bool autocast_enabled = false;
   // The ops that can recompute what this one overwrote.

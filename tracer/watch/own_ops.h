@@ -8,8 +8,17 @@
 
 namespace nanhound {
 
-// While it lives, the thread's ops are nanhound's own: they meet neither the
-// hook, nor a mode, transform or profiler of the program's. It does not nest,
+// While it lives, the thread's ops meet no mode, transform or profiler of the
+// program's.
+class PlainOps {
+  const at::DisableRecordFunctionGuard unprofiled_;
+  const c10::impl::ForceDispatchKeyGuard keys_{
+      c10::default_included_set,
+      c10::default_excluded_set |
+          c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+};
+
+// The same, and they do not meet the hook either. It does not nest,
 // so see first that the thread is not `in_watcher`.
 class OwnOps {
  public:
@@ -20,11 +29,7 @@ class OwnOps {
 
  private:
   const RunningOp unseen_{&ThisThread(), kUnloggedOp};
-  const at::DisableRecordFunctionGuard unprofiled_;
-  const c10::impl::ForceDispatchKeyGuard plain_{
-      c10::default_included_set,
-      c10::default_excluded_set |
-          c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+  const PlainOps plain_;
 };
 
 }  // namespace nanhound

@@ -1,7 +1,5 @@
 #include "tracer/watch/watcher.h"
 
-#include <c10/core/impl/LocalDispatchKeySet.h>
-
 #include <algorithm>
 #include <exception>
 #include <utility>
@@ -11,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "tracer/site/launch_log.h"
 #include "tracer/tape/tensor_facts.h"
+#include "tracer/watch/own_ops.h"
 #include "tracer/watch/peers.h"
 #include "tracer/watch/rerun.h"
 #include "tracer/watch/rerun_memory.h"
@@ -45,11 +44,7 @@ int64_t Watcher::BudgetOn(c10::Device device) {
 }
 
 void Watcher::Guarded(absl::FunctionRef<void()> action) {
-  // Its own ops must meet no mode or transform of the program's.
-  const c10::impl::ForceDispatchKeyGuard plain(
-      c10::default_included_set,
-      c10::default_excluded_set |
-          c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  const PlainOps plain;
   Locked(action);
 }
 

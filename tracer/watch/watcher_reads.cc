@@ -60,9 +60,9 @@ void Watcher::OnRead(const OpContext& context, const at::Tensor& tensor) {
   // The program is waiting for its elements anyway.
   const absl::StatusOr<Census> census = CensusOf(tensor, &scanners_);
   const bool fails = census.ok() && !census->clean();
-  // An integer or a truth value is logged too, in case an exception follows.
-  const bool is_derived = !tensor.is_floating_point() &&
-                          log_.storages().Find(StorageOf(tensor)) != kNone;
+  // A finite read is logged too. An exception may follow from a truth value,
+  // and a part of an output shows which NaNs the program leaves out.
+  const bool is_derived = log_.storages().Find(StorageOf(tensor)) != kNone;
   if ((fails || is_derived) && unseen_code_.empty())
     log_.AddCheck(context, tensor, {pb::Damage::ESCAPE}, {});
   if (fails) QueueExamined(context, {tensor});

@@ -68,7 +68,7 @@ sys.exit(0 if cures else 1)
 
 
 def install_replay(command, code):
-    path = command.path.with_name("nanhound-replay")
+    path = command.path.parents[1] / "lib/torch-2.11/nanhound-replay"
     path.with_suffix(".py").write_text(code)
     path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "$0.py" "$@"\n')
     path.chmod(0o755)
@@ -167,9 +167,10 @@ def test_replay_gets_the_flags_and_torchs_libraries(bare_package):
 
 
 @pytest.mark.parametrize("arguments", [["replay", "out"], ["bisect", "out"], ["bisect", "--", "true"]])
-def test_another_torch_gets_the_rebuild_command(bare_package, arguments):
-    (bare_package.folder / "site packages/torch/version.py").write_text("__version__ = '2.14.1'\n")
+@pytest.mark.parametrize("version", ["2.14.1+cpu", "2.11.0a0+b558c98.nv26.1"])
+def test_another_torch_gets_the_rebuild_command(bare_package, arguments, version):
+    (bare_package.folder / "site packages/torch/version.py").write_text(f"__version__ = '{version}'\n")
     result = bare_package(*arguments)
     assert result.returncode == 2
-    assert "torch 2.14.1 is installed" in result.stderr
+    assert f"no build for torch {version}" in result.stderr
     assert "pip install --force-reinstall" in result.stderr

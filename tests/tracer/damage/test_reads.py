@@ -97,6 +97,58 @@ def test_an_output_in_a_record(trace, device, record):
     assert (only(result).severity, only(result).raw["damage"]["type"]) == ("incident", "module_output")
 
 
+class Average(nn.Module):
+    def forward(self, x, lengths):
+        return x / lengths[:, None]  # origin
+
+
+def serve(device, use, lengths=(2, 1, 0)):
+    """The last row is padding."""
+    model = Average()
+    for _ in range(3):
+        use(model(torch.zeros(3, 2, device=device), torch.tensor(lengths, device=device)))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y[:2].sum().item(),
+        lambda y: y[:2].tolist(),
+        lambda y: y[torch.tensor([0, 1])].tolist(),
+        lambda y: y.where(torch.arange(3, device=y.device)[:, None] < 2, 0).tolist(),
+        lambda y: (y[:2].tolist(), bool(y[2].isnan().all())),
+    ],
+)
+def test_padding_that_the_program_leaves_out_of_an_output(trace, device, use):
+    outputs = []
+    with trace() as result:
+        serve(device, lambda y: outputs.append(y) or use(y))
+    assert (result.findings, outputs[0][2].isnan().all()) == ((), True)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: None,
+        lambda y: y.nan_to_num().tolist(),
+        lambda y: [row.tolist() for row in y],
+        lambda y: (y[:2].tolist(), y.argmax(1)),
+        lambda y: (y[:2].tolist(), bool(y.isnan().any())),
+    ],
+)
+def test_an_output_whose_nan_is_not_left_out(trace, device, use):
+    with trace() as result:
+        serve(device, use)
+    assert (only(result).severity, marks_origin(only(result))) == ("incident", True)
+
+
+def test_padding_does_not_hide_a_nan_in_a_row_that_is_used(trace, device):
+    with trace() as result:
+        serve(device, lambda y: y[:2].sum().item())
+        serve(device, lambda y: y[:2].sum().item(), lengths=(2, 0, 0))
+    assert (only(result).severity, marks_origin(only(result))) == ("incident", True)
+
+
 @contextlib.contextmanager
 def failing(trace, kind):
     with contextlib.suppress(kind), trace() as result:

@@ -119,7 +119,7 @@ absl::Status CheckWritable(const std::filesystem::path& file) {
 }  // namespace
 
 absl::StatusOr<int> BisectProgramCommand(const BisectFlags& flags) {
-  NANHOUND_RETURN_IF_ERROR(CheckTorchVersion());
+  NANHOUND_RETURN_IF_ERROR(FindTorchBuild().status());
   NANHOUND_RETURN_IF_ERROR(CheckWritable(flags.output));
   NANHOUND_ASSIGN_OR_RETURN(const FixOutcome outcome, SearchForFix(flags));
   if (outcome.interrupt != 0) {

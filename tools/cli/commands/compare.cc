@@ -44,7 +44,7 @@ const RunFinding* SavedStepOf(const Run& run) {
 }  // namespace
 
 absl::StatusOr<int> CompareProgramCommand(const CompareFlags& flags) {
-  NANHOUND_RETURN_IF_ERROR(CheckTorchVersion());
+  NANHOUND_RETURN_IF_ERROR(FindTorchBuild().status());
   NANHOUND_ASSIGN_OR_RETURN(TracedRun traced, SaveStep(flags, flags.step));
   const pb::Summary total = TotalSummary(traced.run);
   const auto steps = static_cast<uint64_t>(total.steps());

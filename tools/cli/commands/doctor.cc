@@ -1,4 +1,5 @@
 #include <filesystem>
+#include <initializer_list>
 #include <iostream>
 #include <string>
 #include <vector>
@@ -6,6 +7,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "proto/base/file.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
@@ -17,9 +20,16 @@
 namespace nanhound {
 namespace {
 
-constexpr char kPrintGpu[] = R"(
+#ifdef NANHOUND_WITH_CUDA
+constexpr bool kWithCuda = true;
+#else
+constexpr bool kWithCuda = false;
+#endif
+
+constexpr char kPrintGpus[] = R"(
 import torch
-print(torch.cuda.get_device_name() if torch.cuda.is_available() else "")
+for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+    print(torch.cuda.get_device_name(index))
 )";
 
 constexpr char kOverflow[] = R"(
@@ -39,24 +49,30 @@ bool Tell(absl::string_view label, const absl::StatusOr<std::string>& outcome) {
   return outcome.ok();
 }
 
-absl::StatusOr<std::string> CheckFiles() {
-  for (const char* file : {"bin/nanhound-replay", "lib/libnanhound.so",
-                           "lib/libnanhound_preload.so",
-                           "_site/sitecustomize.py", "build_facts.json"}) {
-    const std::filesystem::path path = PackageFolder() / file;
-    if (!std::filesystem::exists(path)) {
-      return absl::NotFoundError(
-          absl::StrCat(path.string(), " is missing; install nanhound again"));
-    }
+absl::Status RequireFiles(const std::filesystem::path& folder,
+                          std::initializer_list<const char*> files) {
+  for (const char* file : files) {
+    if (std::filesystem::exists(folder / file)) continue;
+    return absl::NotFoundError(absl::StrCat(
+        (folder / file).string(), " is missing; install nanhound again"));
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::string> CheckFiles() {
+  NANHOUND_RETURN_IF_ERROR(RequireFiles(
+      PackageFolder(), {"lib/libnanhound.so", "lib/libnanhound_preload.so",
+                        "_site/sitecustomize.py"}));
   return absl::StrCat("nanhound " NANHOUND_VERSION " in ",
                       PackageFolder().string());
 }
 
 absl::StatusOr<std::string> CheckTorch() {
-  NANHOUND_RETURN_IF_ERROR(CheckTorchVersion());
-  NANHOUND_ASSIGN_OR_RETURN(const BuildFacts facts, ReadBuildFacts());
-  return absl::StrCat(facts.torch_version, ", as at the build");
+  NANHOUND_ASSIGN_OR_RETURN(const TorchBuild build, FindTorchBuild());
+  NANHOUND_RETURN_IF_ERROR(
+      RequireFiles(build.folder, {"nanhound-replay", "libnanhound_tracer.so"}));
+  return absl::StrCat(build.torch_version, ", with the build ",
+                      build.folder.filename().string());
 }
 
 // `outcome` is what the child should have done; `log` holds what it printed.
@@ -92,18 +108,22 @@ absl::StatusOr<std::string> CheckReplay(const std::filesystem::path& scratch) {
   return "nanhound-replay starts";
 }
 
-absl::StatusOr<std::string> CheckCuda(const absl::StatusOr<std::string>& gpu) {
-  NANHOUND_RETURN_IF_ERROR(gpu.status());
-  NANHOUND_ASSIGN_OR_RETURN(const BuildFacts facts, ReadBuildFacts());
-  if (!facts.cuda && !gpu->empty()) {
+std::vector<std::string> Lines(const std::string& text) {
+  return absl::StrSplit(text, '\n', absl::SkipEmpty());
+}
+
+absl::StatusOr<std::string> CheckCuda(const absl::StatusOr<std::string>& gpus) {
+  NANHOUND_RETURN_IF_ERROR(gpus.status());
+  const std::string names = absl::StrJoin(Lines(*gpus), ", ");
+  if (!kWithCuda && !names.empty()) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "torch sees ", *gpu,
-        ", but only the CPU path was built; put an nvcc of torch's CUDA "
-        "version on PATH and install nanhound again"));
+        "torch sees ", names,
+        ", but only the CPU path was built; install nanhound's wheel, or "
+        "put nvcc on PATH and build it again"));
   }
   return absl::StrCat(
-      facts.cuda ? "the CUDA path is built" : "only the CPU path is built",
-      "; torch sees ", gpu->empty() ? "no GPU" : *gpu);
+      kWithCuda ? "the CUDA path is built" : "only the CPU path is built",
+      "; torch sees ", names.empty() ? "no GPU" : names);
 }
 
 absl::StatusOr<std::string> CheckOverflow(
@@ -136,13 +156,14 @@ absl::StatusOr<int> DoctorCommand() {
   healthy &= Tell("torch", CheckTorch());
   if (!healthy) return 1;
   healthy &= Tell("replay", CheckReplay(scratch->path()));
-  const absl::StatusOr<std::string> gpu =
-      Output(PythonLaunch({"-c", kPrintGpu}), "import torch", scratch->path());
-  const bool cuda_fits = Tell("gpu", CheckCuda(gpu));
+  const absl::StatusOr<std::string> gpus =
+      Output(PythonLaunch({"-c", kPrintGpus}), "import torch", scratch->path());
+  const bool cuda_fits = Tell("gpu", CheckCuda(gpus));
   healthy &= cuda_fits;
   healthy &= Tell("cpu", CheckOverflow("cpu", scratch->path()));
-  if (cuda_fits && !gpu->empty()) {
-    healthy &= Tell("cuda", CheckOverflow("cuda", scratch->path()));
+  for (size_t i = 0; cuda_fits && i < Lines(*gpus).size(); ++i) {
+    const std::string device = absl::StrCat("cuda:", i);
+    healthy &= Tell(device, CheckOverflow(device, scratch->path()));
   }
   return healthy ? 0 : 1;
 }

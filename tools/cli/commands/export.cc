@@ -1,6 +1,7 @@
 #include <filesystem>
 #include <iostream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/strings/str_cat.h"
@@ -50,14 +51,19 @@ absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
   NANHOUND_ASSIGN_OR_RETURN(const Run run, OpenRun(flags.paths));
   NANHOUND_ASSIGN_OR_RETURN(const RunFinding* found,
                             PickFinding(run, flags.finding));
-  const pb::Op* op = OriginOp(found->finding);
+  const pb::Finding& finding = found->finding;
+  const pb::Op* op = OriginOp(finding);
   if (op == nullptr) {
     return absl::NotFoundError(
         absl::StrCat("finding ", flags.finding, " has no saved op to export"));
   }
   std::string script;
   if (!flags.tensors_only) {
-    NANHOUND_ASSIGN_OR_RETURN(script, ReproScript(found->finding.slice(), *op));
+    NANHOUND_ASSIGN_OR_RETURN(
+        script,
+        finding.has_compiled_graph()
+            ? GraphScript(finding.slice(), *op, finding.compiled_graph())
+            : ReproScript(finding.slice(), *op));
   }
   const std::filesystem::path folder = flags.folder;
   NANHOUND_RETURN_IF_ERROR(PrepareFolder(folder));
@@ -70,8 +76,11 @@ absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
   }
 
   const TraceReader& trace = *found->trace;
+  std::vector<SavedTensor> inputs = InputTensors(*op);
+  // The last is only where the kernels put their result.
+  if (finding.has_compiled_graph() && !inputs.empty()) inputs.pop_back();
   NANHOUND_RETURN_IF_ERROR(WriteSafetensors(
-      trace, WithValues(trace, InputTensors(*op), "input"), folder / kInputs));
+      trace, WithValues(trace, std::move(inputs), "input"), folder / kInputs));
   NANHOUND_RETURN_IF_ERROR(
       WriteSafetensors(trace, WithValues(trace, OutputTensors(*op), "output"),
                        folder / kOutputs));

@@ -3,36 +3,16 @@
 #include <algorithm>
 #include <system_error>
 
-#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
-#include "nlohmann/json.hpp"
-#include "proto/base/file.h"
 #include "proto/base/status_macros.h"
-#include "proto/print/json.h"
+#include "proto/base/torch_version.h"
+#include "proto/print/phrases.h"
 
 namespace nanhound {
 namespace {
 
 namespace fs = std::filesystem;
-
-absl::StatusOr<std::string> InstalledTorchVersion() {
-  const fs::path file = TorchFolder() / "version.py";
-  const absl::StatusOr<std::string> text = ReadFile(file);
-  if (!text.ok()) {
-    return absl::NotFoundError(
-        absl::StrCat("torch is not installed here: ", text.status().message()));
-  }
-  for (const absl::string_view line : absl::StrSplit(*text, '\n')) {
-    const std::vector<std::string> parts =
-        absl::StrSplit(line, absl::ByAnyChar("'\""));
-    if (absl::StartsWith(line, "__version__") && parts.size() >= 3) {
-      return parts[1];
-    }
-  }
-  return absl::NotFoundError(absl::StrCat(file.string(), " names no version"));
-}
 
 std::string TorchLibraryPath() {
   std::vector<std::string> folders;
@@ -58,23 +38,20 @@ fs::path TorchFolder() {
                        : fs::path(found);
 }
 
-absl::StatusOr<BuildFacts> ReadBuildFacts() {
-  NANHOUND_ASSIGN_OR_RETURN(const Json facts,
-                            ReadJson(PackageFolder() / "build_facts.json"));
-  return BuildFacts{.torch_version = TextAt(facts, "torch"),
-                    .cuda = TextAt(facts, "cuda") == "ON"};
-}
-
-absl::Status CheckTorchVersion() {
-  NANHOUND_ASSIGN_OR_RETURN(const BuildFacts facts, ReadBuildFacts());
-  NANHOUND_ASSIGN_OR_RETURN(const std::string installed,
-                            InstalledTorchVersion());
-  if (installed == facts.torch_version) return absl::OkStatus();
-  return absl::FailedPreconditionError(absl::StrCat(
-      "this nanhound was built for torch ", facts.torch_version, ", but torch ",
-      installed,
-      " is installed. Rebuild it: pip install --force-reinstall --no-deps "
-      "--no-cache-dir <the nanhound source folder or git URL>"));
+absl::StatusOr<TorchBuild> FindTorchBuild() {
+  const TorchVersion version = ReadTorchVersion(TorchFolder().c_str());
+  if (version.full[0] == '\0') {
+    return absl::NotFoundError(
+        "torch is not installed here, and this command needs it");
+  }
+  const fs::path folder =
+      PackageFolder() / "lib" / absl::StrCat("torch-", version.build_name);
+  if (fs::exists(folder)) return TorchBuild{version.full, folder};
+  return absl::FailedPreconditionError(
+      absl::StrCat("nanhound has no build for torch ", version.full,
+                   ". To make one, run this in nanhound's source folder: ",
+                   ShellWord(PythonLaunch({}).command.front()),
+                   " -m pip install --force-reinstall --no-deps ."));
 }
 
 Launch PythonLaunch(const std::vector<std::string>& arguments) {
@@ -86,11 +63,11 @@ Launch PythonLaunch(const std::vector<std::string>& arguments) {
 }
 
 absl::StatusOr<Launch> ReplayLaunch(const std::vector<std::string>& arguments) {
-  NANHOUND_RETURN_IF_ERROR(CheckTorchVersion());
+  NANHOUND_ASSIGN_OR_RETURN(const TorchBuild build, FindTorchBuild());
   Launch launch;
   launch.command = arguments;
   launch.command.insert(launch.command.begin(),
-                        PackageFolder() / "bin" / "nanhound-replay");
+                        build.folder / "nanhound-replay");
   launch.variables["LD_LIBRARY_PATH"] =
       Prepended(TorchLibraryPath(), "LD_LIBRARY_PATH");
   return launch;

@@ -5,7 +5,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "tools/cli/process/process.h"
 
@@ -17,15 +16,14 @@ std::filesystem::path PackageFolder();
 // The folder that the launcher found, else the one beside the package.
 std::filesystem::path TorchFolder();
 
-struct BuildFacts {
-  std::string torch_version;
-  bool cuda = false;
+struct TorchBuild {
+  std::string torch_version;     // Of the installed torch.
+  std::filesystem::path folder;  // Holds the tracer and nanhound-replay.
 };
-absl::StatusOr<BuildFacts> ReadBuildFacts();
 
-// Fails, giving the command to rebuild, unless the installed torch is the one
-// that nanhound was built for.
-absl::Status CheckTorchVersion();
+// The build for the installed torch. Fails, giving the command that makes one,
+// if there is none.
+absl::StatusOr<TorchBuild> FindTorchBuild();
 
 // How to start the Python that nanhound is installed in.
 Launch PythonLaunch(const std::vector<std::string>& arguments);

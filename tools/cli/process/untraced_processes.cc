@@ -194,7 +194,7 @@ void UntracedProcesses::Inspect(pid_t pid, Descendant& process) const {
   if (!process.unhooked) return;
 
   const std::string maps = ProcText(pid, "maps");
-  if (absl::StrContains(maps, "/libnanhound.so")) {
+  if (absl::StrContains(maps, "/libnanhound_tracer.so")) {
     // It traces itself, or has only overwritten its environment with a title.
     process.unhooked.reset();
   } else if (const size_t end = maps.find("/libc10.so");

@@ -250,6 +250,8 @@ Lines CutLines(const pb::Slice& slice) {
 Lines NextLines(const Run& run, const RunFinding& found, const Lines& paths) {
   const std::string target = FindingWords(FindingNumber(run, found), paths);
   const pb::Finding& finding = found.finding;
+  if (finding.has_compiled_graph())
+    return {"nanhound export -o FOLDER" + target};
   if (finding.outside_dispatcher()) {
     return {"nanhound run --eager -- COMMAND, if torch.compile made the kernel",
             "nanhound show --stack" + target};

@@ -7,6 +7,7 @@
 #include <map>
 #include <vector>
 
+#include "absl/algorithm/container.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/match.h"
@@ -14,6 +15,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "absl/strings/substitute.h"
 #include "proto/base/status_macros.h"
 #include "proto/dtype.h"
@@ -23,15 +25,14 @@
 namespace nanhound {
 namespace {
 
-constexpr char kScript[] =
-    R"("""Calls one op on the inputs that nanhound saved: as recorded, then in float32."""
+// How both kinds of script begin.
+constexpr char kStart[] = R"("""$0"""
 
 from pathlib import Path
 
 import torch
-$0from safetensors.torch import load_file
+$1from safetensors.torch import load_file
 
-OP = $1
 STORAGES = {$2}  # Their bytes and devices.
 SAVED = load_file(Path(__file__).with_name("inputs.safetensors"))
 
@@ -45,7 +46,7 @@ def device(kind):
     return "cuda" if kind == "cuda" and torch.cuda.is_available() else "cpu"
 
 
-def call(in_float32):
+def load(in_float32):
     buffers = {}
 
     def dtype(recorded):
@@ -70,10 +71,7 @@ def call(in_float32):
         view = view.conj() if conjugate else view
         return view._neg_view() if negative else view
 
-    given = arguments(tensor, dtype)
-    result = OP(**given)
-    written = [given[a.name] for a in OP._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return written if result is None else result
+    return arguments(tensor, dtype)
 
 
 def describe(result):
@@ -87,6 +85,16 @@ def describe(result):
     return f"{result.dtype} {list(result.shape)}: {counts}, largest finite magnitude {largest:g}"
 
 
+)";
+
+constexpr char kCallOp[] = R"(def call(in_float32):
+    given = load(in_float32)
+    result = OP(**given)
+    written = [given[a.name] for a in OP._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return written if result is None else result
+
+
+OP = $0
 if not isinstance(OP, torch._ops.OpOverload):
     raise SystemExit("OP is not an operator")
 for label, in_float32 in (("as recorded", False), ("in float32", True)):
@@ -95,6 +103,23 @@ for label, in_float32 in (("as recorded", False), ("in float32", True)):
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         print(f"{label}: {type(error).__name__}: {error}")
 )";
+
+constexpr char kCompileGraph[] = R"(def dtype(recorded):
+    return recorded
+
+
+def graph($0):
+$1
+
+print("torch", torch.__version__)
+for label, function in (("op by op", graph), ("compiled", torch.compile(graph))):
+    torch.manual_seed(0)
+    print(f"{label}: {describe(function(*load(False)['inputs']))}")
+)";
+
+// What a graph does with the results of its ops, and with dynamic sizes.
+constexpr absl::string_view kOperators[] = {
+    "add", "floordiv", "getitem", "mod", "mul", "neg", "sub", "truediv"};
 
 absl::Status Refused(const pb::Op& op, absl::string_view why) {
   return absl::FailedPreconditionError(
@@ -130,10 +155,49 @@ class ScriptWriter {
   ScriptWriter(const pb::Slice& slice, const pb::Op& op)
       : slice_(slice), op_(op) {}
 
-  absl::StatusOr<std::string> Write() {
-    NANHOUND_ASSIGN_OR_RETURN(const std::string callee, Callee());
+  absl::StatusOr<std::string> CallOp() {
+    NANHOUND_ASSIGN_OR_RETURN(const std::string callee, Callee(op_));
+    NANHOUND_ASSIGN_OR_RETURN(
+        const std::string start,
+        Start("Calls one op on the inputs that nanhound saved: as recorded, "
+              "then in float32.",
+              Imports(), op_.arguments_size()));
+    return start + absl::Substitute(kCallOp, callee);
+  }
+
+  absl::StatusOr<std::string> CompileGraph(const pb::CompiledGraph& graph) {
+    if (graph.nodes().empty() || op_.arguments().empty())
+      return Refused(op_, "its graph was not saved");
+    NANHOUND_ASSIGN_OR_RETURN(
+        const std::string start,
+        Start("Runs a graph on the inputs that nanhound saved: op by op, then "
+              "compiled.",
+              "import operator\nimport torch._inductor.inductor_prims\n", 1));
+    std::vector<std::string> parameters;
+    for (; values_ < op_.arguments(0).list().items().size(); ++values_)
+      parameters.push_back(absl::StrCat("v", values_));
+    std::string body;
+    for (const pb::Op& node : graph.nodes()) {
+      NANHOUND_ASSIGN_OR_RETURN(const std::string callee, NodeCallee(node));
+      NANHOUND_ASSIGN_OR_RETURN(const std::string arguments,
+                                NodeArguments(node.arguments()));
+      absl::StrAppend(&body, "    v", values_++, " = ", callee, "(", arguments,
+                      ")\n");
+    }
+    NANHOUND_ASSIGN_OR_RETURN(const std::string results,
+                              NodeArguments(graph.results()));
+    absl::StrAppend(&body, "    return [", results, "]\n");
+    return start + absl::Substitute(kCompileGraph,
+                                    absl::StrJoin(parameters, ", "), body);
+  }
+
+ private:
+  // It loads the op's first `count` arguments.
+  absl::StatusOr<std::string> Start(absl::string_view purpose,
+                                    absl::string_view imports, int count) {
     std::string arguments;
-    for (const pb::Argument& argument : op_.arguments()) {
+    for (int i = 0; i < count; ++i) {
+      const pb::Argument& argument = op_.arguments(i);
       if (!IsIdentifier(argument.name())) {
         return Refused(op_, "an argument's name is not an identifier");
       }
@@ -143,11 +207,32 @@ class ScriptWriter {
                       ": ", value, ",\n");
     }
     return absl::Substitute(
-        kScript, Imports(), callee,
+        kStart, purpose, imports,
         absl::StrJoin(storages_, ", ", absl::PairFormatter(": ")), arguments);
   }
 
- private:
+  absl::StatusOr<std::string> NodeCallee(const pb::Op& node) const {
+    absl::string_view name = node.site().op();
+    if (!absl::ConsumePrefix(&name, "operator::")) return Callee(node);
+    if (!absl::c_linear_search(kOperators, name))
+      return Refused(node, "it is not the name of an operator");
+    return absl::StrCat("operator.", name);
+  }
+
+  absl::StatusOr<std::string> NodeArguments(
+      const google::protobuf::RepeatedPtrField<pb::Argument>& arguments) {
+    std::vector<std::string> words;
+    for (const pb::Argument& argument : arguments) {
+      const std::string& name = argument.name();
+      if (!name.empty() && !IsIdentifier(name))
+        return Refused(op_, "an argument's name is not an identifier");
+      NANHOUND_ASSIGN_OR_RETURN(const std::string value,
+                                Expression(argument, name));
+      words.push_back(name.empty() ? value : absl::StrCat(name, "=", value));
+    }
+    return absl::StrJoin(words, ", ");
+  }
+
   absl::string_view Imports() const {
     if (absl::StartsWith(op_.site().op(), "aten::")) return "";
     if (absl::StartsWith(op_.site().op(), "torchvision::")) {
@@ -156,19 +241,18 @@ class ScriptWriter {
     return "\n# Import the library that defines the op here.\n";
   }
 
-  absl::StatusOr<std::string> Callee() const {
-    const std::vector<std::string> parts =
-        absl::StrSplit(op_.site().op(), "::");
+  static absl::StatusOr<std::string> Callee(const pb::Op& op) {
+    const std::vector<std::string> parts = absl::StrSplit(op.site().op(), "::");
     const std::string overload =
-        op_.overload().empty() ? "default" : op_.overload();
+        op.overload().empty() ? "default" : op.overload();
     // Double underscores would reach Python's own attributes of torch.ops.
     if (parts.size() != 2 || !IsIdentifier(parts[0]) ||
         !IsIdentifier(parts[1]) || !IsIdentifier(overload) ||
         absl::StartsWith(parts[0], "__") || absl::StartsWith(overload, "__")) {
-      return Refused(op_, "it is not the name of an operator");
+      return Refused(op, "it is not the name of an operator");
     }
-    if (const auto refusal = RefusalToRun(op_.site().op())) {
-      return Refused(op_, *refusal);
+    if (const auto refusal = RefusalToRun(op.site().op())) {
+      return Refused(op, *refusal);
     }
     const std::string packet =
         absl::StrCat("torch.ops.", parts[0], ".", parts[1]);
@@ -255,6 +339,10 @@ class ScriptWriter {
         return Constant(argument.memory_format(),
                         {"contiguous_format", "preserve_format",
                          "channels_last", "channels_last_3d"});
+      case pb::Argument::kGraphValue:
+        if (argument.graph_value() >= static_cast<uint32_t>(values_))
+          return Refused(op_, "it uses a value before there is one");
+        return absl::StrCat("v", argument.graph_value());
       case pb::Argument::kUnsupported:
         return Refused(op_, absl::StrCat("its argument ", name, " is ",
                                          argument.unsupported()));
@@ -269,13 +357,20 @@ class ScriptWriter {
   const pb::Slice& slice_;
   const pb::Op& op_;
   std::map<uint32_t, std::string> storages_;
+  int values_ = 0;  // Of a graph, so far.
 };
 
 }  // namespace
 
 absl::StatusOr<std::string> ReproScript(const pb::Slice& slice,
                                         const pb::Op& op) {
-  return ScriptWriter(slice, op).Write();
+  return ScriptWriter(slice, op).CallOp();
+}
+
+absl::StatusOr<std::string> GraphScript(const pb::Slice& slice,
+                                        const pb::Op& op,
+                                        const pb::CompiledGraph& graph) {
+  return ScriptWriter(slice, op).CompileGraph(graph);
 }
 
 }  // namespace nanhound

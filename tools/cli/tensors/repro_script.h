@@ -19,6 +19,12 @@ namespace nanhound {
 absl::StatusOr<std::string> ReproScript(const pb::Slice& slice,
                                         const pb::Op& op);
 
+// The same, for the op that holds the inputs of `graph`. The script runs the
+// graph with and without torch.compile.
+absl::StatusOr<std::string> GraphScript(const pb::Slice& slice,
+                                        const pb::Op& op,
+                                        const pb::CompiledGraph& graph);
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_TOOLS_CLI_TENSORS_REPRO_SCRIPT_H_

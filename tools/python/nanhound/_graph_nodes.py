@@ -30,7 +30,7 @@ Site = tuple[bytes, bytes, bytes, bytes, bool]
 
 
 @dataclass(frozen=True)
-class _Result:
+class Result:
     """Stands for the result of a node, among the arguments of a later one."""
 
     index: int
@@ -38,6 +38,7 @@ class _Result:
 
 @dataclass(frozen=True)
 class _Node:
+    target: Any  # None for a constant, which `function` gives.
     function: Callable[..., Any]
     args: Any
     kwargs: Any
@@ -124,32 +125,32 @@ class GraphNodes:
 
     def __init__(self, module: fx.GraphModule) -> None:
         nodes = list(module.graph.nodes)
-        results: dict[fx.Node, Any] = {node: _Result(index) for index, node in enumerate(nodes)}
+        results: dict[fx.Node, Any] = {node: Result(index) for index, node in enumerate(nodes)}
         last_user = {used: node for node in nodes for used in node.all_input_nodes}
-        self._nodes: list[_Node] = []
+        self.nodes: list[_Node] = []
         self.input_count = sum(node.op == "placeholder" for node in nodes)
         for node in nodes[self.input_count :]:
             args, kwargs = map_arg((node.args, node.kwargs), results.__getitem__)
             last_uses = [results[used].index for used in node.all_input_nodes if last_user[used] is node]
             if node.op == "output":
-                self._outputs = args[0]
+                self.outputs = args[0]
                 self.output_sites = [_site(arg) if isinstance(arg, fx.Node) else None for arg in node.args[0]]
             elif node.op == "get_attr":
                 constant = operator.attrgetter(node.target)(module)
-                self._nodes.append(_Node(lambda constant=constant: constant, (), {}, None, []))
+                self.nodes.append(_Node(None, lambda constant=constant: constant, (), {}, None, []))
             else:
                 site = None if _name(node.target) in _TAKE_A_SEED else _site(node)
-                self._nodes.append(_Node(_function(node), args, kwargs, site, last_uses))
+                self.nodes.append(_Node(node.target, _function(node), args, kwargs, site, last_uses))
         # By the input's position: where the graph writes it.
         self.write_sites = {
             results[node.args[0]].index: _site(node.args[1])
             for node in nodes
             if node.target is torch.ops.aten.copy_.default and isinstance(node.args[1], fx.Node)
         }
-        sites = [node.site for node in self._nodes if node.site is not None]
+        sites = [node.site for node in self.nodes if node.site is not None]
         # It is an optimizer's step and nothing else, so it may be left out.
         self.only_updates = (
-            bool(self.write_sites) and not self._outputs and all(site[4] or not site[0] for site in sites)
+            bool(self.write_sites) and not self.outputs and all(site[4] or not site[0] for site in sites)
         )
         calls = [
             node.target
@@ -168,10 +169,10 @@ class GraphNodes:
         """It takes over the list of inputs, and frees each value after its last use."""
 
         def look_up(argument: Any) -> Any:
-            return values[argument.index] if type(argument) is _Result else argument
+            return values[argument.index] if type(argument) is Result else argument
 
         with torch.no_grad(), torch._C._DisableAutocast():
-            for node in self._nodes:
+            for node in self.nodes:
                 args, kwargs = map_aggregate((node.args, node.kwargs), look_up)
                 if node.site is not None:
                     tracer.enter_node(*node.site)
@@ -182,4 +183,4 @@ class GraphNodes:
                 del args, kwargs
                 for index in node.last_uses:
                     values[index] = None
-        return [look_up(output) for output in self._outputs]
+        return [look_up(output) for output in self.outputs]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import sys
 import weakref
 from array import array
@@ -13,10 +14,11 @@ from typing import Any
 
 import torch
 
+from nanhound import _graph_message
 from nanhound._graph_nodes import GraphNodes, Site
 from nanhound._imports import after_import
 from nanhound._inspect import WeakIdentityMap, is_a
-from nanhound._native import Library
+from nanhound._native import Library, encode
 from nanhound._optimizers import OptimizerHooks
 from nanhound._patching import guarded, replace, wrap
 from nanhound._tensors import handle, plain
@@ -47,6 +49,7 @@ class Mode(enum.IntEnum):
 class _Graph:
     nodes: GraphNodes
     kernels: Callable[[list[Any]], Any]
+    source: str  # Of the code that calls the kernels.
     mutated: set[int]  # Positions among the inputs, like the next.
     overwritten: set[int]  # Also those whose memory the kernels use again.
     is_backward: bool
@@ -132,11 +135,15 @@ class _Call:
             return
         nodes, inputs, self._kept = self._graph.nodes, self._kept, None
         targets = {index: inputs[index] for index in self._mutated}
+        try:
+            before = [value.clone() if index in targets else value for index, value in enumerate(inputs)]
+        except torch.OutOfMemoryError:
+            before = None
         results = self._run_nodes(inputs)
         for index, output in made.items():
-            self._link(output, results[index], nodes.output_sites[index])
+            self._link(output, results[index], index, False, before)
         for index, tensor in self._mutated.items():
-            self._link(tensor, targets[index], nodes.write_sites.get(index))
+            self._link(tensor, targets[index], index, True, before)
 
     def _run_nodes(self, inputs: list[Any]) -> list[Any]:
         if self._generator_state is None:
@@ -149,11 +156,25 @@ class _Call:
         finally:
             generator.set_state(programs)
 
-    def _link(self, programs: torch.Tensor, opened: Any, site: Site | None) -> None:
-        if is_a(opened, torch.Tensor) and opened.shape == programs.shape and _storage(opened) != _storage(programs):
-            self._tracer.enter_node(*(site or _UNKNOWN_SITE))
-            self._tracer.link_result(handle(programs), handle(opened))
-            self._tracer.leave_node()
+    def _holds_more_than_masks(self, tensor: torch.Tensor) -> bool:
+        handles = _handles([tensor])
+        return self._tracer.signature_of(*handles.buffer_info()) not in (0, _ONLY_MASKS)
+
+    def _link(self, programs: torch.Tensor, opened: Any, index: int, is_input: bool, inputs: list[Any] | None) -> None:
+        """For a result, or an input that the graph writes. `inputs` are as they were before the call."""
+        if not is_a(opened, torch.Tensor) or opened.shape != programs.shape or _storage(opened) == _storage(programs):
+            return
+        nodes, link = self._graph.nodes, functools.partial(self._tracer.link_result, handle(programs), handle(opened))
+        if inputs is not None and self._holds_more_than_masks(programs) and not self._holds_more_than_masks(opened):
+            kernel = _graph_message.kernel_that_wrote(self._graph.source, index, is_input)
+            tensors, message = _graph_message.describe(nodes, inputs, kernel)
+            handles = _handles(tensors)
+            arguments = (handle(programs), *handles.buffer_info(), encode(message))
+            link = functools.partial(self._tracer.link_result_to_kernels, *arguments)
+        site = nodes.write_sites.get(index) if is_input else nodes.output_sites[index]
+        self._tracer.enter_node(*(site or _UNKNOWN_SITE))
+        link()
+        self._tracer.leave_node()
 
 
 class CompiledGraphs:
@@ -186,6 +207,8 @@ class CompiledGraphs:
         # A torch.library.Library would be gone at exit, when the last step may yet have to be rerun.
         self._library = torch._C._dispatch_library("DEF", "nanhound", "")
         self._library.define("compiled_graph(Tensor(a!)[] written, Tensor[] read, int call, Device device) -> Tensor[]")
+        # No one calls it. It stands on the tape for kernels whose result the graph's ops do not give.
+        self._library.define("compiled_kernels(Tensor[] inputs, *, Tensor(a!) out) -> Tensor(a!)")
         self._library.impl("compiled_graph", torch._C.DispatchKey.CompositeExplicitAutograd, self._rerun)
         run_kernels = compiler.CompiledFxGraph.__call__
 
@@ -299,6 +322,7 @@ def _describe(compiled: Any, nodes: GraphNodes, options: dict[str, Any], run_ker
     return _Graph(
         nodes,
         lambda inputs: run_kernels(reference(), inputs),
+        compiled.source_code,
         mutated,
         mutated | set(donated or ()),
         is_backward,

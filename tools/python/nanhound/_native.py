@@ -1,4 +1,4 @@
-"""The tracer's C API, through ctypes. tracer/api/c_api.cc has the contracts."""
+"""The tracer's C API, through ctypes. The files of tracer/api have the contracts."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import gc
 import json
 import linecache
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p, py_object
@@ -16,10 +17,9 @@ from typing import Any
 
 import torch
 
-from nanhound import _describe, _peers
+from nanhound import _builds, _describe, _peers
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
-_REBUILD = "pip install --force-reinstall --no-deps --no-cache-dir <the nanhound source folder or git URL>"
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "start": (c_char_p, c_char_p),
@@ -65,6 +65,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "enter_node": (None, c_char_p, c_char_p, c_char_p, c_char_p, c_int),
     "leave_node": (None,),
     "link_result": (None, c_void_p, c_void_p),
+    "link_result_to_kernels": (None, c_void_p, c_void_p, c_int64, c_char_p),
     "pass_rule_ops": (c_char_p,),
 }
 # These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
@@ -178,14 +179,13 @@ def _cell_number(file: bytes) -> str:
 
 @functools.cache
 def tracer() -> Library:
+    folder = os.path.join(_PACKAGE, "lib", f"torch-{_builds.build_name(str(torch.__version__))}")
+    if not os.path.isdir(folder):
+        raise Unavailable(
+            f"nanhound has no build for torch {torch.__version__}. To make one, run this in nanhound's source folder: "
+            f"{shlex.quote(sys.executable)} -m pip install --force-reinstall --no-deps ."
+        )
     try:
-        with open(os.path.join(_PACKAGE, "build_facts.json"), encoding="utf-8") as file:
-            built_for = json.load(file)["torch"]
-        if built_for != str(torch.__version__):
-            raise Unavailable(
-                f"nanhound was built for torch {built_for}, and this is torch {torch.__version__}. "
-                f"Rebuild it with: {_REBUILD}"
-            )
-        return Library(os.path.join(_PACKAGE, "lib", "libnanhound.so"))
+        return Library(os.path.join(folder, "libnanhound_tracer.so"))
     except OSError as error:
-        raise Unavailable(f"{error}. Reinstall nanhound with: {_REBUILD}") from error
+        raise Unavailable(f"{error}. Install nanhound again, with pip install --force-reinstall") from error

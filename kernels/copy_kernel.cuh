@@ -1,10 +1,12 @@
+#ifndef NANHOUND_KERNELS_COPY_KERNEL_CUH_
+#define NANHOUND_KERNELS_COPY_KERNEL_CUH_
+
 #include <cstdint>
 
 #include "kernels/cuda_block.cuh"
 #include "kernels/cuda_params.h"
 
 namespace nanhound::cuda {
-namespace {
 
 // `from` is aligned to a Piece.
 template <typename Piece>
@@ -48,8 +50,7 @@ __device__ __forceinline__ void CopyVectors(char* to, const char* from,
 }
 
 template <typename Params>
-__global__ void __launch_bounds__(kThreads, 4)
-    nanhound_copy(const __grid_constant__ Params params) {
+__device__ __forceinline__ void Copy(const Params& params) {
   const Share share = FindShare(params);
   const CopyWork& work = params.items[share.item];
   const Split split(work.to, work.bytes);
@@ -72,16 +73,6 @@ __global__ void __launch_bounds__(kThreads, 4)
   if (tail < work.bytes) work.to[tail] = work.from[tail];
 }
 
-}  // namespace
-
-template <>
-const void* Kernel<FewCopies>() {
-  return reinterpret_cast<const void*>(&nanhound_copy<FewCopies>);
-}
-
-template <>
-const void* Kernel<ManyCopies>() {
-  return reinterpret_cast<const void*>(&nanhound_copy<ManyCopies>);
-}
-
 }  // namespace nanhound::cuda
+
+#endif  // NANHOUND_KERNELS_COPY_KERNEL_CUH_

@@ -1,3 +1,6 @@
+#ifndef NANHOUND_KERNELS_SCAN_KERNEL_CUH_
+#define NANHOUND_KERNELS_SCAN_KERNEL_CUH_
+
 #include <cstdint>
 
 #include "kernels/cuda_block.cuh"
@@ -5,7 +8,6 @@
 #include "kernels/encoding.h"
 
 namespace nanhound::cuda {
-namespace {
 
 constexpr int kWarpThreads = 32;
 constexpr int kWarps = kThreads / kWarpThreads;
@@ -175,8 +177,7 @@ __device__ __forceinline__ void MoveToHost(const Slot& slot, int count) {
 }
 
 template <typename Params>
-__global__ void __launch_bounds__(kThreads, 4)
-    nanhound_scan(const __grid_constant__ Params params) {
+__device__ __forceinline__ void Scan(const Params& params) {
   const Share share = FindShare(params);
   const ScanWork& work = params.items[share.item];
   const Extent* dims = params.dims + work.first_dim;
@@ -191,16 +192,6 @@ __global__ void __launch_bounds__(kThreads, 4)
   Publish(params.slot.mailbox->ready, 1U);
 }
 
-}  // namespace
-
-template <>
-const void* Kernel<FewScans>() {
-  return reinterpret_cast<const void*>(&nanhound_scan<FewScans>);
-}
-
-template <>
-const void* Kernel<ManyScans>() {
-  return reinterpret_cast<const void*>(&nanhound_scan<ManyScans>);
-}
-
 }  // namespace nanhound::cuda
+
+#endif  // NANHOUND_KERNELS_SCAN_KERNEL_CUH_

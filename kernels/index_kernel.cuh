@@ -1,10 +1,12 @@
+#ifndef NANHOUND_KERNELS_INDEX_KERNEL_CUH_
+#define NANHOUND_KERNELS_INDEX_KERNEL_CUH_
+
 #include <cstdint>
 
 #include "kernels/cuda_block.cuh"
 #include "kernels/cuda_params.h"
 
 namespace nanhound::cuda {
-namespace {
 
 __device__ __forceinline__ int64_t IndexAt(const IndexParams& params,
                                            uint64_t position) {
@@ -42,8 +44,7 @@ __device__ __forceinline__ bool WriteVerdict(const IndexParams& params) {
   return verdict.kept;
 }
 
-__global__ void __launch_bounds__(kThreads)
-    nanhound_check_indices(const __grid_constant__ IndexParams params) {
+__device__ __forceinline__ void CheckIndices(const IndexParams& params) {
   RecordFirstBad(params);
   if (!FinishedLast(*params.slot.scratch)) return;
   const bool keep = threadIdx.x == 0 && WriteVerdict(params);
@@ -57,11 +58,6 @@ __global__ void __launch_bounds__(kThreads)
   Publish(params.slot.mailbox->ready, 1U);
 }
 
-}  // namespace
-
-template <>
-const void* Kernel<IndexParams>() {
-  return reinterpret_cast<const void*>(&nanhound_check_indices);
-}
-
 }  // namespace nanhound::cuda
+
+#endif  // NANHOUND_KERNELS_INDEX_KERNEL_CUH_

@@ -1,0 +1,106 @@
+#!/usr/bin/env python3
+"""Builds the wheel, into dist/. It needs micromamba, and keeps what it downloads and compiles in build/wheel."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from versions import RELEASES
+
+ROOT = Path(__file__).resolve().parents[2]
+WORK = ROOT / "build/wheel"
+TOOLS = WORK / "toolchain"
+PYTHON = WORK / "venv/bin/python"
+PYTHON_TOOLS = ("auditwheel", "cmake", "ninja", "patchelf", "scikit-build-core", "uv")
+PLATFORM = "manylinux_2_28_x86_64"
+# All that a build reads of a torch. Its CUDA libraries are most of the rest.
+TORCH_FILES = ("torch/include/", "torch/version.py", *(f"torch/lib/lib{name}.so" for name in ("c10", "torch", "torch_cpu")))
+# The user's torch brings these.
+FROM_TORCH = ("libc10.so", "libtorch.so", "libtorch_cpu.so", "libgomp.so.1")
+MOST_BYTES = 100_000_000
+
+
+def run(*command: str | Path, **variables: str | Path) -> None:
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    subprocess.run(command, check=True, env=environment)
+
+
+def install_toolchain() -> None:
+    recipe, copy = Path(__file__).with_name("toolchain.yml"), WORK / "toolchain.yml"
+    if copy.exists() and copy.read_bytes() == recipe.read_bytes():
+        return
+    if shutil.which("micromamba") is None:
+        sys.exit("The wheel's compiler and libraries come from conda-forge. Put micromamba on PATH.")
+    create = ("micromamba", "create", "--quiet", "--yes", "--override-channels", "--channel", "conda-forge", "--prefix")
+    run(*create, TOOLS, "--file", recipe)
+    run(sys.executable, "-m", "venv", PYTHON.parents[1])
+    run(PYTHON, "-m", "pip", "install", "--quiet", *PYTHON_TOOLS)
+
+    # As Red Hat's toolsets do: take from an old libstdc++ all that it has, and link only the rest statically.
+    old = WORK / "old-libstdc++"
+    run(*create, old, "libstdcxx-ng=7.5")
+    (newer,) = TOOLS.glob("lib/gcc/*/*/libstdc++.a")
+    (WORK / "link").mkdir(exist_ok=True)
+    (WORK / "link/libstdc++.so").write_text(f'INPUT("{old}/lib/libstdc++.so.6" "{newer}")\n')
+    shutil.copy(recipe, copy)
+
+
+def fetch_torch(release: str) -> Path:
+    folder = WORK / f"torch-{release}"
+    if not folder.exists():
+        print(f"fetching the headers of torch {release}", flush=True)
+        with tempfile.TemporaryDirectory(dir=WORK) as scratch:
+            options = ("--quiet", "--no-deps", "--no-cache-dir", "--python-version", "3.12", "--dest", scratch)
+            run(PYTHON, "-m", "pip", "download", *options, f"torch=={release}")
+            with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
+                wheel.extractall(scratch, [name for name in wheel.namelist() if name.startswith(TORCH_FILES)])
+            Path(scratch, "torch").rename(folder)
+    return folder
+
+
+def build(torches: list[Path], output: Path) -> None:
+    cuda = TOOLS / "targets/x86_64-linux"
+    link_flags = f"-L{WORK}/link -Wl,--exclude-libs,libstdc++.a"
+    settings = {
+        "build-dir": WORK / "cmake",
+        "cmake.define.NANHOUND_TORCH": ";".join(map(str, torches)),
+        "cmake.define.CMAKE_PREFIX_PATH": f"{TOOLS};{cuda}",
+        "cmake.define.CMAKE_IGNORE_PREFIX_PATH": "/;/usr;/usr/local",
+        "cmake.define.CMAKE_EXE_LINKER_FLAGS": link_flags,
+        "cmake.define.CMAKE_SHARED_LINKER_FLAGS": link_flags,
+        "cmake.define.NVCC": TOOLS / "bin/nvcc",
+    }
+    options = [f"--config-settings={name}={value}" for name, value in settings.items()]
+    run(
+        *(PYTHON, "-m", "pip", "wheel", "--verbose", "--no-build-isolation", "--no-deps", "-w", output, *options, ROOT),
+        PATH=os.pathsep.join([str(PYTHON.parent), str(TOOLS / "bin"), os.environ["PATH"]]),
+        CXX=TOOLS / "bin/x86_64-conda-linux-gnu-g++",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--torch", nargs="+", choices=RELEASES, default=list(RELEASES), help="serve only these")
+    versions = parser.parse_args().torch
+    WORK.mkdir(parents=True, exist_ok=True)
+    install_toolchain()
+    torches = [fetch_torch(RELEASES[version]) for version in versions]
+    with tempfile.TemporaryDirectory() as scratch:
+        build(torches, Path(scratch))
+        # This refuses a wheel that needs more of the system than its tag promises.
+        excluded = [word for library in FROM_TORCH for word in ("--exclude", library)]
+        repair = ("repair", "--plat", PLATFORM, "--only-plat", *excluded, "-w", ROOT / "dist")
+        run(PYTHON, "-m", "auditwheel", *repair, *Path(scratch).glob("*.whl"), PATH=PYTHON.parent)
+    wheel = max((ROOT / "dist").glob("*.whl"), key=lambda path: path.stat().st_mtime)
+    print(f"{wheel} has {wheel.stat().st_size / 1e6:.0f} MB, and serves torch {', '.join(versions)}")
+    if wheel.stat().st_size > MOST_BYTES:
+        sys.exit("That is more than a package index takes.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,78 @@
+// Calls of compiled graphs. See api_support.h.
+#include "tracer/api/api_support.h"
+#include "tracer/hook/compiled_graphs.h"
+
+namespace nanhound {
+
+// See hook/compiled_graphs.h for these. `tensors` has the written ones first.
+// `gpu` is -1 for the host. It returns a GraphMode.
+NANHOUND_API int nanhound_enter_graph(void* const* tensors, int64_t written,
+                                      int64_t read, int64_t call, int gpu,
+                                      int64_t bytes_to_keep, int random,
+                                      int makes_graph, int op_by_op) {
+  GraphMode mode = GraphMode::kUnseen;
+  WithSession([&](Session& session) {
+    mode = EnterGraph(
+        session,
+        {TensorsFromHandles(tensors, written),
+         TensorsFromHandles(tensors + written, read), call,
+         gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu),
+         bytes_to_keep, random != 0, makes_graph != 0, op_by_op != 0});
+  });
+  return static_cast<int>(mode);
+}
+
+NANHOUND_API void nanhound_leave_graph() { LeaveGraph(); }
+
+NANHOUND_API void nanhound_log_graph_results(void* const* tensors,
+                                             int64_t count) {
+  WithSession([&](Session& session) {
+    session.EndGraph({TensorsFromHandles(tensors, count)});
+  });
+}
+
+NANHOUND_API uint64_t nanhound_signature_of(void* const* tensors,
+                                            int64_t count) {
+  uint64_t signature = 0;
+  WithTracer([&](Tracer& tracer) {
+    signature = tracer.SignatureOf(TensorsFromHandles(tensors, count));
+  });
+  return signature;
+}
+
+// `before` may be null.
+NANHOUND_API void nanhound_note_graph_write(void* tensor, void* before) {
+  WithTracer([&](Tracer& tracer) {
+    tracer.NoteGraphWrite(TensorFromHandle(tensor), TensorOrNone(before));
+  });
+}
+
+NANHOUND_API void nanhound_enter_node(const char* frames, const char* module,
+                                      const char* module_type,
+                                      const char* compiled_op,
+                                      int in_optimizer) {
+  EnterNode({frames, module, module_type, compiled_op, in_optimizer != 0});
+}
+
+NANHOUND_API void nanhound_leave_node() { LeaveNode(); }
+
+NANHOUND_API void nanhound_link_result(void* programs, void* opened) {
+  WithTracer([&](Tracer& tracer) {
+    LinkResult(tracer, TensorFromHandle(programs), TensorFromHandle(opened));
+  });
+}
+
+// `graph` is a pb::CompiledGraph, as JSON.
+NANHOUND_API void nanhound_link_result_to_kernels(void* programs,
+                                                  void* const* inputs,
+                                                  int64_t count,
+                                                  const char* graph) {
+  pb::CompiledGraph message;
+  if (!FromJson(graph, &message).ok()) message.Clear();
+  WithTracer([&](Tracer& tracer) {
+    LinkResultToKernels(tracer, TensorFromHandle(programs),
+                        TensorsFromHandles(inputs, count), std::move(message));
+  });
+}
+
+}  // namespace nanhound

@@ -1,0 +1,94 @@
+#include "tracer/damage/nan_outputs.h"
+
+#include <utility>
+
+#include "absl/algorithm/container.h"
+
+namespace nanhound {
+namespace {
+
+constexpr size_t kMaxOrigins = 4;
+constexpr size_t kMaxOutputsFollowed = 16;
+
+enum class Use : uint8_t { kNeither, kLeavesOut, kUses };
+
+bool HasNan(const Value& value) {
+  return value.chains() != nullptr && value.chains()->chains[kNan] != nullptr;
+}
+
+// `input` is an output with a NaN, or a part of one.
+Use UseOf(const Op& op, const Operand& input) {
+  const Value& value = *input.value;
+  // One model's output is checked again as another's.
+  if (value.unknown || op.check.type == pb::Damage::MODULE_OUTPUT)
+    return Use::kNeither;
+  if (!HasNan(value)) return Use::kLeavesOut;
+  if (op.kind() == nullptr || op.outputs.empty()) return Use::kUses;
+  const bool selects =
+      op.kind()->discards && absl::c_all_of(op.outputs, [](const Operand& out) {
+        return out.value->is_float && !out.value->unknown &&
+               !HasNan(*out.value);
+      });
+  // nan_to_num() hides a NaN wherever it is, and so does not know it for
+  // padding.
+  if (selects && !op.kind()->scrubs) return Use::kLeavesOut;
+  // A test of the padding alone shows that the program knows where that is.
+  const bool tests_padding =
+      op.outputs[0].dtype == at::kBool &&
+      value.census.nan == static_cast<uint64_t>(value.region.elements());
+  return tests_padding ? Use::kNeither : Use::kUses;
+}
+
+}  // namespace
+
+void NanOutputs::Add(const Operand& output, uint64_t site,
+                     absl::FunctionRef<Report()> prepare) {
+  const size_t origin =
+      absl::c_find_if(origins_,
+                      [&](const Origin& o) { return o.report.site == site; }) -
+      origins_.begin();
+  if (origin == kMaxOrigins) {
+    // So many sites are no padding.
+    origins_.back().used = true;
+    return;
+  }
+  if (origin == origins_.size()) origins_.push_back({prepare()});
+  // Nothing is left of it to take.
+  origins_[origin].used |=
+      output.value->census.nan ==
+      static_cast<uint64_t>(output.value->region.elements());
+  if (latest_.size() == kMaxOutputsFollowed) latest_.pop_front();
+  latest_.push_back({output.storage, output.value->region, origin});
+}
+
+void NanOutputs::Follow(const Op& op) {
+  for (const Output& output : latest_) {
+    for (const Operand& input : op.inputs) {
+      if (!input.value || input.storage != output.storage ||
+          !input.value->region.Overlaps(output.region)) {
+        continue;
+      }
+      const Use use = UseOf(op, input);
+      origins_[output.origin].left_out |= use == Use::kLeavesOut;
+      origins_[output.origin].used |= use == Use::kUses;
+    }
+  }
+}
+
+bool NanOutputs::TakeOverRead(uint64_t site) {
+  for (Origin& origin : origins_) {
+    if (origin.report.site == site) return origin.read = true;
+  }
+  return false;
+}
+
+std::optional<Report> NanOutputs::Take(bool only_read) {
+  latest_.clear();
+  for (Origin& origin : std::exchange(origins_, {})) {
+    if ((origin.used || !origin.left_out) && (origin.read || !only_read))
+      return std::move(origin.report);
+  }
+  return std::nullopt;
+}
+
+}  // namespace nanhound
