@@ -27,6 +27,7 @@ function(nanhound_bundle_dependencies)
       LIBRARIES $<TARGET_FILE:nanhound_tracer>
       PRE_INCLUDE_REGEXES "^libabsl_" "^libproto" "^libutf8_" "^libxxhash" "^libkernels"
       PRE_EXCLUDE_REGEXES ".*"
+      DIRECTORIES $<TARGET_FILE_DIR:protobuf::libprotobuf>
       RESOLVED_DEPENDENCIES_VAR libraries)
     execute_process(COMMAND ${make_private} "$ENV{DESTDIR}${CMAKE_INSTALL_PREFIX}/nanhound" ${libraries}
       COMMAND_ERROR_IS_FATAL ANY)

@@ -11,15 +11,15 @@ foreach(path IN LISTS schemas)
 endforeach()
 
 find_path(XXHASH_INCLUDE_DIR xxhash.h REQUIRED)
+find_path(UTFCPP_INCLUDE_DIR utf8.h PATH_SUFFIXES utf8cpp REQUIRED)
 
 set_source_files_properties(${schema_sources} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cc)
 nanhound_shared_part(proto ${schema_sources} ${sources})
-target_include_directories(nanhound_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+target_include_directories(nanhound_proto SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR} ${UTFCPP_INCLUDE_DIR})
 target_link_libraries(nanhound_proto PUBLIC
   protobuf::libprotobuf nlohmann_json::nlohmann_json absl::status absl::statusor absl::strings absl::str_format
-  absl::flat_hash_map absl::flat_hash_set absl::memory absl::span absl::time
-  $<IF:$<TARGET_EXISTS:utf8cpp::utf8cpp>,utf8cpp::utf8cpp,utf8cpp>)
+  absl::flat_hash_map absl::flat_hash_set absl::memory absl::span absl::time)
 if(NANHOUND_FUZZERS)
   target_compile_options(nanhound_proto PRIVATE -fsanitize=fuzzer-no-link)
   target_link_options(nanhound_proto INTERFACE -fsanitize=fuzzer-no-link)

@@ -9,7 +9,8 @@ target_link_libraries(${core} PUBLIC
 # which ThreadSanitizer cannot follow.
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT NANHOUND_SANITIZE STREQUAL "thread")
   target_compile_options(${core} PRIVATE -fopenmp)
-  target_link_options(${core} INTERFACE -fopenmp)
+  # The tracer takes the runtime that torch has loaded.
+  target_link_options(${core} INTERFACE $<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-fopenmp>)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS api/*_api.cc)

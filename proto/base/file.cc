@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -121,7 +122,8 @@ absl::Status ReplaceFile(const std::string& path, absl::string_view bytes) {
     target = std::filesystem::canonical(path, error);
     if (error) return LastError("write", path);
   }
-  const std::string draft = absl::StrCat(target, ".", gettid(), ".tmp");
+  const std::string draft =
+      absl::StrCat(target, ".", syscall(SYS_gettid), ".tmp");
   unlink(draft.c_str());
   const int fd = OpenDescriptor(draft, O_WRONLY | O_CREAT | O_EXCL, 0666);
   if (fd < 0) return LastError("write", path);

@@ -3,6 +3,7 @@
 
 import argparse
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -15,19 +16,21 @@ from versions import RELEASES
 ROOT = Path(__file__).resolve().parents[2]
 WORK = ROOT / "build/wheel"
 TOOLS = WORK / "toolchain"
+EXTRAS = WORK / "extras"  # Packages that the toolchain's own would clash with.
 PYTHON = WORK / "venv/bin/python"
 PYTHON_TOOLS = ("auditwheel", "cmake", "ninja", "patchelf", "scikit-build-core", "uv")
 PLATFORM = "manylinux_2_28_x86_64"
 # All that a build reads of a torch. Its CUDA libraries are most of the rest.
 TORCH_FILES = ("torch/include/", "torch/version.py", *(f"torch/lib/lib{name}.so" for name in ("c10", "torch", "torch_cpu")))
 # The user's torch brings these.
-FROM_TORCH = ("libc10.so", "libtorch.so", "libtorch_cpu.so", "libgomp.so.1")
+FROM_TORCH = ("libc10.so", "libtorch.so", "libtorch_cpu.so")
 MOST_BYTES = 100_000_000
 
 
 def run(*command: str | Path, **variables: str | Path) -> None:
     environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
-    subprocess.run(command, check=True, env=environment)
+    if subprocess.run(command, env=environment).returncode != 0:
+        sys.exit(f"This failed: {shlex.join(map(str, command))}")
 
 
 def install_toolchain() -> None:
@@ -42,11 +45,10 @@ def install_toolchain() -> None:
     run(PYTHON, "-m", "pip", "install", "--quiet", *PYTHON_TOOLS)
 
     # As Red Hat's toolsets do: take from an old libstdc++ all that it has, and link only the rest statically.
-    old = WORK / "old-libstdc++"
-    run(*create, old, "libstdcxx-ng=7.5")
+    run(*create, EXTRAS, "libstdcxx-ng=7.5", "kernel-headers_linux-64=5.14")
     (newer,) = TOOLS.glob("lib/gcc/*/*/libstdc++.a")
     (WORK / "link").mkdir(exist_ok=True)
-    (WORK / "link/libstdc++.so").write_text(f'INPUT("{old}/lib/libstdc++.so.6" "{newer}")\n')
+    (WORK / "link/libstdc++.so").write_text(f'INPUT("{EXTRAS}/lib/libstdc++.so.6" "{newer}")\n')
     shutil.copy(recipe, copy)
 
 
@@ -68,9 +70,14 @@ def build(torches: list[Path], output: Path) -> None:
     link_flags = f"-L{WORK}/link -Wl,--exclude-libs,libstdc++.a"
     settings = {
         "build-dir": WORK / "cmake",
+        # So that a new torch shows all of its errors at once.
+        "build.tool-args": "-k0",
+        "cmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE": 0,  # Each target reads LibTorch's headers only once.
         "cmake.define.NANHOUND_TORCH": ";".join(map(str, torches)),
         "cmake.define.CMAKE_PREFIX_PATH": f"{TOOLS};{cuda}",
         "cmake.define.CMAKE_IGNORE_PREFIX_PATH": "/;/usr;/usr/local",
+        # bisect uses newer calls of the kernel where it finds them.
+        "cmake.define.CMAKE_CXX_FLAGS": f"-isystem {EXTRAS}/x86_64-conda-linux-gnu/sysroot/usr/include",
         "cmake.define.CMAKE_EXE_LINKER_FLAGS": link_flags,
         "cmake.define.CMAKE_SHARED_LINKER_FLAGS": link_flags,
         "cmake.define.NVCC": TOOLS / "bin/nvcc",

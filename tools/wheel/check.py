@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from versions import RELEASES
 
@@ -31,8 +32,8 @@ def check(wheel: Path, release: str, with_tests: bool, folder: Path) -> None:
     programs = folder / "venv/bin"
     python, nanhound = programs / "python", programs / "nanhound"
 
-    def run(*command: str | Path, status: int = 0, path: str = os.environ["PATH"]) -> None:
-        ended = subprocess.run(command, cwd=folder, env={**os.environ, "PATH": path}).returncode
+    def run(*command: str | Path, status: int = 0, **variables: str) -> None:
+        ended = subprocess.run(command, cwd=folder, env={**os.environ, **variables}).returncode
         if ended != status:
             sys.exit(f"torch {release}: {' '.join(map(str, command))} exited with {ended}, not {status}")
 
@@ -40,13 +41,14 @@ def check(wheel: Path, release: str, with_tests: bool, folder: Path) -> None:
     wanted = ("--compile-bytecode", "-r", str(ROOT / "requirements-dev.txt")) if with_tests else ("numpy",)
     run(UV, "pip", "install", "--quiet", "--no-cache", "--python", python, f"torch=={release}", *wanted)
 
-    # From here to the tests, nothing but the environment is on the path, and so no compiler.
+    # A system with no compiler, and with the oldest libstdc++ that the wheel's tag allows.
+    bare: dict[str, Any] = {"PATH": str(programs), "LD_LIBRARY_PATH": str(ROOT / "build/wheel/extras/lib")}
     start = time.monotonic()
-    run(python, "-m", "pip", "install", "--quiet", "--no-index", wheel, path=str(programs))
+    run(python, "-m", "pip", "install", "--quiet", "--no-index", wheel, **bare)
     print(f"torch {release}: the wheel was installed in {time.monotonic() - start:.1f} s", flush=True)
-    run(nanhound, "doctor", path=str(programs))
-    run(nanhound, "run", "--", python, shutil.copy(ROOT / "examples/overflow.py", folder), status=3, path=str(programs))
-    run(nanhound, "replay", path=str(programs))
+    run(nanhound, "doctor", **bare)
+    run(nanhound, "run", "--", python, shutil.copy(ROOT / "examples/overflow.py", folder), status=3, **bare)
+    run(nanhound, "replay", **bare)
     if with_tests:
         run(python, "-m", "pytest", "--quiet", "--numprocesses=auto", "--maxprocesses=8", *(ROOT / t for t in TESTS))
         run(python, ROOT / "tests/opinfo_sweep.py", "--no-replay", "--sample", "40")

@@ -32,12 +32,21 @@ std::optional<Region> RegionIfAny(const c10::TensorImpl& impl) {
   return region;
 }
 
+// From torch 2.10 on, a Python object for a storage holds it too, but dies with
+// the last tensor. Before, it holds it only while the program has that object.
+template <typename Slot>
+bool IsHeldByItsPythonObject(const Slot& slot) {
+  if constexpr (requires { slot.load_pyobj(); }) {
+    return slot.load_pyobj() != nullptr;
+  } else {
+    return false;
+  }
+}
+
 }  // namespace
 
 size_t HolderCount(const c10::StorageImpl& storage) {
-  // A Python object for the storage holds it too, but dies with the last
-  // tensor.
-  const bool wrapped = storage.pyobj_slot()->load_pyobj() != nullptr;
+  const bool wrapped = IsHeldByItsPythonObject(*storage.pyobj_slot());
   return c10::raw::intrusive_ptr::use_count(
              const_cast<c10::StorageImpl*>(&storage)) -
          (wrapped ? 1 : 0);

@@ -18,6 +18,10 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 
+#ifndef SECCOMP_IOCTL_NOTIF_ADDFD
+#error "Building nanhound needs the headers of Linux 5.9 or later."
+#endif
+
 namespace nanhound {
 namespace {
 
