@@ -33,15 +33,14 @@ endif()
 message(STATUS "nanhound: building the CPU and CUDA paths for torch ${names}")
 add_compile_definitions(NANHOUND_WITH_CUDA)
 
-# Code for one card also runs on the later ones of its major version. The driver compiles the last PTX for any beyond.
+# Code for one card also runs on the later ones of its major version. The driver compiles the PTX for any other.
 execute_process(COMMAND ${NVCC} --list-gpu-code OUTPUT_VARIABLE known COMMAND_ERROR_IS_FATAL ANY)
 foreach(card 75 80 90 100 120)
   if(known MATCHES "sm_${card}\n")
     list(APPEND CUDA_CARDS -gencode=arch=compute_${card},code=sm_${card})
-    set(newest ${card})
   endif()
 endforeach()
-list(APPEND CUDA_CARDS -gencode=arch=compute_${newest},code=compute_${newest})
+list(APPEND CUDA_CARDS -gencode=arch=compute_90,code=compute_90)
 
 if(NANHOUND_TESTS)
   # The tests play a program that uses CUDA's runtime.

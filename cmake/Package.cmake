@@ -1,6 +1,6 @@
 # The install tree is the Python package:
 #
-#   nanhound/bin/                the command
+#   nanhound/bin/                the commands
 #   nanhound/lib/torch-NAME/     the tracer and nanhound-replay, for one torch
 #   nanhound/lib/                what all of those share, and the libraries that C++ programs link or preload
 #   nanhound/include/, nanhound/lib/cmake/     for C++ programs

@@ -22,7 +22,7 @@ def pythons() -> Iterator[Path]:
     """pip builds with the environment's own Python. uv builds in another one, so follow its way of choosing."""
     yield Path(sys.executable)
     on_path = [Path(folder, "python3") for folder in os.get_exec_path()]
-    yield from (python for python in on_path if (python.parents[1] / "pyvenv.cfg").exists())
+    yield from (python for python in on_path if (python.parent.parent / "pyvenv.cfg").exists())
     if "CONDA_PREFIX" in os.environ:
         yield Path(os.environ["CONDA_PREFIX"], "bin/python3")
     # The build runs in the source folder. The shell's variable still says where the user is.

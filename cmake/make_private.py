@@ -16,7 +16,7 @@ import tempfile
 from pathlib import Path
 
 PREFIX = "nanhound_"
-USERS = ("bin/nanhound", "lib/libnanhound.so", "lib/libnanhound_preload.so", "lib/torch-*/*")
+USERS = ("bin/*", "lib/libnanhound.so", "lib/libnanhound_preload.so", "lib/torch-*/*")
 # The libraries also export templates of the standard library, which are the same everywhere and may be shared.
 PRIVATE_SYMBOL = re.compile("protobuf|absl|nlohmann|utf8_range|^XXH", re.IGNORECASE)
 

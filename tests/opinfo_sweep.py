@@ -170,7 +170,10 @@ def main():
     journal = Journal(options.journal, options.device)
     with ProcessPoolExecutor(options.j, multiprocessing.get_context("spawn")) as pool:
         left = [index for index in chosen if op_db[index].full_name not in journal.tallies]
-        jobs = {pool.submit(sweep_one, index, options.device, not options.no_replay): op_db[index].full_name for index in left}
+        jobs = {
+            pool.submit(sweep_one, index, options.device, not options.no_replay): op_db[index].full_name
+            for index in left
+        }
         try:
             for done, job in enumerate(as_completed(jobs, options.seconds), 1):
                 journal.add(jobs[job], job.result())

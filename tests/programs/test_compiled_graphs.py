@@ -102,6 +102,17 @@ def test_a_kernel_that_differs_from_its_ops_is_blamed_as_such(block, device):
     assert same_bits(only(result).inputs()["inputs.0"], x.cpu())
 
 
+def test_a_harmless_nan_among_the_inputs_is_not_blamed_for_the_kernel(block, device):
+    @torch.compile
+    def loss(x, labels):
+        return (((x + 1) - 1) * -1).sqrt().add(labels.nan_to_num()).sum()
+
+    with block() as result:
+        x, labels = torch.tensor([[1e-4, 1e-4], [1, torch.nan]], device=device, dtype=torch.float16).unbind()
+        (loss(x.clone() * 1, labels.clone()) * torch.ones(1, device=device, requires_grad=True)).backward()
+    assert "fused" in only(result).op
+
+
 def test_a_wrong_kernel_gets_a_script_that_shows_it(block, device, tmp_path):
     layer = nn.Linear(4, 4).to(device).half()
     layer.register_buffer("calls", torch.zeros((), device=device))

@@ -1,6 +1,7 @@
 """The installed package, and the traces of released formats."""
 
 import ctypes
+import json
 import os
 import re
 import shutil
@@ -98,6 +99,12 @@ def test_python_and_the_command_pick_the_same_build(tmp_path, version, name):
     (tmp_path / "torch/version.py").write_text(f"__all__ = ['__version__']\r\n__version__ = '{version}'\r\n")
     doctor = subprocess.run([tmp_path / "nanhound/bin/nanhound", "doctor"], capture_output=True, text=True)
     assert f"torch-{name}/nanhound-replay is missing" in doctor.stdout
+
+
+def test_nanhound_replay_still_runs_by_itself(tmp_path):
+    trace = shutil.copy(FIXTURES / "underflow-cpu.trace", tmp_path)
+    answer = subprocess.run([PACKAGE / "bin/nanhound-replay", "replay", "--json", trace], capture_output=True)
+    assert json.loads(answer.stdout)["reproduced"]
 
 
 def test_a_trace_is_read_with_no_torch(tmp_path):

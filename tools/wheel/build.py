@@ -21,7 +21,11 @@ PYTHON = WORK / "venv/bin/python"
 PYTHON_TOOLS = ("auditwheel", "cmake", "ninja", "patchelf", "scikit-build-core", "uv")
 PLATFORM = "manylinux_2_28_x86_64"
 # All that a build reads of a torch. Its CUDA libraries are most of the rest.
-TORCH_FILES = ("torch/include/", "torch/version.py", *(f"torch/lib/lib{name}.so" for name in ("c10", "torch", "torch_cpu")))
+TORCH_FILES = (
+    "torch/include/",
+    "torch/version.py",
+    *(f"torch/lib/lib{name}.so" for name in ("c10", "torch", "torch_cpu")),
+)
 # The user's torch brings these.
 FROM_TORCH = ("libc10.so", "libtorch.so", "libtorch_cpu.so")
 MOST_BYTES = 100_000_000
@@ -84,7 +88,9 @@ def build(torches: list[Path], output: Path) -> None:
     }
     options = [f"--config-settings={name}={value}" for name, value in settings.items()]
     run(
-        *(PYTHON, "-m", "pip", "wheel", "--verbose", "--no-build-isolation", "--no-deps", "-w", output, *options, ROOT),
+        PYTHON,
+        *("-m", "pip", "wheel", "--verbose", "--no-build-isolation", "--no-deps", f"--wheel-dir={output}", *options),
+        ROOT,
         PATH=os.pathsep.join([str(PYTHON.parent), str(TOOLS / "bin"), os.environ["PATH"]]),
         CXX=TOOLS / "bin/x86_64-conda-linux-gnu-g++",
     )
@@ -101,7 +107,7 @@ def main() -> None:
         build(torches, Path(scratch))
         # This refuses a wheel that needs more of the system than its tag promises.
         excluded = [word for library in FROM_TORCH for word in ("--exclude", library)]
-        repair = ("repair", "--plat", PLATFORM, "--only-plat", *excluded, "-w", ROOT / "dist")
+        repair = ("repair", "--plat", PLATFORM, "--only-plat", *excluded, f"--wheel-dir={ROOT}/dist")
         run(PYTHON, "-m", "auditwheel", *repair, *Path(scratch).glob("*.whl"), PATH=PYTHON.parent)
     wheel = max((ROOT / "dist").glob("*.whl"), key=lambda path: path.stat().st_mtime)
     print(f"{wheel} has {wheel.stat().st_size / 1e6:.0f} MB, and serves torch {', '.join(versions)}")

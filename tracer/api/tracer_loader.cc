@@ -19,7 +19,9 @@ void FindOwnFolder(char (&folder)[PATH_MAX]) {
 }
 
 LoadedTracer LoadTracer() {
-  LoadedTracer tracer;
+  // It may be of another installation, and a process can have only one.
+  LoadedTracer tracer = {LoadedLibrary(kTracerFile)};
+  if (tracer.library != nullptr) return tracer;
   const TorchVersion version = LoadedTorchVersion();
   // A LibTorch that was copied beside its program has no version file. Whoever
   // built nanhound for one torch alone has said which it is.

@@ -101,10 +101,8 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
 void DamageDetector::OnCheck(const Op& check) {
   if (check.check.type == pb::Damage::LOSS) {
     saw_backward_ = true;
-    if (std::optional<Report> output = nan_outputs_.Take(/*only_read=*/true)) {
-      output->draft.finding.set_severity(pb::WARNING);
-      findings_->Save(*std::move(output));
-    }
+    for (Report& report : nan_outputs_.Take(/*is_damage=*/false))
+      findings_->Save(std::move(report));
   }
   if (check.check.type == pb::Damage::ESCAPE) return;
   for (const Operand& input : check.inputs) {
@@ -363,9 +361,10 @@ void DamageDetector::Finish() {
     return nan_outputs_.TakeOverRead(
         SiteTable::Get().SiteKey(entry.second.chain->birth->context));
   });
-  std::optional<Report> output = nan_outputs_.Take(/*only_read=*/false);
-  if (output && !findings_->saved_incident())
-    findings_->Save(*std::move(output));
+  if (std::vector<Report> reports = nan_outputs_.Take(/*is_damage=*/true);
+      !findings_->saved_incident()) {
+    for (Report& report : reports) findings_->Save(std::move(report));
+  }
   saw_backward_ = false;
   CloseBirths();
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "tracer/site/site_table.h"
 
 namespace nanhound {
 namespace {
@@ -53,23 +54,37 @@ void NanOutputs::Add(const Operand& output, uint64_t site,
     return;
   }
   if (origin == origins_.size()) origins_.push_back({prepare()});
-  // Nothing is left of it to take.
-  origins_[origin].used |=
-      output.value->census.nan ==
-      static_cast<uint64_t>(output.value->region.elements());
+  const Region& region = output.value->region;
+  const int64_t rest =
+      region.elements() - static_cast<int64_t>(output.value->census.nan);
+  origins_[origin].used |= rest == 0;
   if (latest_.size() == kMaxOutputsFollowed) latest_.pop_front();
-  latest_.push_back({output.storage, output.value->region, origin});
+  latest_.push_back({output.storage, region, origin, rest});
 }
 
 void NanOutputs::Follow(const Op& op) {
-  for (const Output& output : latest_) {
+  if (origins_.empty()) return;
+  // The program may also read the NaN from another tensor.
+  if (op.check.type == pb::Damage::ESCAPE && !op.inputs.empty() &&
+      op.inputs[0].value && HasNan(*op.inputs[0].value)) {
+    const uint64_t site = SiteTable::Get().SiteKey(
+        op.inputs[0].value->chains()->chains[kNan]->birth->context);
+    for (Origin& origin : origins_) origin.used |= origin.report.site == site;
+  }
+  for (Output& output : latest_) {
     for (const Operand& input : op.inputs) {
       if (!input.value || input.storage != output.storage ||
           !input.value->region.Overlaps(output.region)) {
         continue;
       }
       const Use use = UseOf(op, input);
-      origins_[output.origin].left_out |= use == Use::kLeavesOut;
+      if (use == Use::kLeavesOut) {
+        // A look at one good row says nothing about the others.
+        const Value& taken =
+            HasNan(*input.value) ? *op.outputs[0].value : *input.value;
+        output.elements_to_take -= taken.region.elements();
+        origins_[output.origin].left_out |= output.elements_to_take <= 0;
+      }
       origins_[output.origin].used |= use == Use::kUses;
     }
   }
@@ -82,13 +97,18 @@ bool NanOutputs::TakeOverRead(uint64_t site) {
   return false;
 }
 
-std::optional<Report> NanOutputs::Take(bool only_read) {
+std::vector<Report> NanOutputs::Take(bool is_damage) {
   latest_.clear();
+  std::vector<Report> reports;
   for (Origin& origin : std::exchange(origins_, {})) {
-    if ((origin.used || !origin.left_out) && (origin.read || !only_read))
-      return std::move(origin.report);
+    if (origin.left_out && !origin.used) continue;
+    if (!is_damage || !reports.empty()) {
+      if (!origin.read) continue;
+      origin.report.draft.finding.set_severity(pb::WARNING);
+    }
+    reports.push_back(std::move(origin.report));
   }
-  return std::nullopt;
+  return reports;
 }
 
 }  // namespace nanhound

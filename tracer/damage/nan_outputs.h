@@ -7,7 +7,6 @@
 
 #include <cstdint>
 #include <deque>
-#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -30,14 +29,14 @@ class NanOutputs {
   // output has held one from there.
   bool TakeOverRead(uint64_t site);
 
-  // The first that the program has not left out; with `only_read`, the first
-  // that it has also read. Either way, all are then forgotten.
-  std::optional<Report> Take(bool only_read);
+  // Forgets all, and gives those that the program has not left out: the first
+  // as an incident if `is_damage`, and the rest as warnings if it read them.
+  std::vector<Report> Take(bool is_damage);
 
  private:
   struct Origin {
     Report report;
-    bool left_out = false;  // An op took only the rest of an output.
+    bool left_out = false;  // Ops took all the rest of an output.
     bool used = false;
     bool read = false;
   };
@@ -45,6 +44,7 @@ class NanOutputs {
     uint64_t storage;
     Region region;
     size_t origin;
+    int64_t elements_to_take;  // Of those that are not NaN.
   };
 
   std::vector<Origin> origins_;

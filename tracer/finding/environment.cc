@@ -93,7 +93,8 @@ pb::Header DescribeProcess(std::optional<c10::Device> gpu) {
   pb::Environment* environment = header.mutable_environment();
   auto& versions = *environment->mutable_versions();
   versions["nanhound"] = NANHOUND_VERSION;
-  versions["torch"] = ValidUtf8(LoadedTorchVersion().full);
+  const std::string torch = ValidUtf8(LoadedTorchVersion().full);
+  versions["torch"] = torch.empty() ? NANHOUND_TORCH_BUILD : torch;
   if (gpu) {
     DescribeDevice(*gpu, environment);
     try {

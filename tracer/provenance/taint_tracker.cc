@@ -211,6 +211,8 @@ void TaintTracker::JudgeOutput(const Shared<Op>& op, size_t output) {
   const bool infinite = value.census.pos_inf + value.census.neg_inf > 0;
   Taint inputs = TaintOfInputs(*op, op->PositionOf(operand),
                                infinite ? kind.mask : std::nullopt);
+  // The graph's ops have shown that its inputs do not account for the result.
+  if (op->compiled_graph) inputs = {};
   const Chain missing = MissingValueIn(*op, value, inputs);
   if (missing) inputs.chains[kNan] = nullptr;
   // A program may have a loss scaler of its own, which is there for fp16.

@@ -24,12 +24,12 @@ class ExportTest : public ::testing::Test {
         .status();
   }
 
-  std::string RunScript() {
+  // What it printed; for one that is to fail, on stderr.
+  std::string RunScript(int status = 0) {
     const auto log = PrivateFile::Create(out_ / "log").value();
-    const Exit exit = RunToEnd({.command = {NANHOUND_PYTHON, out_ / "repro.py"},
-                                .stdout_fd = log.fd()})
-                          .value();
-    EXPECT_EQ(exit.status, 0);
+    Launch launch = {.command = {NANHOUND_PYTHON, out_ / "repro.py"}};
+    (status == 0 ? launch.stdout_fd : launch.stderr_fd) = log.fd();
+    EXPECT_EQ(RunToEnd(launch).value().status, status);
     return ReadFile(out_ / "log").value();
   }
 
@@ -100,6 +100,26 @@ TEST_F(ExportTest, RefusesCodeInAConstant) {
   EXPECT_FALSE(ReproScript(finding_.slice(), op_).ok());
   argument.set_memory_format("channels_last, print(1)");
   EXPECT_FALSE(ReproScript(finding_.slice(), op_).ok());
+}
+
+TEST_F(ExportTest, AGraphCallsOnlyOperators) {
+  pb::Op& node = *finding_.mutable_compiled_graph()->add_nodes();
+  node.mutable_site()->set_op("operator::call");
+  EXPECT_FALSE(Export().ok());
+  node.mutable_site()->set_op("load_library::__self__");
+  node.set_overload("import_module");
+  node.add_arguments()->set_text("this");
+  ASSERT_EQ(Export(), absl::OkStatus());
+  EXPECT_THAT(RunScript(1), HasSubstr("is not an operator"));
+}
+
+TEST_F(ExportTest, AGraphGivesTheCompilerNoText) {
+  pb::CompiledGraph graph;
+  pb::Op& node = *graph.add_nodes();
+  node.mutable_site()->set_op("aten::_assert_async");
+  node.add_arguments()->set_text("\"); abort(); (\"");
+  EXPECT_THAT(GraphScript(finding_.slice(), op_, graph).value(),
+              HasSubstr("_assert_async.default(\"\")"));
 }
 
 TEST_F(ExportTest, RefusesAStorageOutOfRange) {

@@ -130,6 +130,7 @@ def test_padding_that_the_program_leaves_out_of_an_output(trace, device, use):
     "use",
     [
         lambda y: None,
+        lambda y: y[0].tolist(),
         lambda y: y.nan_to_num().tolist(),
         lambda y: [row.tolist() for row in y],
         lambda y: (y[:2].tolist(), y.argmax(1)),
@@ -140,6 +141,20 @@ def test_an_output_whose_nan_is_not_left_out(trace, device, use):
     with trace() as result:
         serve(device, use)
     assert (only(result).severity, marks_origin(only(result))) == ("incident", True)
+
+
+def test_the_nans_of_two_models_are_both_reported(trace, device):
+    class Roots(nn.Module):
+        def forward(self):
+            return roots(device)
+
+    with trace() as result:
+        serve(device, lambda y: y.tolist())
+        Roots()().tolist()
+    assert [(finding.severity, finding.op) for finding in result.findings] == [
+        ("incident", "aten::div"),
+        ("warning", "aten::sqrt"),
+    ]
 
 
 def test_padding_does_not_hide_a_nan_in_a_row_that_is_used(trace, device):

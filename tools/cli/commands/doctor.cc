@@ -108,13 +108,13 @@ absl::StatusOr<std::string> CheckReplay(const std::filesystem::path& scratch) {
   return "nanhound-replay starts";
 }
 
-std::vector<std::string> Lines(const std::string& text) {
+std::vector<std::string> GpuNames(const std::string& text) {
   return absl::StrSplit(text, '\n', absl::SkipEmpty());
 }
 
 absl::StatusOr<std::string> CheckCuda(const absl::StatusOr<std::string>& gpus) {
   NANHOUND_RETURN_IF_ERROR(gpus.status());
-  const std::string names = absl::StrJoin(Lines(*gpus), ", ");
+  const std::string names = absl::StrJoin(GpuNames(*gpus), ", ");
   if (!kWithCuda && !names.empty()) {
     return absl::FailedPreconditionError(absl::StrCat(
         "torch sees ", names,
@@ -161,7 +161,7 @@ absl::StatusOr<int> DoctorCommand() {
   const bool cuda_fits = Tell("gpu", CheckCuda(gpus));
   healthy &= cuda_fits;
   healthy &= Tell("cpu", CheckOverflow("cpu", scratch->path()));
-  for (size_t i = 0; cuda_fits && i < Lines(*gpus).size(); ++i) {
+  for (size_t i = 0; cuda_fits && i < GpuNames(*gpus).size(); ++i) {
     const std::string device = absl::StrCat("cuda:", i);
     healthy &= Tell(device, CheckOverflow(device, scratch->path()));
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <map>
+#include <set>
 #include <vector>
 
 #include "absl/algorithm/container.h"
@@ -111,6 +112,10 @@ constexpr char kCompileGraph[] = R"(def dtype(recorded):
 def graph($0):
 $1
 
+OPS = [
+$2]
+if not all(isinstance(op, torch._ops.OpOverload) for op in OPS):
+    raise SystemExit("one of OPS is not an operator")
 print("torch", torch.__version__)
 for label, function in (("op by op", graph), ("compiled", torch.compile(graph))):
     torch.manual_seed(0)
@@ -166,6 +171,7 @@ class ScriptWriter {
   }
 
   absl::StatusOr<std::string> CompileGraph(const pb::CompiledGraph& graph) {
+    is_graph_ = true;
     if (graph.nodes().empty() || op_.arguments().empty())
       return Refused(op_, "its graph was not saved");
     NANHOUND_ASSIGN_OR_RETURN(
@@ -177,10 +183,13 @@ class ScriptWriter {
     for (; values_ < op_.arguments(0).list().items().size(); ++values_)
       parameters.push_back(absl::StrCat("v", values_));
     std::string body;
+    std::set<std::string> ops;
     for (const pb::Op& node : graph.nodes()) {
       NANHOUND_ASSIGN_OR_RETURN(const std::string callee, NodeCallee(node));
       NANHOUND_ASSIGN_OR_RETURN(const std::string arguments,
                                 NodeArguments(node.arguments()));
+      if (absl::StrContains(callee, "torch.ops."))
+        ops.insert(absl::StrCat("    ", callee, ",\n"));
       absl::StrAppend(&body, "    v", values_++, " = ", callee, "(", arguments,
                       ")\n");
     }
@@ -188,7 +197,8 @@ class ScriptWriter {
                               NodeArguments(graph.results()));
     absl::StrAppend(&body, "    return [", results, "]\n");
     return start + absl::Substitute(kCompileGraph,
-                                    absl::StrJoin(parameters, ", "), body);
+                                    absl::StrJoin(parameters, ", "), body,
+                                    absl::StrJoin(ops, ""));
   }
 
  private:
@@ -322,6 +332,8 @@ class ScriptWriter {
                             ", ", FloatLiteral(argument.complex().imaginary()),
                             ")");
       case pb::Argument::kText:
+        // The compiler pastes an assert's message into the code that it makes.
+        if (is_graph_ && !IsIdentifier(argument.text())) return "\"\"";
         return StringLiteral(argument.text());
       case pb::Argument::kList:
         return List(argument.list(), name);
@@ -357,6 +369,7 @@ class ScriptWriter {
   const pb::Slice& slice_;
   const pb::Op& op_;
   std::map<uint32_t, std::string> storages_;
+  bool is_graph_ = false;
   int values_ = 0;  // Of a graph, so far.
 };
 

@@ -46,7 +46,8 @@ def describe(nodes: GraphNodes, inputs: list[Any], kernel: str) -> tuple[list[to
     def source(value: Any) -> dict[str, Any]:
         return {"graph_value": next(given)} if isinstance(value, torch.Tensor) else _argument(value, [])
 
-    values, ops = [source(value) for value in inputs], []
+    values = [source(value) for value in inputs]
+    ops: list[dict[str, Any]] = []
     for node in nodes.nodes:
         if node.target is None:
             values.append(source(node.function()))

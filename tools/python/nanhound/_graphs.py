@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import sys
@@ -32,6 +33,7 @@ _CALLS_PER_FURTHER_OPENING = 50
 _ONLY_MASKS = 1  # A signature.
 _MOST_OPENINGS_FOR_MASKS = 4
 _MOST_KNOWN_CALLS = 4096
+_MOST_DESCRIPTIONS = 8  # For one call: one wrong kernel of a backward graph may spoil hundreds of results.
 _UNKNOWN_SITE: Site = (b"", b"", b"", b"a result", False)
 
 
@@ -98,6 +100,7 @@ class _Call:
         self._mutated = {index: tensors[index] for index in graph.mutated & tensors.keys()}
         self._unchanged = set(map(_storage, self.read)) - set(map(_storage, self.written))
         self._kept: list[Any] | None = None
+        self._descriptions_left = _MOST_DESCRIPTIONS
 
     @guarded
     def keep(self, inputs: list[Any]) -> None:
@@ -133,12 +136,12 @@ class _Call:
             remedy = b"there was no room to keep their inputs; `nanhound watch` needs none"
             self._tracer.miss(b"compiled graphs with non-finite results that were not opened", remedy, 1)
             return
-        nodes, inputs, self._kept = self._graph.nodes, self._kept, None
+        inputs, self._kept = self._kept, None
         targets = {index: inputs[index] for index in self._mutated}
-        try:
-            before = [value.clone() if index in targets else value for index, value in enumerate(inputs)]
-        except torch.OutOfMemoryError:
-            before = None
+        before = None
+        if signature != _ONLY_MASKS:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                before = [value.clone() if index in targets else value for index, value in enumerate(inputs)]
         results = self._run_nodes(inputs)
         for index, output in made.items():
             self._link(output, results[index], index, False, before)
@@ -156,16 +159,20 @@ class _Call:
         finally:
             generator.set_state(programs)
 
-    def _holds_more_than_masks(self, tensor: torch.Tensor) -> bool:
-        handles = _handles([tensor])
-        return self._tracer.signature_of(*handles.buffer_info()) not in (0, _ONLY_MASKS)
+    def _kernels_differ(self, programs: torch.Tensor, opened: torch.Tensor) -> bool:
+        def is_bad(tensor: torch.Tensor) -> bool:
+            handles = _handles([tensor])
+            return self._tracer.signature_of(*handles.buffer_info()) not in (0, _ONLY_MASKS)
+
+        return is_bad(programs) and not is_bad(opened)
 
     def _link(self, programs: torch.Tensor, opened: Any, index: int, is_input: bool, inputs: list[Any] | None) -> None:
         """For a result, or an input that the graph writes. `inputs` are as they were before the call."""
         if not is_a(opened, torch.Tensor) or opened.shape != programs.shape or _storage(opened) == _storage(programs):
             return
         nodes, link = self._graph.nodes, functools.partial(self._tracer.link_result, handle(programs), handle(opened))
-        if inputs is not None and self._holds_more_than_masks(programs) and not self._holds_more_than_masks(opened):
+        if inputs is not None and self._descriptions_left > 0 and self._kernels_differ(programs, opened):
+            self._descriptions_left -= 1
             kernel = _graph_message.kernel_that_wrote(self._graph.source, index, is_input)
             tensors, message = _graph_message.describe(nodes, inputs, kernel)
             handles = _handles(tensors)
