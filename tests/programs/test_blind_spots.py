@@ -201,7 +201,7 @@ def stand_in_for_libtorch(tmp_path):
 @pytest.mark.parametrize(
     ("body", "version", "flags", "cause"),
     [
-        ("", "1.0.0", ["-Wl,--no-as-needed", "-lc10"], "no build for this program's torch, 1.0.0"),
+        ("", "1.0.0", ["-Wl,--no-as-needed", "-lc10"], "no build for torch 1.0.0"),
         ("", torch.__version__, ["-Wl,--no-as-needed", "-lc10"], "libtorch_cpu.so"),
         ('dlopen("libc10.so", RTLD_NOW);', torch.__version__, [], "after it had started"),
     ],

@@ -34,11 +34,11 @@ LoadedTracer LoadTracer() {
   if (access(path, F_OK) != 0) {
     std::snprintf(
         tracer.problem, sizeof tracer.problem,
-        "nanhound has no build for this program's torch, %s. To make "
+        "nanhound has no build for torch %s. To make "
         "one, run this in nanhound's source folder: "
         "NANHOUND_TORCH=<the LibTorch folder> pip install "
         "--force-reinstall --no-deps .",
-        version.full[0] != '\0' ? version.full : "which names no version");
+        version.full[0] != '\0' ? version.full : "with no version file");
     return tracer;
   }
   tracer.library = dlopen(path, RTLD_NOW);

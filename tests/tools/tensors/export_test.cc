@@ -105,7 +105,8 @@ TEST_F(ExportTest, RefusesCodeInAConstant) {
 TEST_F(ExportTest, AGraphCallsOnlyOperators) {
   pb::Op& node = *finding_.mutable_compiled_graph()->add_nodes();
   node.mutable_site()->set_op("operator::call");
-  EXPECT_FALSE(Export().ok());
+  EXPECT_FALSE(
+      GraphScript(finding_.slice(), op_, finding_.compiled_graph()).ok());
   node.mutable_site()->set_op("load_library::__self__");
   node.set_overload("import_module");
   node.add_arguments()->set_text("this");
