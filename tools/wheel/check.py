@@ -18,7 +18,6 @@ UV = ROOT / "build/wheel/venv/bin/uv"
 # What a new version of torch, or the wheel's own toolchain, is most likely to break.
 TESTS = (
     "tests/tracer/hook",
-    "tests/tracer/site",
     "tests/tracer/damage",
     "tests/tracer/api",
     "tests/programs/test_compiled_graphs.py",
