@@ -14,7 +14,7 @@ else()
   find_package(CUDAToolkit REQUIRED)
   list(GET TORCH_FOLDERS 0 torch)
   find_path(CUPTI_INCLUDE cupti.h HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CUDAToolkit_LIBRARY_ROOT}/extras/CUPTI/include
-    ${torch}/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/include ${torch}/../nvidia/cuda_cupti/include)
+    ${torch}/../nvidia/cu${CUDAToolkit_VERSION_MAJOR}/include)
   # A driver that suits torch also loads kernels from an older CUDA, but not from a newer major version.
   if(CUDAToolkit_VERSION_MAJOR LESS 12 OR CUDAToolkit_VERSION_MAJOR GREATER TORCH_CUDA_MAJOR)
     set(reason "nvcc is ${CUDAToolkit_VERSION}; for this torch it needs one from CUDA 12.0 to ${TORCH_CUDA_MAJOR}.x")
