@@ -27,7 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 BUILD = Path(os.environ.get("NANHOUND_BUILD", Path(__file__).parents[3] / "build/main"))
-OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
+PINNED_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 OPINFOS = [
     *opinfos.op_db,
     *opinfos.foreach_unary_op_db,
@@ -61,8 +61,8 @@ def check_names(rows):
         if row["name"] not in arguments:
             if not row["new"] or version >= NEWEST_TORCH:
                 yield row["name"], "there is no such op"
-        elif row["new"] and version == OLDEST_TORCH:
-            yield row["name"], "the oldest torch has it"
+        elif row["new"] and version == PINNED_TORCH:
+            yield row["name"], "the pinned torch has it"
         elif missing := set(row["hidden_writes"]) - arguments[row["name"]]:
             yield row["name"], f"it has no argument {missing.pop()}"
 
