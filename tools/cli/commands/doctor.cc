@@ -108,13 +108,20 @@ absl::StatusOr<std::string> CheckReplay(const std::filesystem::path& scratch) {
   return "nanhound-replay starts";
 }
 
-std::vector<std::string> GpuNames(const std::string& text) {
-  return absl::StrSplit(text, '\n', absl::SkipEmpty());
+absl::StatusOr<std::vector<std::string>> FindGpus(
+    const std::filesystem::path& scratch) {
+  NANHOUND_ASSIGN_OR_RETURN(
+      const std::string names,
+      Output(PythonLaunch({"-c", kPrintGpus}), "import torch", scratch));
+  std::vector<std::string> gpus =
+      absl::StrSplit(names, '\n', absl::SkipEmpty());
+  return gpus;
 }
 
-absl::StatusOr<std::string> CheckCuda(const absl::StatusOr<std::string>& gpus) {
+absl::StatusOr<std::string> CheckCuda(
+    const absl::StatusOr<std::vector<std::string>>& gpus) {
   NANHOUND_RETURN_IF_ERROR(gpus.status());
-  const std::string names = absl::StrJoin(GpuNames(*gpus), ", ");
+  const std::string names = absl::StrJoin(*gpus, ", ");
   if (!kWithCuda && !names.empty()) {
     return absl::FailedPreconditionError(absl::StrCat(
         "torch sees ", names,
@@ -156,12 +163,11 @@ absl::StatusOr<int> DoctorCommand() {
   healthy &= Tell("torch", CheckTorch());
   if (!healthy) return 1;
   healthy &= Tell("replay", CheckReplay(scratch->path()));
-  const absl::StatusOr<std::string> gpus =
-      Output(PythonLaunch({"-c", kPrintGpus}), "import torch", scratch->path());
+  const auto gpus = FindGpus(scratch->path());
   const bool cuda_fits = Tell("gpu", CheckCuda(gpus));
   healthy &= cuda_fits;
   healthy &= Tell("cpu", CheckOverflow("cpu", scratch->path()));
-  for (size_t i = 0; cuda_fits && i < GpuNames(*gpus).size(); ++i) {
+  for (size_t i = 0; cuda_fits && i < gpus->size(); ++i) {
     const std::string device = absl::StrCat("cuda:", i);
     healthy &= Tell(device, CheckOverflow(device, scratch->path()));
   }
