@@ -49,6 +49,7 @@ def install_toolchain() -> None:
     run(PYTHON, "-m", "pip", "install", "--quiet", *PYTHON_TOOLS)
 
     # As Red Hat's toolsets do: take from an old libstdc++ all that it has, and link only the rest statically.
+    # libtorch_cpu.so exports a few of those too, and the tracer binds to them there. check.py shows that it loads.
     run(*create, EXTRAS, "libstdcxx-ng=7.5", "kernel-headers_linux-64=5.14")
     (newer,) = TOOLS.glob("lib/gcc/*/*/libstdc++.a")
     (WORK / "link").mkdir(exist_ok=True)
