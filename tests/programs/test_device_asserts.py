@@ -47,7 +47,9 @@ def test_keep_going_links_a_later_assert_to_the_earlier_origin(tmp_path, gpu):
     source = (ROOT / "tests/cases/faulty/focal_loss_bad_index.py").read_text()
     _, run = run_script(tmp_path, source, gpu, flags=["--keep-going"])
     linked = [finding for finding in run.findings if finding.raw["damage"]["type"] == "device_assert"]
-    assert [(finding.op, finding.raw["follows"]) for finding in linked] == [("aten::log", run.findings[0].raw["id"])]
+    (spoilt_weights,) = (finding for finding in run.findings if finding.raw["damage"]["gradient"])
+    assert [(finding.op, finding.raw["follows"]) for finding in linked] == [("aten::div", spoilt_weights.raw["id"])]
+    assert marks_origin(linked[0])
 
 
 @pytest.mark.parametrize("first", ["profiler", "op"])

@@ -18,10 +18,15 @@ def verb():
 
 
 @pytest.fixture
-def trace(tmp_path, monkeypatch, verb):
+def verdict_delay():
+    return 25
+
+
+@pytest.fixture
+def trace(tmp_path, monkeypatch, verb, verdict_delay):
     """Traces as a large model on a GPU is traced: with every short cut, and with late verdicts."""
     start = _session.start
-    changes = {"verdict_delay": 25, **({"watch": True} if verb == "watch" else {})}
+    changes = {"verdict_delay": verdict_delay, **({"watch": True} if verb == "watch" else {})}
     monkeypatch.setattr(_session, "start", lambda options: start({**options, **changes}))
     results = []
 

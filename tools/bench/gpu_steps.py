@@ -40,7 +40,7 @@ PLANS = {
     "llama_generate": Plan(5, steps=1),
     "gpt2": Plan(1, takes_turns=False),
     "llama_1b": Plan(1, takes_turns=False),
-    "resnet50": Plan(2),
+    "resnet50": Plan(2, takes_turns=False),
     "llama_full_card": Plan(1, takes_turns=False),
     "mask_rcnn": Plan(3),
     "tiny_gpt": Plan(7),

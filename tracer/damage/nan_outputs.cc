@@ -10,6 +10,7 @@ namespace {
 
 constexpr size_t kMaxOrigins = 4;
 constexpr size_t kMaxOutputsFollowed = 16;
+constexpr size_t kMaxPartsKnown = 256;
 
 enum class Use : uint8_t { kNeither, kLeavesOut, kUses };
 
@@ -62,6 +63,20 @@ void NanOutputs::Add(const Operand& output, uint64_t site,
   latest_.push_back({output.storage, region, origin, rest});
 }
 
+// A part counts once, however often it is read.
+void NanOutputs::TakePart(Output& output, const Region& part) {
+  int64_t known = 0;
+  for (const Region& taken : output.taken)
+    known += taken.Overlaps(part) ? taken.elements() : 0;
+  if (known >= part.elements()) return;
+  output.elements_to_take -= part.elements() - known;
+  std::erase_if(output.taken,
+                [&](const Region& taken) { return taken.Overlaps(part); });
+  if (output.taken.size() == kMaxPartsKnown)
+    output.taken.erase(output.taken.begin());
+  output.taken.push_back(part);
+}
+
 void NanOutputs::Follow(const Op& op) {
   if (origins_.empty()) return;
   // The program may also read the NaN from another tensor.
@@ -80,9 +95,11 @@ void NanOutputs::Follow(const Op& op) {
       const Use use = UseOf(op, input);
       if (use == Use::kLeavesOut) {
         // A look at one good row says nothing about the others.
-        const Value& taken =
-            HasNan(*input.value) ? *op.outputs[0].value : *input.value;
-        output.elements_to_take -= taken.region.elements();
+        if (HasNan(*input.value)) {
+          output.elements_to_take -= op.outputs[0].value->region.elements();
+        } else {
+          TakePart(output, input.value->region);
+        }
         origins_[output.origin].left_out |= output.elements_to_take <= 0;
       }
       origins_[output.origin].used |= use == Use::kUses;

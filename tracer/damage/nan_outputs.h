@@ -44,8 +44,11 @@ class NanOutputs {
     uint64_t storage;
     Region region;
     size_t origin;
-    int64_t elements_to_take;  // Of those that are not NaN.
+    int64_t elements_to_take;   // Of those that are not NaN.
+    std::vector<Region> taken;  // The latest parts that had no NaN.
   };
+
+  static void TakePart(Output& output, const Region& part);
 
   std::vector<Origin> origins_;
   std::deque<Output> latest_;

@@ -173,7 +173,8 @@ class Rerunner {
   // A rerun that departs from the program must not destroy its CUDA context.
   bool WouldAssert(uint32_t entry, const Stack& arguments) {
     const OpTraits& kind = *log_[entry].context.own.op;
-    if (kind.asserts == Asserts::kNever ||
+    // A custom op or a compiled graph may have no kernel that suits the host.
+    if (kind.asserts == Asserts::kNever || !kind.info.is_aten() ||
         absl::c_all_of(log_.ArgumentsOf(entry), [](const LoggedTensor& in) {
           return in.device.is_cpu();
         })) {
@@ -324,9 +325,12 @@ class Rerunner {
   // With the program's storage, if that is still there.
   void Compare(const LoggedStorage& logged, const c10::Storage& storage) {
     const c10::Storage programs = logged.Live();
-    if (!programs || programs.nbytes() == 0 ||
-        logged.last_writer >= request_.end)
-      return;
+    if (!programs || programs.nbytes() == 0) return;
+    const bool goes_on = request_.end == log_.size();
+    // A copy of an input may have been given a chain as it was read.
+    if (logged.last_writer == kNone && logged.input && goes_on)
+      tracer_->HandOver(storage, programs);
+    if (logged.last_writer >= request_.end) return;
     const auto is_finite = [&](const c10::Storage& whose) {
       const absl::StatusOr<Census> census =
           CensusOf(ElementsOf(whose, logged.dtype), scanners_);
@@ -334,7 +338,7 @@ class Rerunner {
     };
     const bool was_finite = is_finite(programs);
     if (was_finite == is_finite(storage)) {
-      if (request_.end == log_.size()) tracer_->HandOver(storage, programs);
+      if (goes_on) tracer_->HandOver(storage, programs);
     } else if (!was_finite && logged.allocation == kNone &&
                !log_[logged.last_writer].context.own.op->info.has_scratch()) {
       result_.first_difference =

@@ -134,7 +134,7 @@ void RerunMemory::Retire(
     Slot& slot = slots_[tensor.storage];
     if (slot.last_use != entry || !slot.storage) return;
     const c10::Storage storage = std::exchange(slot.storage, {});
-    if (slot.written && storage.device() == tensor.device)
+    if (!slot.is_programs && storage.device() == tensor.device)
       visit(tensor.storage, storage);
   });
 }

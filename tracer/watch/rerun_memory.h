@@ -28,7 +28,8 @@ class RerunMemory {
   bool Put(const LoggedTensor& logged, const at::Tensor& result);
   // The entry could not be run.
   void LoseWritesOf(uint32_t entry);
-  // Frees the storages that no later entry uses, after showing each to `visit`.
+  // Lets go of the storages that no later entry uses. It first shows `visit`
+  // those that are its own.
   void Retire(uint32_t entry,
               absl::FunctionRef<void(StorageId, const c10::Storage&)> visit);
   // Moves to the host some of what the entry does not use. False if there is

@@ -131,6 +131,7 @@ def test_padding_that_the_program_leaves_out_of_an_output(trace, device, use):
     [
         lambda y: None,
         lambda y: y[0].tolist(),
+        lambda y: [y[0].tolist() for _ in y],
         lambda y: y.nan_to_num().tolist(),
         lambda y: [row.tolist() for row in y],
         lambda y: (y[:2].tolist(), y.argmax(1)),

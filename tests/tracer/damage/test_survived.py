@@ -212,6 +212,7 @@ def test_of_one_ops_harmless_infinity_and_harmful_nan_the_nan_is_shown(trace, de
     assert "log(-2) = NaN" in only(result).report()
 
 
+@pytest.mark.parametrize("verdict_delay", [0, 25])
 def test_missing_targets_that_are_masked_too_late(trace, device):
     layer = nn.Linear(2, 2).to(device)
     optimizer = torch.optim.SGD(layer.parameters(), lr=0.01)

@@ -298,7 +298,7 @@ def test_no_tensors_keeps_statistics_alone(trace):
         assert (marked.detach()[:4].numpy().tobytes() in result.path.read_bytes()) == tensors
 
 
-def test_a_job_that_fits_without_the_window_fits_with_it(trace, gpu):
+def test_a_job_that_fits_without_the_window_fits_with_it(trace, gpu, verb):
     def job():
         x = torch.zeros(16 << 20, device=gpu)
         for _ in range(30):
@@ -313,7 +313,8 @@ def test_a_job_that_fits_without_the_window_fits_with_it(trace, gpu):
         expected = job()
         torch.cuda.empty_cache()
         torch.manual_seed(0)
-        with trace(window_bytes=1 << 30) as result:
+        # `watch` has a window only in the steps that it samples.
+        with trace(window_bytes=1 << 30, history_every=int(verb == "watch")) as result:
             found = job()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
