@@ -74,8 +74,10 @@ Tally TallyRange(const ScanLayout& layout, int64_t begin, int64_t end) {
   Odometer row(layout.rows, begin / layout.row_elements);
   for (int64_t skip = begin % layout.row_elements; begin < end; skip = 0) {
     const int64_t count = std::min(layout.row_elements - skip, end - begin);
-    tally.Merge(
-        tally_row(layout.data + row.offset() + skip * element_bytes, count));
+    const char* data = layout.data + row.offset() + skip * element_bytes;
+    tally.Merge(tally_row(data, count));
+    if (layout.rule.wants_squares)
+      tally.squares += SumOfSquares(layout.rule.format, data, count);
     begin += count;
     row.Advance();
   }

@@ -51,6 +51,26 @@ NANHOUND_INLINE Tally TallyRow(const char* data, int64_t count) {
   return tally;
 }
 
+template <typename E>
+double SquaresOfRow(const char* data, int64_t count) {
+  using Bits = typename E::Bits;
+  // Separate sums can be vectorised, and short ones lose little to rounding.
+  constexpr int64_t kLanes = 16;
+  constexpr int64_t kRun = 64 * kLanes;
+  double total = 0;
+  int64_t i = 0;
+  for (; i + kRun <= count; i += kRun) {
+    SumOf<E> sums[kLanes] = {};
+    for (int64_t at = i; at < i + kRun; at += kLanes) {
+      for (int64_t lane = 0; lane < kLanes; ++lane)
+        sums[lane] += SquareOf<E>(Load<Bits>(data, at + lane));
+    }
+    for (const double sum : sums) total += sum;
+  }
+  for (; i < count; ++i) total += SquareOf<E>(Load<Bits>(data, i));
+  return total;
+}
+
 #ifdef __x86_64__
 template <typename E>
 __attribute__((target("avx2"))) Tally TallyRowAvx2(const char* data,
@@ -60,6 +80,11 @@ __attribute__((target("avx2"))) Tally TallyRowAvx2(const char* data,
 #endif
 
 }  // namespace
+
+double SumOfSquares(Format format, const char* data, int64_t count) {
+  return VisitEncoding(
+      format, [&]<typename E>(E) { return SquaresOfRow<E>(data, count); });
+}
 
 RowTallier PortableRowTallier(Format format) {
   return VisitEncoding(

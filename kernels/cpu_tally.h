@@ -17,6 +17,8 @@ RowTallier FastestRowTallier(Format format);
 // For any processor of this architecture.
 RowTallier PortableRowTallier(Format format);
 
+double SumOfSquares(Format format, const char* data, int64_t count);
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_KERNELS_CPU_TALLY_H_

@@ -51,6 +51,7 @@ bool ScanBatch::HasRoomFor(const ScanLayout& layout) const {
 
 void ScanBatch::Add(const ScanLayout& layout) {
   const int index = params_.count++;
+  params_.sums_squares |= layout.rule.wants_squares;
   ScanWork& work = params_.items[index];
   work = {.data = layout.data,
           .row_bytes = static_cast<uint64_t>(layout.row_elements) *
@@ -78,7 +79,9 @@ absl::Status ScanBatch::Launch(Device& device, uint32_t resident_blocks,
       ShareBlocks(params_.items, tiles_, params_.count, resident_blocks);
   absl::Status status;
   if (params_.count <= kFewItems && dim_count_ <= kFewDims) {
-    FewScans few = {.slot = slot, .count = params_.count};
+    FewScans few = {.slot = slot,
+                    .count = params_.count,
+                    .sums_squares = params_.sums_squares};
     std::copy_n(params_.items, params_.count, few.items);
     std::copy_n(params_.dims, dim_count_, few.dims);
     status = device.Launch(kFewScans, blocks, &few, stream);
@@ -87,6 +90,7 @@ absl::Status ScanBatch::Launch(Device& device, uint32_t resident_blocks,
     status = device.Launch(kManyScans, blocks, &params_, stream);
   }
   params_.count = 0;
+  params_.sums_squares = false;
   dim_count_ = 0;
   return status;
 }

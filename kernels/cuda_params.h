@@ -79,6 +79,7 @@ template <int kItems, int kDims>
 struct ScanParams {
   Slot slot;
   int count;
+  bool sums_squares;
   ScanWork items[kItems];
   Extent dims[kDims];  // Strides are in bytes.
 };

@@ -2,11 +2,14 @@
 #define NANHOUND_KERNELS_ENCODING_H_
 
 #include <cstdint>
+#include <cstring>
+#include <type_traits>
 
 #include "kernels/format.h"
 
-// What the bits of each format mean. The CPU and CUDA scans share this, and use
-// integers only, so that no floating-point mode can change an answer.
+// What the bits of each format mean. The CPU and CUDA scans share this. They
+// count and compare with integers only, so that no floating-point mode can
+// change a verdict.
 
 #ifdef __CUDACC__
 #define NANHOUND_INLINE __host__ __device__ __forceinline__
@@ -61,6 +64,24 @@ NANHOUND_INLINE T Larger(T a, T b) {
   return a > b ? a : b;
 }
 
+template <typename E>
+using SumOf = std::conditional_t<sizeof(typename E::Bits) == 8, double, float>;
+
+// For a finite element of 16 bits or more.
+template <typename E>
+NANHOUND_INLINE SumOf<E> SquareOf(typename E::Bits bits) {
+  // The bits of bfloat16 lead those of a float. So do float16's, but for an
+  // exponent that is three bits shorter.
+  constexpr bool kIsFloat16 = E::kMaxFinite == 0x7BFF;
+  constexpr int kShift = sizeof(bits) != 2 ? 0 : kIsFloat16 ? 13 : 16;
+  using Wide = std::conditional_t<sizeof(bits) == 8, uint64_t, uint32_t>;
+  const Wide wide = static_cast<Wide>(bits & E::kMagnitudeMask) << kShift;
+  SumOf<E> magnitude;
+  memcpy(&magnitude, &wide, sizeof(wide));
+  if constexpr (kIsFloat16) magnitude *= 0x1p112F;
+  return sizeof(bits) == 1 ? 0 : magnitude * magnitude;
+}
+
 // A census whose largest finite magnitude is still bits. It has no initial
 // values, so that it can live in a kernel's shared memory.
 struct Tally {
@@ -68,12 +89,14 @@ struct Tally {
   uint64_t pos_inf;
   uint64_t neg_inf;
   uint64_t max_bits;
+  double squares;
 
   NANHOUND_INLINE void Merge(const Tally& other) {
     nan += other.nan;
     pos_inf += other.pos_inf;
     neg_inf += other.neg_inf;
     max_bits = Larger(max_bits, other.max_bits);
+    squares += other.squares;
   }
 };
 
@@ -100,7 +123,7 @@ class Counter {
   }
 
   NANHOUND_INLINE Tally tally() const {
-    return {nan_, pos_inf_, neg_inf_, max_bits_};
+    return {nan_, pos_inf_, neg_inf_, max_bits_, 0};
   }
 
  private:

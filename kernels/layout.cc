@@ -104,7 +104,8 @@ Census CensusRule::Apply(const Tally& tally) const {
   return {.nan = tally.nan * repeats,
           .pos_inf = tally.pos_inf * repeats,
           .neg_inf = tally.neg_inf * repeats,
-          .max_abs = any_finite ? Magnitude(format, tally.max_bits) : 0};
+          .max_abs = any_finite ? Magnitude(format, tally.max_bits) : 0,
+          .squares = wants_squares ? tally.squares * repeats : 0};
 }
 
 absl::StatusOr<ScanLayout> LayOut(const ScanItem& item) {
@@ -115,7 +116,8 @@ absl::StatusOr<ScanLayout> LayOut(const ScanItem& item) {
   absl::StatusOr<ScanLayout> layout(absl::in_place);
   layout->data = static_cast<const char*>(item.data);
   layout->row_elements = *count;
-  layout->rule = {item.format, static_cast<uint64_t>(*count)};
+  layout->rule = {item.format, static_cast<uint64_t>(*count), 1,
+                  item.wants_squares};
   if (*count > 1 && (item.dims.size() > 1 || item.dims[0].stride != 1)) {
     FindRows(item.dims, element_bytes, *layout);
   }

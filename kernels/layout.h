@@ -25,6 +25,7 @@ struct CensusRule {
   Format format = Format::kFloat32;
   uint64_t elements = 0;  // Those that are read.
   uint64_t repeats = 1;   // How often dimensions of stride 0 show each.
+  bool wants_squares = false;
 };
 
 // An item as rows of adjacent elements, in memory order.

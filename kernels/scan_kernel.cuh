@@ -19,10 +19,15 @@ class ThreadTally {
  public:
   using Bits = typename E::Bits;
 
+  __device__ __forceinline__ explicit ThreadTally(bool sums_squares)
+      : sums_squares_(sums_squares) {}
+
   __device__ __forceinline__ void AddElement(const char* data) {
+    const Bits bits = *reinterpret_cast<const Bits*>(data);
     Counter<E, uint32_t> counter;
-    counter.Add(*reinterpret_cast<const Bits*>(data));
+    counter.Add(bits);
     tally_.Merge(counter.tally());
+    if (sums_squares_) squares_ += SquareOf<E>(bits);
   }
 
   // Zeros change no tally, so they can stand in for a vector that is not there.
@@ -37,7 +42,10 @@ class ThreadTally {
     }
   }
 
-  __device__ __forceinline__ const Tally& tally() const { return tally_; }
+  __device__ __forceinline__ Tally tally() const {
+    return {tally_.nan, tally_.pos_inf, tally_.neg_inf, tally_.max_bits,
+            squares_};
+  }
 
  private:
   // A pack is a register's worth of elements.
@@ -46,6 +54,13 @@ class ThreadTally {
     constexpr int kBits = 8 * sizeof(Bits);
     constexpr int kLanes = sizeof(Pack) / sizeof(Bits);
     constexpr Pack kOnes = ~Pack{0} / static_cast<Bits>(~Pack{0});
+    if (sizeof(Bits) > 1 && sums_squares_) {
+#pragma unroll
+      for (int i = 0; i < kPacks * kLanes; ++i) {
+        squares_ += SquareOf<E>(
+            static_cast<Bits>(packs[i / kLanes] >> (i % kLanes * kBits)));
+      }
+    }
     // Each lane is shifted to the top, where it decides the maximum.
     Pack top = 0;
     Pack negative_zeros = 0;
@@ -78,12 +93,14 @@ class ThreadTally {
     tally_.Merge(counter.tally());
   }
 
+  const bool sums_squares_;
   Tally tally_ = {};
+  SumOf<E> squares_ = 0;
 };
 
 template <typename E>
-__device__ __forceinline__ Tally ScanDense(const ScanWork& work, Share share) {
-  ThreadTally<E> thread;
+__device__ __forceinline__ Tally ScanDense(const ScanWork& work, Share share,
+                                           ThreadTally<E> thread) {
   const Split split(work.data, work.row_bytes);
   const auto* vectors =
       reinterpret_cast<const uint4*>(work.data + split.head_bytes);
@@ -112,8 +129,8 @@ __device__ __forceinline__ Tally ScanDense(const ScanWork& work, Share share) {
 // or ends inside it, it reads only the row's own elements.
 template <typename E>
 __device__ __forceinline__ Tally ScanRows(const ScanWork& work,
-                                          const Extent* dims, Share share) {
-  ThreadTally<E> thread;
+                                          const Extent* dims, Share share,
+                                          ThreadTally<E> thread) {
   const uint64_t per_row = work.VectorsPerRow();
   uint64_t vectors = per_row;
 #pragma unroll 1
@@ -148,10 +165,10 @@ __device__ __forceinline__ uint64_t FromLane(uint64_t value, int distance) {
 __device__ __forceinline__ void Accumulate(Tally tally, Tally& total) {
 #pragma unroll
   for (int distance = kWarpThreads / 2; distance > 0; distance /= 2) {
-    tally.Merge({FromLane(tally.nan, distance),
-                 FromLane(tally.pos_inf, distance),
-                 FromLane(tally.neg_inf, distance),
-                 FromLane(tally.max_bits, distance)});
+    tally.Merge(
+        {FromLane(tally.nan, distance), FromLane(tally.pos_inf, distance),
+         FromLane(tally.neg_inf, distance), FromLane(tally.max_bits, distance),
+         __shfl_xor_sync(kWholeWarp, tally.squares, distance)});
   }
   __shared__ Tally warps[kWarps];
   if (threadIdx.x % kWarpThreads == 0)
@@ -164,6 +181,7 @@ __device__ __forceinline__ void Accumulate(Tally tally, Tally& total) {
   if (tally.pos_inf != 0) atomicAdd(AsWord(&total.pos_inf), tally.pos_inf);
   if (tally.neg_inf != 0) atomicAdd(AsWord(&total.neg_inf), tally.neg_inf);
   atomicMax(AsWord(&total.max_bits), tally.max_bits);
+  if (tally.squares != 0) atomicAdd(&total.squares, tally.squares);
 }
 
 // Word by word, so that a warp's writes cross the bus together.
@@ -182,9 +200,9 @@ __device__ __forceinline__ void Scan(const Params& params) {
   const ScanWork& work = params.items[share.item];
   const Extent* dims = params.dims + work.first_dim;
   const Tally tally = VisitEncoding(work.format, [&](auto encoding) {
-    using E = decltype(encoding);
-    return work.rank == 0 ? ScanDense<E>(work, share)
-                          : ScanRows<E>(work, dims, share);
+    const ThreadTally<decltype(encoding)> thread(params.sums_squares);
+    return work.rank == 0 ? ScanDense(work, share, thread)
+                          : ScanRows(work, dims, share, thread);
   });
   Accumulate(tally, params.slot.scratch->tallies[share.item]);
   if (!FinishedLast(*params.slot.scratch)) return;

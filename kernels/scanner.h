@@ -21,6 +21,7 @@ struct Census {
   uint64_t pos_inf = 0;
   uint64_t neg_inf = 0;
   double max_abs = 0;  // The largest finite magnitude.
+  double squares = 0;  // Their sum, if the item asked for it.
 
   bool clean() const { return (nan | pos_inf | neg_inf) == 0; }
   bool operator==(const Census&) const = default;
@@ -42,6 +43,9 @@ struct ScanItem {
   const void* data = nullptr;
   Format format = Format::kFloat32;
   Dims dims;
+  // As precise as a sum in float32, or in float64 for that format. It is 0 for
+  // the formats of 8 bits, and of no use unless the census is clean.
+  bool wants_squares = false;
 };
 
 // Any alignment; the two ranges do not overlap.

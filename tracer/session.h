@@ -43,6 +43,8 @@ struct Update {
   at::Tensor rate_tensor;
   // What a fused optimizer has yet to divide the gradients by, if anything.
   at::Tensor gradient_scale;
+  // A session that scans the gradients leaves the norm of each here.
+  std::vector<double> gradient_norms;
 };
 
 // Adam's running means of the squared gradients, just after its step.
@@ -97,7 +99,7 @@ class Session {
   virtual void SetRole(const at::Tensor& tensor, Role role) = 0;
   // It may wait for the device, so that an incident can be raised before the
   // weights change. True if the update is to be skipped.
-  virtual bool BeforeUpdate(const Update& update) = 0;
+  virtual bool BeforeUpdate(Update& update) = 0;
   // With the same parameters, whose tensors the optimizer may have replaced.
   virtual void AfterUpdate(absl::Span<const at::Tensor> parameters) = 0;
   // Just before BeforeUpdate(). Empty unless it has a log of the step so far.

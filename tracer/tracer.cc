@@ -295,7 +295,7 @@ void Tracer::AppendCheck(Shared<Op> check) {
   Append(std::move(check));
 }
 
-bool Tracer::BeforeUpdate(const Update& update) {
+bool Tracer::BeforeUpdate(Update& update) {
   const bool unguarded = update.guard == Update::Guard::kNone;
   if (IsPaused() || !(unguarded || update.guard == Update::Guard::kUnknown)) {
     return false;

@@ -43,7 +43,7 @@ class Tracer final : public Session {
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
-  bool BeforeUpdate(const Update& update) override;
+  bool BeforeUpdate(Update& update) override;
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   void EndStep() override;
   void LetGo(const c10::Storage& storage, bool for_good) override;
@@ -58,7 +58,9 @@ class Tracer final : public Session {
   // Pauses nest. While paused, it makes no CUDA call.
   void Pause() { ++pauses_; }
   void Resume() { --pauses_; }
-  void CountOp() { ops_.fetch_add(1, std::memory_order_relaxed); }
+  void CountOps(uint64_t count) {
+    ops_.fetch_add(count, std::memory_order_relaxed);
+  }
   const std::string& run_id() const { return options_.run_id(); }
   FixApplier* fixer() const { return fix_applier_.get(); }
   // For a call that was begun, and may not have ended.

@@ -64,7 +64,7 @@ void Tracer::HandOver(const c10::Storage& from, const c10::Storage& to) {
 
 void Tracer::NoteTwin(const c10::StorageImpl* owner, int64_t begin,
                       const c10::Storage& twin) {
-  if (!has_batches()) return;
+  if (owner == nullptr || !has_batches()) return;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     findings_.batches().AddTwin(owner, begin, storages_.Of(twin).id());
   });

@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <limits>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "gmock/gmock.h"
@@ -35,6 +37,45 @@ TEST_P(ScannerTest, KnowsEachFormatsLargestValueAndNonFinitePatterns) {
                           Census{254, 1, 1, 0x1.FEp127}, Census{2, 0, 0, 448},
                           Census{1, 0, 0, 240}, Census{6, 1, 1, 57344},
                           Census{1, 0, 0, 57344}, Census{1, 0, 0, 0x1p127}));
+}
+
+template <typename Element>
+void ExpectSquares(Backend backend, Scanner& scanner, Format format,
+                   const std::vector<std::pair<Element, double>>& values) {
+  std::vector<Element> elements(300'001);
+  for (size_t i = 0; i < elements.size(); ++i)
+    elements[i] = values[i % values.size()].first;
+  const auto sum = [&](size_t first, size_t count, size_t stride) {
+    double total = 0;
+    for (size_t i = 0; i < count; ++i)
+      total += std::pow(values[(first + i * stride) % values.size()].second, 2);
+    return total;
+  };
+  const Buffer buffer(backend, BytesOf(elements));
+  const char* second = buffer.data() + sizeof(Element);
+  const std::vector<ScanItem> items = {
+      {second, format, {{300'000, 1}}, true},
+      {second, format, {{5, 0}, {1000, 7}}, true},
+      {buffer.data(), format, {{1, 1}}, true},
+      {second, format, {{300'000, 1}}}};
+  const auto scan = scanner.Scan(items, nullptr);
+  ASSERT_TRUE(scan.ok() && (*scan)->Wait(kPatience).ok());
+  const double expected[] = {sum(1, 300'000, 1), 5 * sum(1, 1000, 7),
+                             sum(0, 1, 1), 0};
+  for (size_t i = 0; i < items.size(); ++i)
+    EXPECT_NEAR((*scan)->answer()[i].squares, expected[i], 1e-5 * expected[i]);
+}
+
+TEST_P(ScannerTest, SumsTheSquaresOfTheItemsThatAsk) {
+  // The first of each is tiny, and subnormal in float16.
+  ExpectSquares<uint16_t>(GetParam(), *scanner_, Format::kFloat16,
+                          {{0x0003, 0x3p-24}, {0xC200, -3}, {0x3800, 0.5}});
+  ExpectSquares<uint16_t>(GetParam(), *scanner_, Format::kBFloat16,
+                          {{0x3000, 0x1p-31}, {0xC040, -3}, {0x3F00, 0.5}});
+  ExpectSquares<float>(GetParam(), *scanner_, Format::kFloat32,
+                       {{0x1p-40, 0x1p-40}, {-3, -3}, {0.5, 0.5}});
+  ExpectSquares<double>(GetParam(), *scanner_, Format::kFloat64,
+                        {{1e-100, 1e-100}, {-3e100, -3e100}, {0.5, 0.5}});
 }
 
 TEST_P(ScannerTest, JudgesEvery8BitPatternAloneAndInEveryLane) {

@@ -9,7 +9,7 @@
 namespace nanhound {
 namespace {
 
-bool BeforeUpdate(const Update& update) {
+bool BeforeUpdate(Update update) {
   const std::shared_ptr<Session> session = ActiveSession();
   return session && session->BeforeUpdate(update);
 }
@@ -48,7 +48,7 @@ NANHOUND_API int nanhound_before_step(void* const* parameters, int64_t count) {
     update.gradients.push_back(parameter.grad());
   }
   if (count > 0) update.optimizer = reinterpret_cast<uintptr_t>(parameters[0]);
-  const bool skip = BeforeUpdate(update);
+  const bool skip = BeforeUpdate(std::move(update));
   if (skip) WithTracer([](Tracer& tracer) { tracer.NoteSkippedUpdate(); });
   return skip ? 1 : 0;
 }

@@ -10,6 +10,7 @@
 
 extern "C" {
 NANHOUND_WEAK int Py_IsInitialized();
+NANHOUND_WEAK const char* Py_GetVersion();
 NANHOUND_WEAK void Py_IncRef(void* object);
 NANHOUND_WEAK void Py_DecRef(void* object);
 NANHOUND_WEAK int PyGILState_Check();

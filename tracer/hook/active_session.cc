@@ -35,6 +35,7 @@ absl::Status StartSession(const pb::Options& options) {
   if (ActiveSession()) {
     return absl::FailedPreconditionError("it is tracing already");
   }
+  ThisThread().uncounted_views = 0;
   std::unique_ptr<FixApplier> fixer;
   if (!options.fix_file().empty()) {
     NANHOUND_ASSIGN_OR_RETURN(const pb::Fix fix, ReadFix(options.fix_file()));

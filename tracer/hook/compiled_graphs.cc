@@ -100,7 +100,7 @@ GraphMode EnterGraph(Session& session, GraphArguments arguments) {
     TracedCall call{CaptureContext(&traits), stack, thread.activity};
     call.context.in_graph = arguments.makes_graph;
     thread.graph = {call.context};
-    session.tracer().CountOp();
+    session.tracer().CountOps(1);
     if (arguments.op_by_op) return GraphMode::kLogged;
     if (arguments.random) call.generator_state = GeneratorState(stack);
     return session.BeginGraph(call, arguments.bytes_to_keep);

@@ -28,33 +28,17 @@ bool InTorchDispatch() {
 // One call of an op, on its way through the hook.
 class Call {
  public:
-  Call(const c10::OperatorHandle& op, const NextKernel& next,
-       c10::DispatchKeySet keys, Stack* stack, ThreadState* thread)
-      : op_(op), next_(next), keys_(keys), stack_(stack), thread_(thread) {}
-
-  void PassOn() { next_.CallBoxed(op_, keys_, stack_); }
-
-  void Run(uint64_t sequence = kUnloggedOp, FixApplier* fixer = nullptr) {
-    const RunningOp running(thread_, sequence);
-    if (fixer == nullptr) return PassOn();
-    promoted_ = fixer->Run(kind_->info, stack_, [&](Stack* stack) {
-      next_.CallBoxed(op_, keys_, stack);
-    });
-  }
+  Call(const OpTraits* kind, Arguments arguments, ThreadState* thread,
+       OpRunner run)
+      : kind_(kind), arguments_(arguments), thread_(thread), run_(run) {}
 
   void Trace(Session& session) {
-    kind_ = &TraitsOf(op_);
-    const OpInfo& info = kind_->info;
-    if (info.type() == OpInfo::Type::kComposite) return PassOn();
-    if (info.schema().is_vararg() || info.schema().is_varret()) return Run();
-    // The kernel consumes the stack, even when it throws.
-    arguments_.assign(stack_->end() - info.schema().arguments().size(),
-                      stack_->end());
-    session.tracer().CountOp();
-    if (info.type() == OpInfo::Type::kView) return TraceView(session);
+    const OpInfo::Type type = kind_->info.type();
+    session.tracer().CountOps(1 + std::exchange(thread_->uncounted_views, 0));
+    if (type == OpInfo::Type::kView) return TraceView(session);
     OpContext context = CaptureContext(kind_);
     FollowNativeLoop(session, arguments_, &context);
-    if (info.type() == OpInfo::Type::kAllocation) {
+    if (type == OpInfo::Type::kAllocation) {
       return TraceAllocation(session, context);
     }
     if (!TraceCompute(session, context, /*first_try=*/true)) {
@@ -63,9 +47,9 @@ class Call {
   }
 
  private:
-  Arguments Results() const {
-    const size_t count = kind_->info.schema().returns().size();
-    return Arguments(*stack_).slice(stack_->size() - count);
+  void Run(uint64_t sequence = kUnloggedOp, FixApplier* fixer = nullptr) {
+    const RunningOp running(thread_, sequence);
+    outcome_ = run_(fixer);
   }
 
   void TraceView(Session& session) {
@@ -87,7 +71,7 @@ class Call {
 
   void TraceRead(Session& session) {
     // A finite number, or a verdict of "equal", shows that floats are fine.
-    const c10::IValue& result = Results()[0];
+    const c10::IValue& result = outcome_.results[0];
     const bool floats_are_fine = result.isDouble()
                                      ? std::isfinite(result.toDouble())
                                      : result.isBool() && result.toBool();
@@ -101,16 +85,14 @@ class Call {
   }
 
   void TraceAllocation(Session& session, const OpContext& context) {
-    const size_t base = stack_->size() - arguments_.size();
     try {
       Run();
     } catch (const std::exception& error) {
       TracedCall call{context, arguments_};
       if (!IsOutOfMemory(error) || !session.ReleaseForRetry(call)) throw;
-      RestoreStack(base);
       Run();
     }
-    session.NoteAllocation(context, Results());
+    session.NoteAllocation(context, outcome_.results);
   }
 
   // False if it ran out of memory, and should be tried again.
@@ -132,7 +114,6 @@ class Call {
     session.Begin(call);
     RaiseIfDue(tracer);
 
-    const size_t base = stack_->size() - arguments_.size();
     try {
       const bool may_assert = call.op && kind_->asserts != Asserts::kNever;
       Run(may_assert ? call.op->sequence : kUnloggedOp, fixer);
@@ -145,21 +126,19 @@ class Call {
       const bool can_retry =
           first_try && info.type() == OpInfo::Type::kCompute &&
           (!info.may_write() || (info.is_aten() && !info.is_foreach()));
-      if (session.ReleaseForRetry(call) && can_retry) {
-        RestoreStack(base);
-        return false;
-      }
+      if (session.ReleaseForRetry(call) && can_retry) return false;
       // Its inputs are not recorded, or the tape would keep alive what the
       // program is about to free in order to recover.
       call.arguments = {};
       ReportFailure(session, call, error);
       throw;
     }
-    call.promoted = promoted_;
-    session.End(call, Results());
+    call.promoted = outcome_.promoted;
+    session.End(call, outcome_.results);
     if (kind_->casts && context.own.module == 0 && tracer.has_batches() &&
         arguments_[0].toTensor().is_cpu()) {
-      tracer.NoteBatchCopy(arguments_[0].toTensor(), Results()[0].toTensor());
+      tracer.NoteBatchCopy(arguments_[0].toTensor(),
+                           outcome_.results[0].toTensor());
     }
     return true;
   }
@@ -167,11 +146,6 @@ class Call {
   bool AllPlain() const {
     const std::vector<at::Tensor> tensors = TensorsOf(arguments_);
     return std::all_of(tensors.begin(), tensors.end(), IsPlain);
-  }
-
-  void RestoreStack(size_t base) {
-    stack_->resize(base);
-    stack_->insert(stack_->end(), arguments_.begin(), arguments_.end());
   }
 
   // The one exception that the tracer lets into the program. Code in a
@@ -190,14 +164,11 @@ class Call {
     }
   }
 
-  const c10::OperatorHandle& op_;
-  const NextKernel& next_;
-  const c10::DispatchKeySet keys_;
-  Stack* const stack_;
+  const OpTraits* const kind_;
+  const Arguments arguments_;
   ThreadState* const thread_;
-  const OpTraits* kind_ = nullptr;
-  c10::SmallVector<c10::IValue, 12> arguments_;
-  bool promoted_ = false;
+  const OpRunner run_;
+  OpOutcome outcome_;
 };
 
 class BoxedKernel : public c10::OperatorKernel {
@@ -206,11 +177,41 @@ class BoxedKernel : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                   Stack* stack) {
+    const auto pass_on = [&](Stack* given) {
+      next_.CallBoxed(op, keys, given);
+    };
     ThreadState& thread = ThisThread();
-    if (IsInnerCall(thread)) return next_.CallBoxed(op, keys, stack);
-    Call call(op, next_, keys, stack, &thread);
+    if (IsInnerCall(thread)) return pass_on(stack);
     const std::shared_ptr<Session> session = SessionFor(keys);
-    session ? call.Trace(*session) : call.Run();
+    const OpTraits* kind = session ? &TraitsOf(op) : nullptr;
+    if (kind && kind->info.type() == OpInfo::Type::kComposite)
+      return pass_on(stack);
+    if (!kind || kind->info.schema().is_vararg() ||
+        kind->info.schema().is_varret()) {
+      const RunningOp running(&thread, kUnloggedOp);
+      return pass_on(stack);
+    }
+    const c10::FunctionSchema& schema = kind->info.schema();
+    // The kernel consumes the stack, even when it throws.
+    const size_t base = stack->size() - schema.arguments().size();
+    const c10::SmallVector<c10::IValue, 12> arguments(stack->begin() + base,
+                                                      stack->end());
+    bool has_run = false;
+    TraceCall(*session, *kind, arguments, thread, [&](FixApplier* fixer) {
+      if (std::exchange(has_run, true)) {
+        stack->resize(base);
+        stack->insert(stack->end(), arguments.begin(), arguments.end());
+      }
+      OpOutcome outcome;
+      if (fixer == nullptr) {
+        pass_on(stack);
+      } else {
+        outcome.promoted = fixer->Run(kind->info, stack, pass_on);
+      }
+      outcome.results =
+          Arguments(*stack).slice(stack->size() - schema.returns().size());
+      return outcome;
+    });
   }
 
  private:
@@ -218,6 +219,11 @@ class BoxedKernel : public c10::OperatorKernel {
 };
 
 }  // namespace
+
+void TraceCall(Session& session, const OpTraits& kind, Arguments arguments,
+               ThreadState& thread, OpRunner run) {
+  Call(&kind, arguments, &thread, run).Trace(session);
+}
 
 c10::KernelFunction BoxedKernelFor(NextKernel next) {
   return c10::KernelFunction::makeFromBoxedFunctor(

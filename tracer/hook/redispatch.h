@@ -33,14 +33,13 @@ class NextKernel {
               : op.redispatchBoxed(keys & kBelowHook, stack);
   }
 
-  // `Aten` is one of at::_ops, and `Args` are exactly those of its schema.
-  template <typename Aten, typename Result, typename... Args>
-  Result Call(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
-              Args... args) const {
-    return replaced_ ? replaced_->call<Result, Args...>(
-                           op, keys, std::forward<Args>(args)...)
-                     : Aten::redispatch(keys & kBelowHook,
-                                        std::forward<Args>(args)...);
+  template <typename Result, typename... Args>
+  Result Call(const c10::TypedOperatorHandle<Result(Args...)>& op,
+              c10::DispatchKeySet keys, Args... args) const {
+    return replaced_
+               ? replaced_->call<Result, Args...>(op, keys,
+                                                  std::forward<Args>(args)...)
+               : op.redispatch(keys & kBelowHook, std::forward<Args>(args)...);
   }
 
  private:

@@ -1,99 +1,228 @@
 #include "tracer/hook/unboxed_kernels.h"
 
+#include <ATen/SequenceNumber.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_reshape_alias_ops.h>
+#include <ATen/ops/_softmax_ops.h>
 #include <ATen/ops/_to_copy_ops.h>
-#include <ATen/ops/_unsafe_view_ops.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/addr_ops.h>
-#include <ATen/ops/alias_ops.h>
 #include <ATen/ops/as_strided_ops.h>
+#include <ATen/ops/cat_ops.h>
+#include <ATen/ops/clamp_ops.h>
 #include <ATen/ops/clone_ops.h>
+#include <ATen/ops/convolution_backward_ops.h>
+#include <ATen/ops/convolution_ops.h>
 #include <ATen/ops/copy_ops.h>
-#include <ATen/ops/detach_ops.h>
+#include <ATen/ops/cudnn_batch_norm_backward_ops.h>
+#include <ATen/ops/cudnn_batch_norm_ops.h>
 #include <ATen/ops/empty_like_ops.h>
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/empty_strided_ops.h>
 #include <ATen/ops/expand_ops.h>
 #include <ATen/ops/fill_ops.h>
+#include <ATen/ops/gelu_backward_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/mean_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/native_dropout_backward_ops.h>
+#include <ATen/ops/native_dropout_ops.h>
+#include <ATen/ops/native_layer_norm_backward_ops.h>
+#include <ATen/ops/native_layer_norm_ops.h>
+#include <ATen/ops/neg_ops.h>
 #include <ATen/ops/permute_ops.h>
 #include <ATen/ops/resize_ops.h>
 #include <ATen/ops/select_ops.h>
 #include <ATen/ops/slice_ops.h>
-#include <ATen/ops/squeeze_ops.h>
-#include <ATen/ops/t_ops.h>
+#include <ATen/ops/split_ops.h>
 #include <ATen/ops/transpose_ops.h>
 #include <ATen/ops/unsqueeze_ops.h>
 #include <ATen/ops/view_ops.h>
+#include <ATen/ops/where_ops.h>
 #include <ATen/ops/zero_ops.h>
 
+#include <atomic>
 #include <memory>
-#include <type_traits>
+#include <string>
+#include <tuple>
 #include <utility>
 
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_cat.h"
 #include "tracer/base/op_cache.h"
 #include "tracer/hook/op_call.h"
 
 namespace nanhound {
 namespace {
 
-template <typename Aten, typename Schema = typename Aten::schema>
+// Boxed values that take no reference to their tensors, which must outlive
+// them. A list of tensors does take references.
+template <size_t kMost>
+class BorrowedValues {
+ public:
+  BorrowedValues() {}  // NOLINT(modernize-use-equals-default): it has a union.
+  BorrowedValues(const BorrowedValues&) = delete;
+  BorrowedValues& operator=(const BorrowedValues&) = delete;
+  ~BorrowedValues() {
+    for (size_t i = 0; i < size_; ++i) {
+      if (!values_[i].isTensor()) values_[i].~IValue();
+    }
+  }
+
+  // NOLINTNEXTLINE(modernize-return-braced-init-list): braces make a list.
+  Arguments all() const { return Arguments(&values_[0], size_); }
+
+  template <typename Value>
+  void Add(const Value& value) {
+    new (values_ + size_) c10::IValue(value);
+    ++size_;
+  }
+  void Add(const at::Tensor& tensor) {
+    new (values_ + size_++)
+        c10::IValue(c10::MaybeOwnedTraits<at::Tensor>::createBorrow(tensor));
+  }
+  void Add(const std::optional<at::Tensor>& tensor) {
+    tensor ? Add(*tensor) : Add(std::nullopt);
+  }
+  template <typename... Values>
+  void Add(const std::tuple<Values...>& values) {
+    std::apply([&](const auto&... value) { (Add(value), ...); }, values);
+  }
+
+ private:
+  union {
+    c10::IValue values_[kMost];
+  };
+  size_t size_ = 0;
+};
+
+template <typename Result>
+constexpr size_t kResultCount = 1;
+template <typename... Results>
+constexpr size_t kResultCount<std::tuple<Results...>> = sizeof...(Results);
+
+template <typename Signature>
 class UnboxedKernel;
 
-template <typename Aten, typename Result, typename... Args>
-class UnboxedKernel<Aten, Result(Args...)> : public c10::OperatorKernel {
+template <typename Result, typename... Args>
+class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
  public:
+  // It throws unless the op has this signature.
+  static c10::KernelFunction For(const c10::OperatorHandle& op,
+                                 const NextKernel& next) {
+    return c10::KernelFunction::makeFromUnboxedFunctor<false, UnboxedKernel>(
+        std::make_unique<UnboxedKernel>(op, next));
+  }
+
   UnboxedKernel(const c10::OperatorHandle& op, NextKernel next)
-      : op_(op),
-        traits_(TraitsOf(op)),
-        next_(std::move(next)),
-        boxed_(BoxedKernelFor(next_)) {}
+      : op_(op.typed<Result(Args...)>()), next_(std::move(next)) {}
 
   Result operator()(c10::DispatchKeySet keys, Args... args) {
     ThreadState& thread = ThisThread();
     if (IsInnerCall(thread)) return PassOn(keys, args...);
-    if (traits_.info.type() != OpInfo::Type::kView || traits_.reads_out) {
-      return boxed_.call<Result, Args...>(op_, keys, args...);
-    }
-    const std::shared_ptr<Session> session = SessionFor(keys);
-    if (session) {
-      session->tracer().CountOp();
-      NoteAutogradNode(traits_);
-    }
+    const OpTraits& kind = Kind();
+    return kind.info.type() == OpInfo::Type::kView && !kind.reads_out
+               ? RunView(kind, thread, keys, args...)
+               : Trace(kind, thread, keys, args...);
+  }
+
+ private:
+  // Most ops are never called, and working out their traits would slow the
+  // start.
+  const OpTraits& Kind() {
+    if (const OpTraits* known = kind_.load(std::memory_order_acquire))
+      return *known;
+    return *(kind_ = &TraitsOf(op_));
+  }
+
+  [[gnu::noinline]] Result PassOn(c10::DispatchKeySet keys,
+                                  const Args&... args) const {
+    return next_.Call<Result, Args...>(op_, keys, args...);
+  }
+
+  // Half of a model's ops are views, and most of those need no session.
+  Result RunView(const OpTraits& kind, ThreadState& thread,
+                 c10::DispatchKeySet keys, const Args&... args) const {
+    if (!keys.has_backend(c10::BackendComponent::MetaBit)) CountView(thread);
+    if (at::sequence_number::peek() != thread.nodes_seen && SessionFor(keys))
+      NoteAutogradNode(kind);
     try {
       const RunningOp running(&thread, kUnloggedOp);
       return PassOn(keys, args...);
     } catch (const std::exception& error) {
-      if (session) {
-        const Stack arguments = c10::impl::boxArgs<Args...>(args...);
-        TracedCall call{CaptureContext(&traits_), arguments};
+      if (const std::shared_ptr<Session> session = SessionFor(keys)) {
+        BorrowedValues<sizeof...(Args)> arguments;
+        (arguments.Add(args), ...);
+        TracedCall call{CaptureContext(&kind), arguments.all()};
+        session->tracer().CountOps(std::exchange(thread.uncounted_views, 0));
         ReportFailure(*session, call, error);
       }
       throw;
     }
   }
 
- private:
-  Result PassOn(c10::DispatchKeySet keys, const Args&... args) const {
-    return next_.Call<Aten, Result, Args...>(op_, keys, args...);
+  [[gnu::noinline]] Result Trace(const OpTraits& kind, ThreadState& thread,
+                                 c10::DispatchKeySet keys,
+                                 const Args&... args) const {
+    const std::shared_ptr<Session> session = SessionFor(keys);
+    if (!session) {
+      const RunningOp running(&thread, kUnloggedOp);
+      return PassOn(keys, args...);
+    }
+    if (kind.info.type() == OpInfo::Type::kComposite)
+      return PassOn(keys, args...);
+    // A fix changes the dtypes of arguments, which takes a stack.
+    if (session->tracer().fixer() != nullptr)
+      return BoxedKernelFor(next_).call<Result, Args...>(op_, keys, args...);
+    BorrowedValues<sizeof...(Args)> arguments;
+    (arguments.Add(args), ...);
+    // The tuple lets it be a reference.
+    std::optional<std::tuple<Result>> result;
+    BorrowedValues<kResultCount<Result>> results;
+    TraceCall(*session, kind, arguments.all(), thread, [&](FixApplier*) {
+      results.Add(std::get<0>(result.emplace(PassOn(keys, args...))));
+      return OpOutcome{results.all()};
+    });
+    return std::get<0>(*std::move(result));
   }
 
-  const c10::OperatorHandle op_;
-  const OpTraits& traits_;
+  const c10::TypedOperatorHandle<Result(Args...)> op_;
   const NextKernel next_;
-  const c10::KernelFunction boxed_;
+  std::atomic<const OpTraits*> kind_ = nullptr;
 };
 
-template <typename Aten, typename... Others>
-std::optional<c10::KernelFunction> KernelAmong(const c10::OperatorHandle& op,
-                                               const NextKernel& next) {
-  const c10::OperatorName& name = op.operator_name();
-  if (name.name == Aten::name && name.overload_name == Aten::overload_name) {
-    return c10::KernelFunction::makeFromUnboxedFunctor<false,
-                                                       UnboxedKernel<Aten>>(
-        std::make_unique<UnboxedKernel<Aten>>(op, next));
+// Ops that agree in this have the same signature in C++, with few exceptions.
+std::string TypesOf(const c10::FunctionSchema& schema) {
+  std::string types;
+  for (const auto* values : {&schema.arguments(), &schema.returns()}) {
+    for (const c10::Argument& value : *values) {
+      const std::string type = value.real_type()->str();
+      // C++ has several types for each of these.
+      if (values == &schema.arguments() &&
+          (type == "Tensor[]" || type == "bool[]")) {
+        return c10::toString(schema.operator_name());
+      }
+      const c10::AliasInfo* alias = value.alias_info();
+      absl::StrAppend(&types, type, alias && alias->isWrite() ? "!," : ",");
+    }
+    types += ";";
   }
-  if constexpr (sizeof...(Others) > 0) return KernelAmong<Others...>(op, next);
-  return std::nullopt;
+  return types;
+}
+
+using MakeKernel = c10::KernelFunction (*)(const c10::OperatorHandle&,
+                                           const NextKernel&);
+using KernelsByTypes = absl::flat_hash_map<std::string, MakeKernel>;
+
+// `Aten` are among at::_ops, and each stands for all ops of its signature.
+template <typename... Aten>
+KernelsByTypes* KernelsLike() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  return new KernelsByTypes{
+      {TypesOf(dispatcher.findSchemaOrThrow(Aten::name, Aten::overload_name)
+                   .schema()),
+       &UnboxedKernel<typename Aten::schema>::For}...};
 }
 
 }  // namespace
@@ -101,19 +230,28 @@ std::optional<c10::KernelFunction> KernelAmong(const c10::OperatorHandle& op,
 std::optional<c10::KernelFunction> UnboxedKernelFor(
     const c10::OperatorHandle& op, const NextKernel& next) {
   namespace ops = at::_ops;
-  return KernelAmong<
-      // Views.
-      ops::_reshape_alias, ops::_unsafe_view, ops::alias, ops::as_strided,
-      ops::detach, ops::expand, ops::permute, ops::select_int,
-      ops::slice_Tensor, ops::squeeze_dim, ops::t, ops::transpose_int,
-      ops::unsqueeze, ops::view,
-      // What kernels call most.
-      ops::_local_scalar_dense, ops::_to_copy, ops::as_strided_, ops::clone,
-      ops::copy_, ops::empty_like, ops::empty_memory_format, ops::empty_strided,
-      ops::fill__Scalar, ops::resize_, ops::zero_,
-      // addr_ calls it, and it tells that call by the addresses of its
-      // arguments, which boxing changes.
-      ops::addr_out>(op, next);
+  // addr_out is not here for speed: addr_ calls it, and it tells that call by
+  // the addresses of its arguments, which boxing changes.
+  static const KernelsByTypes& kernels = *KernelsLike<
+      ops::_local_scalar_dense, ops::_reshape_alias, ops::_softmax,
+      ops::_to_copy, ops::add_Tensor, ops::add__Tensor, ops::addmm,
+      ops::addr_out, ops::as_strided, ops::as_strided_, ops::cat, ops::clamp,
+      ops::clone, ops::convolution, ops::convolution_backward, ops::copy_,
+      ops::cudnn_batch_norm, ops::cudnn_batch_norm_backward, ops::empty_like,
+      ops::empty_memory_format, ops::empty_strided, ops::expand,
+      ops::fill__Scalar, ops::gelu, ops::gelu_backward, ops::mean_dim,
+      ops::mul_Scalar, ops::mul_Tensor, ops::mul__Tensor, ops::native_dropout,
+      ops::native_dropout_backward, ops::native_layer_norm,
+      ops::native_layer_norm_backward, ops::neg, ops::permute, ops::resize_,
+      ops::select_int, ops::slice_Tensor, ops::split_Tensor, ops::transpose_int,
+      ops::unsqueeze, ops::view, ops::where_self, ops::zero_>();
+  const auto found = kernels.find(TypesOf(op.schema()));
+  if (found == kernels.end()) return std::nullopt;
+  try {
+    return found->second(op, next);
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace nanhound

@@ -1,6 +1,7 @@
-// The hook also meets the calls that kernels make, two or three for each op,
-// and half of a model's ops are views. Boxing either costs more than running
-// it. So the commonest get kernels that box only what goes on the tape.
+// Boxing a call costs about as much as all else that `watch` does for it: a
+// stack is allocated, and each reference to a tensor that Python holds takes
+// the GIL. So ops with a common signature get a kernel that takes the arguments
+// as they are, and only lends them to TraceCall().
 #ifndef NANHOUND_TRACER_HOOK_UNBOXED_KERNELS_H_
 #define NANHOUND_TRACER_HOOK_UNBOXED_KERNELS_H_
 
@@ -10,7 +11,8 @@
 
 namespace nanhound {
 
-// A kernel that does what BoxedKernelFor()'s does; nothing if `op` has none.
+// A kernel that does what BoxedKernelFor()'s does, for an op of aten; nothing
+// if there is none for its signature.
 std::optional<c10::KernelFunction> UnboxedKernelFor(
     const c10::OperatorHandle& op, const NextKernel& next);
 

@@ -130,21 +130,21 @@ std::vector<std::string> InstabilityFinder::ModulesOf(
 }
 
 bool InstabilityFinder::BeforeUpdate(const Update& update) {
-  bool jumped = false;
   // With no new loss, this optimizer has other weights for the same one.
-  if (!passes_.empty()) {
-    Wait();
-    jumped = Follow(ObjectiveOf(update), std::exchange(passes_, {}));
-  }
-  if (objectives_.empty() || objectives_.front().last_step != step_)
-    return false;
+  if (passes_.empty()) return false;
+  Wait();
+  return Follow(ObjectiveOf(update), std::exchange(passes_, {})) &&
+         steps_to_keep_ > 0 && jumps_to_keep_ > 0;
+}
+
+void InstabilityFinder::MeasureUpdate(const Update& update) {
+  if (objectives_.empty() || objectives_.front().last_step != step_) return;
   OpContext context = CaptureContext(nullptr);
   context.phase = pb::OPTIMIZER;
   context.step = step_;
   update_meter_.BeforeUpdate(
       update, objectives_.front().facts.optimizer, context,
       forward_ ? ModulesOf(update) : std::vector<std::string>());
-  return jumped && steps_to_keep_ > 0 && jumps_to_keep_ > 0;
 }
 
 void InstabilityFinder::KeepStep(Draft step) {

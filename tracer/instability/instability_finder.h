@@ -43,6 +43,8 @@ class InstabilityFinder {
   // step is worth giving to KeepStep().
   bool BeforeUpdate(const Update& update);
   void KeepStep(Draft step);
+  // After those, and still before the weights change.
+  void MeasureUpdate(const Update& update);
   void BeginStep(int64_t step);
 
   // A finding waits for a step. Report() saves it, with or without one.

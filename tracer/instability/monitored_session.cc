@@ -132,7 +132,7 @@ void MonitoredSession::EndCapture(Draft step) {
   finder_.Report(std::move(step));
 }
 
-bool MonitoredSession::BeforeUpdate(const Update& update) {
+bool MonitoredSession::BeforeUpdate(Update& update) {
   bool wants_step = false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     wants_step = finder_.BeforeUpdate(update);
@@ -150,7 +150,13 @@ bool MonitoredSession::BeforeUpdate(const Update& update) {
         finder_.KeepStep(std::move(step));
     });
   }
-  return inner_->BeforeUpdate(update);
+  const bool skip = inner_->BeforeUpdate(update);
+  // That may have given the norms. If not, it has waited for the device, which
+  // can work them out while the host starts the optimizer.
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    finder_.MeasureUpdate(update);
+  });
+  return skip;
 }
 
 void MonitoredSession::AfterUpdate(absl::Span<const at::Tensor> parameters) {

@@ -41,7 +41,7 @@ class MonitoredSession final : public Session {
   void SetRole(const at::Tensor& tensor, Role role) override {
     inner_->SetRole(tensor, role);
   }
-  bool BeforeUpdate(const Update& update) override;
+  bool BeforeUpdate(Update& update) override;
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   void EndStep() override;
   bool IsStepSampled() const override { return sampled_; }

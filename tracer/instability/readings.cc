@@ -15,6 +15,10 @@ namespace {
 // A program that never steps an optimizer must not pile them up.
 constexpr size_t kMostRequests = 8192;
 
+double LargestOf(const Census& census) {
+  return census.clean() || census.max_abs > 0 ? census.max_abs : std::nan("");
+}
+
 }  // namespace
 
 bool IsReadable(const at::Tensor& tensor) {
@@ -26,10 +30,9 @@ bool Readings::IsHalfFull() const {
   return 2 * requests_.size() >= kMostRequests;
 }
 
-void Readings::Add(absl::Span<const at::Tensor> tensors, Use use) {
-  if (tensors.empty() || requests_.size() >= kMostRequests || !status_.ok())
-    return;
-  Request request{.use = std::move(use)};
+void Readings::AddRequest(absl::Span<const at::Tensor> tensors,
+                          Request request) {
+  if (requests_.size() >= kMostRequests || !status_.ok()) return;
   status_ = Queue(tensors, &request);
   if (status_.ok()) requests_.push_back(std::move(request));
 }
@@ -45,6 +48,7 @@ absl::Status Readings::Queue(absl::Span<const at::Tensor> tensors,
         ScanItemOf(static_cast<const char*>(StorageOf(tensors[i]).data()) +
                        region->extent.begin,
                    *region));
+    items.back().wants_squares = request->of_norms;
     const c10::Device device = tensors[i].device();
     if (i + 1 < tensors.size() && tensors[i + 1].device() == device) continue;
     NANHOUND_ASSIGN_OR_RETURN(Scanner * scanner, scanners_.For(device));
@@ -63,8 +67,7 @@ absl::Status Readings::Wait() {
     for (const std::unique_ptr<PendingScan>& scan : request.scans) {
       NANHOUND_RETURN_IF_ERROR(scan->Wait(kScanPatience));
       for (const Census& census : scan->answer()) {
-        values.push_back(census.clean() || census.max_abs > 0 ? census.max_abs
-                                                              : std::nan(""));
+        values.push_back(request.of_norms ? NormOf(census) : LargestOf(census));
       }
     }
     request.use(values);

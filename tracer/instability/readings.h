@@ -7,6 +7,7 @@
 
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -20,14 +21,21 @@ bool IsReadable(const at::Tensor& tensor);
 
 class Readings {
  public:
-  // Gets the largest finite magnitude of each tensor, or NaN if it has none.
+  // Gets a number for each tensor.
   using Use = std::function<void(absl::Span<const double>)>;
 
   explicit Readings(int cpu_delay_polls) : scanners_(cpu_delay_polls) {}
 
   // The tensors must be readable, and are not held. While it is full, or after
-  // a failure, `use` is dropped.
-  void Add(absl::Span<const at::Tensor> tensors, Use use);
+  // a failure, `use` is dropped. It gets the largest finite magnitudes, or NaN
+  // where there is none.
+  void Add(absl::Span<const at::Tensor> tensors, Use use) {
+    AddRequest(tensors, {.use = std::move(use)});
+  }
+  // The same, but it gets the norms, or NaN where one is not finite.
+  void AddNorms(absl::Span<const at::Tensor> tensors, Use use) {
+    AddRequest(tensors, {.use = std::move(use), .of_norms = true});
+  }
   // Then only what every step needs should be added.
   bool IsHalfFull() const;
   // Calls each `use` in order, and gives the first failure since the last call.
@@ -37,8 +45,10 @@ class Readings {
   struct Request {
     std::vector<std::unique_ptr<PendingScan>> scans;
     Use use;
+    bool of_norms = false;
   };
 
+  void AddRequest(absl::Span<const at::Tensor> tensors, Request request);
   absl::Status Queue(absl::Span<const at::Tensor> tensors, Request* request);
 
   Scanners scanners_;

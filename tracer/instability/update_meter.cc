@@ -1,11 +1,10 @@
 #include "tracer/instability/update_meter.h"
 
-#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/cat.h>
 
 #include <algorithm>
 #include <cmath>
 #include <map>
-#include <optional>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -15,12 +14,23 @@ namespace {
 
 constexpr int64_t kElementsOfSample = 1024;
 
-at::Tensor SampleOf(const at::Tensor& dense) {
-  const int64_t count = std::min(dense.numel(), kElementsOfSample);
-  // An even stride would meet the same few columns in every row.
-  const int64_t stride = (dense.numel() / count - 1) | 1;
-  return dense.as_strided({count}, {stride})
-      .to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+int64_t SampledElements(const at::Tensor& tensor) {
+  return std::min(tensor.numel(), kElementsOfSample);
+}
+
+// A row for each of the dense tensors, padded with zeros.
+at::Tensor SamplesOf(absl::Span<const at::Tensor> tensors) {
+  const at::Tensor zeros = tensors[0].new_zeros({kElementsOfSample});
+  std::vector<at::Tensor> parts;
+  for (const at::Tensor& dense : tensors) {
+    const int64_t count = SampledElements(dense);
+    // An even stride would meet the same few columns in every row.
+    parts.push_back(
+        dense.as_strided({count}, {(dense.numel() / count - 1) | 1}));
+    if (count < kElementsOfSample)
+      parts.push_back(zeros.as_strided({kElementsOfSample - count}, {1}));
+  }
+  return at::cat(parts).to(at::kFloat).view({-1, kElementsOfSample});
 }
 
 bool IsLaidOutAs(const at::Tensor& tensor, const at::Tensor& parameter) {
@@ -28,27 +38,6 @@ bool IsLaidOutAs(const at::Tensor& tensor, const at::Tensor& parameter) {
          tensor.sizes() == parameter.sizes() &&
          tensor.strides() == parameter.strides() &&
          tensor.device() == parameter.device();
-}
-
-// One kernel serves many tensors only if they agree in device and dtype.
-std::vector<at::Tensor> NormsOf(absl::Span<const at::Tensor> tensors) {
-  std::vector<at::Tensor> norms;
-  absl::flat_hash_map<std::pair<int, at::ScalarType>, std::vector<size_t>>
-      groups;
-  for (size_t i = 0; i < tensors.size(); ++i)
-    groups[{SlotOf(tensors[i].device()), tensors[i].scalar_type()}].push_back(
-        i);
-  norms.resize(tensors.size());
-  for (const auto& [kind, members] : groups) {
-    std::vector<at::Tensor> group;
-    for (const size_t i : members) group.push_back(tensors[i]);
-    std::vector<at::Tensor> results = at::_foreach_norm(
-        group, 2,
-        kind.second == at::kHalf ? std::optional(at::kFloat) : std::nullopt);
-    for (size_t i = 0; i < members.size(); ++i)
-      norms[members[i]] = std::move(results[i]);
-  }
-  return norms;
 }
 
 // The sum of the squares of each module's values, in the order of the modules.
@@ -88,21 +77,30 @@ void UpdateMeter::ReadRate(const Update& update, const SeriesKey& key,
 void UpdateMeter::ReadGradients(const Update& update, const SeriesKey& key,
                                 const OpContext& context, bool for_total,
                                 const std::vector<std::string>& modules) {
-  std::vector<at::Tensor> gradients;
+  std::vector<double> known;
+  std::vector<at::Tensor> unknown;
   std::vector<std::string> owners;
   for (size_t i = 0; i < update.gradients.size(); ++i) {
     const at::Tensor& whole = update.gradients[i];
     at::Tensor gradient =
         whole.defined() && whole.is_sparse() ? whole._values() : whole;
     if (!IsReadable(gradient)) continue;
-    gradients.push_back(std::move(gradient));
+    if (i < update.gradient_norms.size()) {
+      known.push_back(update.gradient_norms[i]);
+    } else {
+      unknown.push_back(std::move(gradient));
+    }
     if (!modules.empty()) owners.push_back(modules[i]);
   }
-  if (gradients.empty()) return;
-  std::vector<at::Tensor> norms = NormsOf(gradients);
-  if (IsReadable(update.gradient_scale)) norms.push_back(update.gradient_scale);
-  readings_->Add(norms, [=, count = gradients.size(),
-                         history = history_](absl::Span<const double> values) {
+  const size_t count = known.size() + unknown.size();
+  if (count == 0) return;
+  if (IsReadable(update.gradient_scale))
+    unknown.push_back(update.gradient_scale);
+  readings_->AddNorms(unknown, [=, norms = std::move(known),
+                                history = history_](
+                                   absl::Span<const double> read) mutable {
+    norms.insert(norms.end(), read.begin(), read.end());
+    const absl::Span<const double> values = norms;
     const double scale = values.size() > count ? values.back() : 1;
     double squares = 0;
     for (const double norm : values.first(count)) squares += norm * norm;
@@ -132,18 +130,33 @@ void UpdateMeter::BeforeUpdate(const Update& update, uint32_t optimizer,
   }
   if (!has_total_ || !modules.empty())
     ReadGradients(update, total, context, !has_total_, modules);
+  TakeSamples(update, std::move(modules));
+}
 
+void UpdateMeter::TakeSamples(const Update& update,
+                              std::vector<std::string> modules) {
+  std::map<int, std::vector<size_t>> by_device;
   for (size_t i = 0; i < modules.size(); ++i) {
     const at::Tensor& parameter = update.parameters[i];
-    if (!IsReadable(parameter) || !IsLaidOutAs(update.gradients[i], parameter))
-      continue;
-    at::Tensor gradients = SampleOf(update.gradients[i]);
-    if (IsReadable(update.gradient_scale) &&
-        update.gradient_scale.device() == gradients.device()) {
-      gradients.div_(update.gradient_scale);
+    if (IsReadable(parameter) && IsLaidOutAs(update.gradients[i], parameter))
+      by_device[SlotOf(parameter.device())].push_back(i);
+  }
+  for (const auto& [device, members] : by_device) {
+    Samples samples;
+    std::vector<at::Tensor> gradients;
+    for (const size_t i : members) {
+      samples.parameters.push_back(update.parameters[i]);
+      samples.elements.push_back(update.parameters[i].numel());
+      samples.modules.push_back(std::move(modules[i]));
+      gradients.push_back(update.gradients[i]);
     }
-    samples_.push_back({parameter, SampleOf(parameter), std::move(gradients),
-                        std::move(modules[i])});
+    samples.weights = SamplesOf(samples.parameters);
+    samples.gradients = SamplesOf(gradients);
+    if (IsReadable(update.gradient_scale) &&
+        update.gradient_scale.device() == samples.gradients.device()) {
+      samples.gradients.div_(update.gradient_scale);
+    }
+    samples_.push_back(std::move(samples));
   }
 }
 
@@ -152,50 +165,66 @@ void UpdateMeter::NoteSecondMoments(const SecondMoments& moments) {
   for (size_t i = 0; i < moments.parameters.size(); ++i)
     by_parameter[moments.parameters[i].unsafeGetTensorImpl()] =
         &moments.moments[i];
-  std::vector<at::Tensor> ratios;
-  std::vector<std::string> modules;
-  for (const Sample& sample : samples_) {
-    const auto found =
-        by_parameter.find(sample.parameter.unsafeGetTensorImpl());
-    if (found == by_parameter.end() ||
-        !IsLaidOutAs(*found->second, sample.parameter)) {
-      continue;
+  for (const Samples& samples : samples_) {
+    std::vector<at::Tensor> gradients;
+    std::vector<at::Tensor> means;
+    std::vector<std::pair<std::string, double>> factors;  // With the module.
+    for (size_t i = 0; i < samples.parameters.size(); ++i) {
+      const at::Tensor& parameter = samples.parameters[i];
+      const auto found = by_parameter.find(parameter.unsafeGetTensorImpl());
+      if (found == by_parameter.end() ||
+          !IsLaidOutAs(*found->second, parameter) ||
+          parameter.device() != samples.gradients.device()) {
+        continue;
+      }
+      gradients.push_back(samples.gradients[i]);
+      means.push_back(*found->second);
+      factors.emplace_back(samples.modules[i],
+                           moments.correction / SampledElements(parameter));
     }
+    if (means.empty()) continue;
     // Adam's usual eps, squared.
-    ratios.push_back(sample.gradients.square()
-                         .div_(SampleOf(*found->second).clamp_min_(1e-16))
-                         .mean());
-    modules.push_back(sample.module);
+    const at::Tensor ratios =
+        SamplesOf(means).clamp_min_(1e-16).rsqrt_().mul_(SamplesOf(gradients));
+    readings_->AddNorms(
+        ratios.unbind(), [factors, history = history_,
+                          step = step_](absl::Span<const double> norms) {
+          for (size_t i = 0; i < factors.size(); ++i) {
+            history->Add({pb::Series::MOMENT_RATIO, 0, factors[i].first},
+                         {step, norms[i] * norms[i] * factors[i].second});
+          }
+        });
   }
-  readings_->Add(ratios,
-                 [modules, correction = moments.correction, history = history_,
-                  step = step_](absl::Span<const double> values) {
-                   for (size_t i = 0; i < modules.size(); ++i) {
-                     history->Add({pb::Series::MOMENT_RATIO, 0, modules[i]},
-                                  {step, values[i] * correction});
-                   }
-                 });
 }
 
 void UpdateMeter::AfterUpdate() {
   std::vector<at::Tensor> changes;
   std::vector<at::Tensor> weights;
   std::vector<std::string> modules;
-  for (Sample& sample : std::exchange(samples_, {})) {
-    // The optimizer may have given it other elements, or none.
-    if (!IsLaidOutAs(sample.parameter, sample.parameter) ||
-        sample.parameter.device() != sample.weights.device() ||
-        std::min(sample.parameter.numel(), kElementsOfSample) !=
-            sample.weights.numel()) {
-      continue;
+  for (Samples& samples : std::exchange(samples_, {})) {
+    std::vector<at::Tensor> before;
+    std::vector<at::Tensor> after;
+    for (size_t i = 0; i < samples.parameters.size(); ++i) {
+      const at::Tensor& parameter = samples.parameters[i];
+      // The optimizer may have given it other elements, or none.
+      if (!IsLaidOutAs(parameter, parameter) ||
+          parameter.device() != samples.weights.device() ||
+          parameter.numel() != samples.elements[i]) {
+        continue;
+      }
+      before.push_back(samples.weights[i]);
+      after.push_back(parameter);
+      modules.push_back(std::move(samples.modules[i]));
     }
-    changes.push_back(SampleOf(sample.parameter).sub_(sample.weights));
-    weights.push_back(std::move(sample.weights));
-    modules.push_back(std::move(sample.module));
+    if (after.empty()) continue;
+    for (at::Tensor& row : SamplesOf(after).sub_(SamplesOf(before)).unbind())
+      changes.push_back(std::move(row));
+    weights.insert(weights.end(), before.begin(), before.end());
   }
+  if (changes.empty()) return;
   changes.insert(changes.end(), weights.begin(), weights.end());
-  readings_->Add(NormsOf(changes), [modules, history = history_, step = step_](
-                                       absl::Span<const double> values) {
+  readings_->AddNorms(changes, [modules, history = history_,
+                                step = step_](absl::Span<const double> values) {
     const auto changed = SquaresByModule(modules, values);
     const auto sizes = SquaresByModule(modules, values.subspan(modules.size()));
     for (size_t i = 0; i < changed.size(); ++i) {

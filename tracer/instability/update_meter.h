@@ -37,12 +37,14 @@ class UpdateMeter {
 
  private:
   // A copy of all of them would double the weights' memory, so these are of
-  // evenly spaced elements.
-  struct Sample {
-    at::Tensor parameter;
+  // evenly spaced elements. The parameters of one device share two matrices,
+  // with a row for each, so that a few kernels serve them all.
+  struct Samples {
+    std::vector<at::Tensor> parameters;
+    std::vector<int64_t> elements;
+    std::vector<std::string> modules;
     at::Tensor weights;
     at::Tensor gradients;
-    std::string module;
   };
 
   void ReadRate(const Update& update, const SeriesKey& key,
@@ -50,13 +52,14 @@ class UpdateMeter {
   void ReadGradients(const Update& update, const SeriesKey& key,
                      const OpContext& context, bool for_total,
                      const std::vector<std::string>& modules);
+  void TakeSamples(const Update& update, std::vector<std::string> modules);
 
   Readings* const readings_;
   History* const history_;
   at::Tensor norm_before_clipping_;
   bool has_total_ = false;
   int64_t step_ = 0;
-  std::vector<Sample> samples_;
+  std::vector<Samples> samples_;
 };
 
 }  // namespace nanhound

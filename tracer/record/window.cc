@@ -13,6 +13,8 @@ constexpr size_t kMaxFlushedOps = 8192;
 constexpr size_t kMaxSettledOps = 4096;
 constexpr size_t kMaxSettledInferenceOps = 128;
 constexpr size_t kMaxOpenInferenceOps = 96;
+// An allocator gains nothing from so little, whatever the budget.
+constexpr int64_t kLeastEvidenceBytes = 512;
 
 // For a flush. The sooner a scan is queued, the further the host is ahead of
 // the device when the window fills and it has to wait for that scan.
@@ -150,7 +152,8 @@ void Window::Sweep(c10::Device device, int64_t room) {
   const int64_t budget = account.budget.bytes();
   // The program may drop any storage, and allocate as much again, before the
   // next sweep. That chance is no reason to give up a birth's evidence.
-  const int64_t most_with_evidence = std::max(budget - room, budget / 2);
+  const int64_t most_with_evidence =
+      std::max({budget - room, budget / 2, kLeastEvidenceBytes});
   room = std::max(room,
                   std::min(account.largest_shared, account.budget.base() / 2));
   if (ledger.extra_bytes() > budget - room) listener_->ReleaseSpare();

@@ -16,6 +16,7 @@
 #include "proto/base/text.h"
 #include "tracer/base/cpython.h"
 #include "tracer/base/locks.h"
+#include "tracer/site/interpreter_frames.h"
 #include "tracer/site/site_table.h"
 
 namespace nanhound {
@@ -24,9 +25,9 @@ namespace {
 constexpr int kMaxFrames = 256;
 
 // The code of torch.autograd's way into the engine, once a stack has shown it.
-std::atomic<void*> engine_entry = nullptr;
+std::atomic<uintptr_t> engine_entry = 0;
 
-std::atomic<void*> module_call_code = nullptr;
+std::atomic<uintptr_t> module_call_code = 0;
 std::atomic<uint64_t> module_call_epoch = 0;
 
 // The frames from a module call outwards, which stay as they are until that
@@ -55,6 +56,8 @@ std::string TextAttribute(void* object, const char* name) {
   return result;
 }
 
+uintptr_t AddressOf(void* code) { return reinterpret_cast<uintptr_t>(code); }
+
 // It runs for each frame of each op, where absl::HashOf is too slow.
 uint64_t Mix(uint64_t key, uint64_t word) {
   const absl::uint128 product = absl::uint128(key + word) * 0x9e3779b97f4a7c15;
@@ -71,8 +74,7 @@ void WalkPythonFrames(Visit&& visit) {
     void* code = PyFrame_GetCode(frame);
     const bool goes_on =
         depth < kMaxFrames &&
-        visit(frame, code,
-              Mix(Mix(0, reinterpret_cast<uintptr_t>(code)), position(frame)));
+        visit(frame, code, Mix(Mix(0, AddressOf(code)), position(frame)));
     void* caller = goes_on ? PyFrame_GetBack(frame) : nullptr;
     Py_DecRef(code);
     Py_DecRef(frame);
@@ -87,14 +89,16 @@ void Pin(void* code) {
   if (pinned.insert(code).second) Py_IncRef(code);
 }
 
-// 0 for a stack with no frames.
-uint64_t PythonStackKey(bool in_backward) {
+// 0 for a stack with no frames. `thread` is the caller's PyThreadState.
+uint64_t PythonStackKey(void* thread, bool in_backward) {
   std::vector<OuterFrames>& entered = ThreadsModuleCalls().entered;
   // Each part runs from a module call up to the next one outwards.
   absl::InlinedVector<OuterFrames, 8> parts(1);
   uint64_t key = 0;
-  WalkPythonFrames([&](void* frame, void* code, uint64_t frame_key) {
-    if (in_backward && code == engine_entry) return false;
+  int depth = 0;
+  const auto visit = [&](void* frame, uintptr_t code, uint64_t position) {
+    if (++depth > kMaxFrames || (in_backward && code == engine_entry))
+      return false;
     if (code == module_call_code) {
       if (parts.size() <= entered.size() &&
           entered[entered.size() - parts.size()].module_call == frame) {
@@ -103,9 +107,17 @@ uint64_t PythonStackKey(bool in_backward) {
       }
       parts.push_back({frame});
     }
-    parts.back().key = Mix(parts.back().key, frame_key);
+    parts.back().key = Mix(parts.back().key, Mix(Mix(0, code), position));
     return true;
-  });
+  };
+  if (const InterpreterFrames* frames = InterpreterFrames::OfThisPython()) {
+    frames->Walk(thread, visit);
+  } else {
+    const PythonScope python;
+    WalkPythonFrames([&](void* frame, void* code, uint64_t frame_key) {
+      return visit(frame, AddressOf(code), frame_key);
+    });
+  }
   for (size_t part = parts.size() - 1; part > 0; --part) {
     key = Mix(parts[part].key, key);
     if (part <= entered.size())
@@ -121,24 +133,20 @@ pb::Frame DescribePythonFrame(void* frame, void* code) {
   result.set_line(PyFrame_GetLineNumber(frame));
   if (result.function() == "_engine_run_backward") {
     Pin(code);
-    engine_entry = code;
+    engine_entry = AddressOf(code);
   }
   return result;
 }
 
-uint32_t CapturePythonStack(bool in_backward) {
+uint32_t AddPythonStack(uint64_t stack_key, bool in_backward) {
   const PythonScope python;
-  const uint64_t stack_key = PythonStackKey(in_backward);
-  if (stack_key == 0) return 0;
-  if (const uint32_t id = SiteTable::Get().FindStack(stack_key)) return id;
-
   SiteTable& table = SiteTable::Get();
   std::vector<SiteTable::NewFrame> frames;
   std::vector<void*> codes;
   WalkPythonFrames([&](void* frame, void* code, uint64_t key) {
     SiteTable::NewFrame item{key};
     if (!table.HasFrame(key)) item.frame = DescribePythonFrame(frame, code);
-    if (in_backward && code == engine_entry) return false;
+    if (in_backward && AddressOf(code) == engine_entry) return false;
     frames.push_back(std::move(item));
     codes.push_back(code);
     return true;
@@ -207,7 +215,7 @@ uint32_t CaptureNativeStack(bool in_backward) {
 
 void SetModuleCallCode(void* code) {
   Pin(code);
-  module_call_code = code;
+  module_call_code = AddressOf(code);
 }
 
 void EnterModuleCall() { ThreadsModuleCalls().entered.emplace_back(); }
@@ -221,7 +229,11 @@ void ForgetModuleCalls() { ++module_call_epoch; }
 
 uint32_t CaptureStack(bool in_backward) {
   if (!ProcessRunsPython()) return CaptureNativeStack(in_backward);
-  return ThreadRunsPython() ? CapturePythonStack(in_backward) : 0;
+  void* thread = PyGILState_GetThisThreadState();
+  const uint64_t key = thread ? PythonStackKey(thread, in_backward) : 0;
+  if (key == 0) return 0;
+  const uint32_t id = SiteTable::Get().FindStack(key);
+  return id != 0 ? id : AddPythonStack(key, in_backward);
 }
 
 }  // namespace nanhound

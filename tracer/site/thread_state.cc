@@ -117,11 +117,6 @@ bool InOptimizer(const ThreadState& thread) {
 
 }  // namespace
 
-ThreadState& ThisThread() {
-  thread_local ThreadState state;
-  return state;
-}
-
 bool InBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 bool AutocastIsOn() {

@@ -40,14 +40,22 @@ struct ThreadState {
   Activity activity = Activity::kNone;
   // An incident may be raised here. Helper threads would only swallow it.
   bool trains = false;
-  bool in_tracer = false;   // The tracer's own code is running.
-  bool in_watcher = false;  // Or the Watcher's, which may call the tracer.
-  uint64_t running_op = 0;  // The sequence number of the op being run.
-  uint64_t nodes_seen = 0;  // Autograd's count of nodes, at the last op.
+  bool in_tracer = false;       // The tracer's own code is running.
+  bool in_watcher = false;      // Or the Watcher's, which may call the tracer.
+  uint8_t uncounted_views = 0;  // The next traced op counts them.
+  uint64_t running_op = 0;      // The sequence number of the op being run.
+  uint64_t nodes_seen = 0;      // Autograd's count of nodes, at the last op.
   std::optional<GraphCall> graph;
 };
 
-ThreadState& ThisThread();
+inline ThreadState& ThisThread() {
+  thread_local ThreadState state;
+  return state;
+}
+
+inline void CountView(ThreadState& thread) {
+  if (thread.uncounted_views < UINT8_MAX) ++thread.uncounted_views;
+}
 
 // While it lives, the thread's ops are inner calls of the op `sequence`.
 class RunningOp {

@@ -47,6 +47,7 @@ absl::Status StepChecks::Queue(const OpContext& context,
     items.push_back(ScanItemOf(
         static_cast<const char*>(storage.data()) + region->extent.begin,
         *region));
+    items.back().wants_squares = role.gradient;
     batch.subjects.push_back({context, role, entry, i,
                               storage.getWeakStorageImpl(), region->extent,
                               tensor.device(), tensor.scalar_type()});
@@ -62,6 +63,8 @@ void StepChecks::TakeOldest() {
     if (subject.role.gradient) {
       verdict_.largest_gradient =
           std::max(verdict_.largest_gradient, answer[i].max_abs);
+      verdict_.gradient_norms.resize(subject.index + 1);
+      verdict_.gradient_norms.back() = NormOf(answer[i]);
     }
     // A model's output may well hold a mask.
     const bool passes = subject.role.type == pb::Damage::MODULE_OUTPUT

@@ -50,6 +50,7 @@ class StepChecks {
   struct Verdict {
     std::vector<FailedCheck> failed;  // In the order of Queue().
     double largest_gradient = 0;
+    std::vector<double> gradient_norms;  // By FailedCheck::index.
   };
   // Of all that was queued since the last call. Aborted if the device was lost.
   absl::StatusOr<Verdict> Wait();

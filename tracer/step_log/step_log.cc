@@ -42,17 +42,21 @@ void StepLog::BeforeWrites(const TracedCall& call) {
   const bool accumulates = kind.adds && call.context.phase == pb::BACKWARD;
   // An op may read through one argument what it writes through another.
   absl::flat_hash_set<const c10::StorageImpl*> read;
-  ForEachUse(call, [&](const at::Tensor& tensor, size_t, Access access) {
-    if (access.reads) read.insert(StorageOf(tensor).unsafeGetStorageImpl());
-  });
+  const auto is_read = [&](const at::Tensor& written) {
+    if (read.empty()) {
+      ForEachUse(call, [&](const at::Tensor& tensor, size_t, Access access) {
+        if (access.reads) read.insert(StorageOf(tensor).unsafeGetStorageImpl());
+      });
+    }
+    return read.contains(StorageOf(written).unsafeGetStorageImpl());
+  };
   ForEachUse(call, [&](const at::Tensor& tensor, size_t slot, Access access) {
     if (!access.writes) return;
     const StorageId id = storages_.Find(StorageOf(tensor));
     if (id != kNone && !storages_[id].input && !storages_[id].unwritten) return;
     const bool has_rows = slot == 0 && call.arguments[0].isTensor();
     storages_.BeforeWrite(
-        tensor, read.contains(StorageOf(tensor).unsafeGetStorageImpl()),
-        accumulates,
+        tensor, access.reads || is_read(tensor), accumulates,
         has_rows ? Selection::OfRowsWrittenBy(kind.info, call.arguments)
                  : nullptr);
   });
@@ -82,8 +86,8 @@ LoggedTensor& StepLog::AddLayout(const at::Tensor& tensor) {
                       .rank = static_cast<uint8_t>(sizes.size()),
                       .conjugate = impl.is_conj(),
                       .negative = impl.is_neg()});
-  dims_.insert(dims_.end(), sizes.begin(), sizes.end());
-  dims_.insert(dims_.end(), strides.begin(), strides.end());
+  for (const int64_t size : sizes) dims_.push_back(size);
+  for (const int64_t stride : strides) dims_.push_back(stride);
   return tensors_.back();
 }
 

@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kBudgetPerSmallStorage = 64;
 constexpr int64_t kLargestBatchToCopy = 1 << 20;
 constexpr size_t kMaxGathers = 4096;
+constexpr size_t kStoragesUntilLikelyDead = 6;
 constexpr size_t kLeastOpsBetweenShrinks = 256;
 
 Extent ExtentOfAll(const c10::Storage& storage) {
@@ -44,8 +45,22 @@ StorageId StepStorages::Find(const c10::Storage& storage) const {
   return found == ids_.end() ? kNone : found->second;
 }
 
+// A weak reference keeps malloc from using a dead storage's bytes again while
+// they are in the cache, and that slows every allocation of a tensor.
+void StepStorages::ForgetIfDead(LoggedStorage& logged) {
+  // Whoever else refers to it may know it by its address.
+  if (logged.detached || !logged.owner.expired() ||
+      logged.owner.weak_use_count() != 1) {
+    return;
+  }
+  ids_.erase(logged.owner._unsafe_get_target());
+  logged.owner.reset();
+}
+
 StorageId StepStorages::Add(const c10::Storage& storage) {
   BudgetOn(storage.device());
+  if (storages_.size() >= kStoragesUntilLikelyDead)
+    ForgetIfDead(storages_[storages_.size() - kStoragesUntilLikelyDead]);
   storages_.push_back({.owner = storage.getWeakStorageImpl(),
                        .bytes = static_cast<int64_t>(storage.nbytes()),
                        .device = storage.device()});
@@ -239,8 +254,7 @@ StorageId StepStorages::Made(const at::Tensor& tensor) {
   const c10::Storage& storage = StorageOf(tensor);
   const auto [entry, added] =
       ids_.try_emplace(storage.unsafeGetStorageImpl(), storages_.size());
-  if (added) Add(storage);
-  return entry->second;
+  return added ? Add(storage) : entry->second;
 }
 
 void StepStorages::Allocated(const at::Tensor& tensor, uint32_t allocation,

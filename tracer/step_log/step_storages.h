@@ -53,7 +53,8 @@ struct LoggedStorage {
     return detached ? c10::Storage() : c10::Storage(owner.lock());
   }
 
-  // It also stops the storage's address from being used for another.
+  // It also stops the storage's address from being used for another. It may be
+  // null once that is dead.
   c10::weak_intrusive_ptr<c10::StorageImpl> owner;
   std::unique_ptr<StepInput> input;  // Null if logged ops make all of it.
   int64_t begin = 0;  // In the owner, if only a part of that was copied.
@@ -131,6 +132,7 @@ class StepStorages {
 
  private:
   StorageId Add(const c10::Storage& storage);
+  void ForgetIfDead(LoggedStorage& logged);
   void Keep(StorageId id, const c10::Storage& storage);
   std::optional<Place> ReadBorrowed(const at::Tensor& tensor, StorageId known,
                                     const OpInfo* op, size_t slot);

@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 #include <c10/core/ScalarType.h>
 
+#include <cmath>
 #include <optional>
 
 #include "kernels/scanner.h"
@@ -58,6 +59,13 @@ inline ScanItem ScanItemOf(const at::Tensor& dense, c10::ScalarType dtype) {
                     {{0, static_cast<int64_t>(dense.nbytes())},
                      static_cast<int16_t>(dense.element_size()),
                      static_cast<int16_t>(dtype)});
+}
+
+// For an item that wanted its squares. NaN unless it is finite.
+inline double NormOf(const Census& census) {
+  return census.clean() && std::isfinite(census.squares)
+             ? std::sqrt(census.squares)
+             : std::nan("");
 }
 
 inline pb::Census ToProto(const Census& census) {

@@ -49,7 +49,7 @@ void StepSaver::Check(const OpContext& context, const at::Tensor& tensor,
       [&](StepCapture& capture) { capture.Check(context, tensor, role); });
 }
 
-bool StepSaver::BeforeUpdate(const Update& update) {
+bool StepSaver::BeforeUpdate(Update& update) {
   IfLogging([&](StepCapture& capture) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     capture.AddGradients(update);
     // A fused optimizer is called all the same, and skips by itself.

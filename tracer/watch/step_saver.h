@@ -38,7 +38,7 @@ class StepSaver final : public Session {
   void SetRole(const at::Tensor& tensor, Role role) override {
     tracer_->SetRole(tensor, role);
   }
-  bool BeforeUpdate(const Update& update) override;
+  bool BeforeUpdate(Update& update) override;
   void AfterUpdate(absl::Span<const at::Tensor> /*parameters*/) override {}
   void EndStep() override;
   bool IsDone() const override { return done_; }

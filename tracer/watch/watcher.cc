@@ -128,10 +128,11 @@ void Watcher::CheckWrittenWeights() {
   Queue(checks_, {}, tensors, {pb::Damage::BUFFER});
 }
 
-double Watcher::Judge(const Update* update, bool must_catch_up) {
+double Watcher::Judge(Update* update, bool must_catch_up) {
   CheckWrittenWeights();
   StepChecks::Verdict verdict = Wait(checks_);
   JudgeWeights();
+  if (update) update->gradient_norms = std::move(verdict.gradient_norms);
   std::vector<FailedCheck> failed;
   for (FailedCheck& check : verdict.failed) {
     if (check.role.gradient && update != nullptr) {

@@ -40,7 +40,7 @@ class Watcher final : public Session, private StepStorages::Host {
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
-  bool BeforeUpdate(const Update& update) override;
+  bool BeforeUpdate(Update& update) override;
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   Draft EncodeLoggedStep(const Update& update, int64_t most_bytes) override;
   void EndStep() override;
@@ -123,7 +123,7 @@ class Watcher final : public Session, private StepStorages::Host {
   StepChecks::Verdict Wait(StepChecks& checks);
   // Waits for the checks, and looks into those that failed. It may start
   // tracing. Returns the largest gradient.
-  double Judge(const Update* update = nullptr, bool must_catch_up = false)
+  double Judge(Update* update = nullptr, bool must_catch_up = false)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CatchUp(const std::vector<FailedCheck>& failed)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

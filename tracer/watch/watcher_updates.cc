@@ -18,7 +18,7 @@ constexpr int64_t kOverwrittenPerParameterByte = 4;
 
 }  // namespace
 
-bool Watcher::BeforeUpdate(const Update& update) {
+bool Watcher::BeforeUpdate(Update& update) {
   if (tracer_->IsPaused()) return false;
   OpContext context = CaptureContext(nullptr);
   context.phase = pb::OPTIMIZER;

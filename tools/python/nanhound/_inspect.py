@@ -46,7 +46,8 @@ def attributes(value: object) -> dict[str, Any]:
 
 def attribute(value: object, name: str) -> Any:
     """What the instance stores under that name, or None."""
-    found = dict.get(attributes(value), name)
+    own = _stored(value, "__dict__")
+    found = dict.get(own if type(own) is dict else attributes(value), name)
     return _stored(value, name) if found is None else found
 
 
@@ -57,7 +58,7 @@ def entries(value: Any) -> list[tuple[Any, Any]]:
 
 def items(value: Any) -> list[Any]:
     """Of a list or a tuple, or the values of a dict; none for anything else."""
-    if is_a(value, list):
+    if type(value) is list or is_a(value, list):
         return list.copy(value)
     if is_a(value, tuple):
         return list(tuple.__iter__(value))
@@ -79,7 +80,8 @@ class WeakIdentityMap(Generic[Key, Value]):
 
     def set(self, key: Key, value: Value) -> None:
         number, known = id(key), self._entries
-        known[number] = weakref.ref(key, lambda _: known.pop(number, None)), value
+        reference = known[number][0] if number in known else weakref.ref(key, lambda _: known.pop(number, None))
+        known[number] = reference, value
 
     def items(self) -> list[tuple[Key, Value]]:
         live = list(self._entries.values())

@@ -8,29 +8,40 @@ from typing import Any
 import torch
 
 from nanhound._inspect import attribute, entries, is_a, items
-from nanhound._tensors import handle, innermost, is_single, parameter_groups, plain, plain_float, single_value, states
-
-
-def _settings(optimizer: object, name: str) -> list[Any]:
-    groups = items(attribute(innermost(optimizer), "param_groups"))
-    return [dict.get(group, name) for group in groups if is_a(group, dict)]
+from nanhound._tensors import (
+    handle,
+    innermost,
+    is_single,
+    parameter_groups,
+    plain,
+    plain_float,
+    settings_groups,
+    single_value,
+    states,
+)
 
 
 def _handle_of_single(value: object) -> int | None:
     return handle(tensor) if (tensor := plain_float(value)) is not None and is_single(tensor) else None
 
 
-def has_odd_settings(optimizer: object) -> bool:
+def has_odd_settings(groups: list[dict[str, Any]]) -> bool:
     """Whether one of them could make a NaN."""
-    values = [value for name in ("lr", "weight_decay", "eps") for value in _settings(optimizer, name)]
-    return any(is_a(value, float) and not math.isfinite(value) for value in values) or any(
-        type(eps) in (int, float) and eps < 1e-30 for eps in _settings(optimizer, "eps")
-    )
+    for group in groups:
+        for name in ("lr", "weight_decay", "eps"):
+            value: Any = dict.get(group, name)
+            if value is not None and is_a(value, float) and not math.isfinite(value):
+                return True
+            if name == "eps" and type(value) in (int, float) and value < 1e-30:
+                return True
+    return False
 
 
-def highest_rate(optimizer: object) -> tuple[float, int | None]:
+def highest_rate(groups: list[dict[str, Any]]) -> tuple[float, int | None]:
     """NaN if no group has a number for it; and the handle of the first group's, if that is a tensor."""
-    rates = _settings(optimizer, "lr")
+    rates: list[Any] = [dict.get(group, "lr") for group in groups]
+    if len(rates) == 1 and type(rates[0]) is float:
+        return rates[0], None
     numbers = [rate for rate in rates if is_a(rate, float) or type(rate) is int]
     return max(numbers, default=math.nan), _handle_of_single(rates[0]) if rates else None
 
@@ -64,6 +75,6 @@ def second_moments(optimizer: object) -> list[tuple[torch.Tensor, torch.Tensor]]
 
 def bias_correction(optimizer: object) -> float:
     """The share of its true value that such a mean has reached. It may wait for the device."""
-    betas = items(next(iter(_settings(optimizer, "betas")), None))
+    betas = items(next((dict.get(group, "betas") for group in settings_groups(optimizer)), None))
     steps = steps_done(optimizer) or 0
     return 1 - betas[1] ** steps if len(betas) > 1 and type(betas[1]) is float and steps > 0 else 1.0

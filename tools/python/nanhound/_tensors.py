@@ -56,7 +56,8 @@ def gradient_handles(values: list[Any]) -> tuple[list[Any], list[int]]:
         for value in values:
             # Asking any other tensor for its gradient gives a warning.
             is_parameter = type(value) is nn.Parameter or (plain(value) is not None and _is_leaf(value))
-            if is_parameter and (gradient := plain(_grad.__get__(value))) is not None:
+            gradient = _grad.__get__(value) if is_parameter else None
+            if type(gradient) is torch.Tensor or (gradient := plain(gradient)) is not None:
                 parameters.append(value)
                 handles.append(_cdata(gradient))
     return parameters, handles
@@ -139,13 +140,30 @@ def innermost(optimizer: object, depth: int = 4) -> object:
     return optimizer if inner is None else innermost(inner, depth - 1)
 
 
+def settings_groups(optimizer: object) -> list[dict[str, Any]]:
+    """Its `param_groups`. Only read them, through dict's own methods."""
+    groups = attribute(optimizer, "param_groups")
+    if groups is None:
+        groups = attribute(innermost(optimizer), "param_groups")
+    return [group if type(group) is dict or is_a(group, dict) else {} for group in items(groups)]
+
+
 def parameter_groups(optimizer: object) -> list[list[Any]]:
-    groups = items(attribute(innermost(optimizer), "param_groups"))
-    return [items(dict.get(group, "params")) if is_a(group, dict) else [] for group in groups]
+    return [items(dict.get(group, "params")) for group in settings_groups(optimizer)]
+
+
+def parameters_in(groups: list[dict[str, Any]]) -> list[Any]:
+    parameters = []
+    for group in groups:
+        parameters += items(dict.get(group, "params"))
+    return parameters
 
 
 def first_parameter(optimizer: object) -> object:
-    return next((group[0] for group in parameter_groups(optimizer) if group), None)
+    for group in settings_groups(optimizer):
+        if parameters := items(dict.get(group, "params")):
+            return parameters[0]
+    return None
 
 
 def states(optimizer: object) -> dict[int, Any]:

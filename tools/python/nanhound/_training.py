@@ -87,6 +87,9 @@ class TrainingHooks:
     def _hook_modules(self) -> None:
         loop, names, ids, original = self._loop, self._names, self._names.module_ids, nn.Module.__call__
 
+        # Torch's own only passes the call on, so taking its place adds no frame.
+        is_torchs = getattr(original, "__globals__", None) is vars(nn.modules.module)
+
         @guarded
         def find(module: nn.Module) -> int:
             # One that is made on the fly inside another counts as that one.
@@ -111,7 +114,10 @@ class TrainingHooks:
                 return original(module, *args, **kwargs)
             outer = set_module(ids.get(id(module)) or find(module) or 0)
             try:
-                result = original(module, *args, **kwargs)
+                if is_torchs and module._compiled_call_impl is None:
+                    result = module._call_impl(*args, **kwargs)
+                else:
+                    result = original(module, *args, **kwargs)
             finally:
                 inner = set_module(-2 - outer)
             if loop.sampled:

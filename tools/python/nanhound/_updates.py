@@ -13,7 +13,14 @@ from nanhound._inspect import attribute, class_attributes, class_bases
 from nanhound._loop import TrainingLoop, identity
 from nanhound._native import Guard, Library
 from nanhound._patching import guarded
-from nanhound._tensors import clear_gradients, gradient_handles, handle, parameter_groups, parameter_handles
+from nanhound._tensors import (
+    clear_gradients,
+    gradient_handles,
+    handle,
+    parameter_handles,
+    parameters_in,
+    settings_groups,
+)
 
 # One backward pass may serve several optimizers. With more than this, each has a model of its own.
 _MOST_OPTIMIZERS = 32
@@ -21,15 +28,17 @@ _MOST_OPTIMIZERS = 32
 
 def is_torchs_own(optimizer: object) -> bool:
     """Whether its step uses the gradients as they are. A subclass or a hook may clean them first."""
-    steps = (class_attributes(base).get("step") for base in class_bases(type(optimizer)))
-    home = getattr(next((step for step in steps if step is not None), None), "__module__", None)
+    for base in class_bases(type(optimizer)):
+        if (step := class_attributes(base).get("step")) is not None:
+            break
+    home = getattr(step, "__module__", None)
     return (
         type(home) is str and home.startswith("torch.optim.") and not attribute(optimizer, "_optimizer_step_pre_hooks")
     )
 
 
 def _parameters(optimizer: object) -> list[Any]:
-    return [parameter for group in parameter_groups(optimizer) for parameter in group]
+    return parameters_in(settings_groups(optimizer))
 
 
 class Updates:
@@ -97,7 +106,8 @@ class Updates:
 
     @guarded
     def _check(self, optimizer: object, guard: Guard, is_first: bool) -> bool:
-        parameters, gradients = gradient_handles(_parameters(optimizer))
+        groups = settings_groups(optimizer)
+        parameters, gradients = gradient_handles(parameters_in(groups))
         others = self._other_gradients(optimizer) if self._watching else []
         handles = array("Q", parameter_handles(parameters) + gradients + others)
         bad = self._tracer.before_update(
@@ -106,9 +116,9 @@ class Updates:
             len(others),
             guard,
             is_first,
-            self._watching and facts.has_odd_settings(optimizer),
+            self._watching and facts.has_odd_settings(groups),
             identity(optimizer),
-            *facts.highest_rate(optimizer),
+            *facts.highest_rate(groups),
             facts.gradient_scale(optimizer) if guard == Guard.SCALER else None,
         )
         self._loop.raise_incident()
