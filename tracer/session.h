@@ -6,6 +6,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <limits>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -90,6 +91,14 @@ class Session {
   // After one that was kLogged.
   virtual void EndGraph(Arguments /*results*/) {}
 
+  // While the program captures a CUDA graph: the session that this one stands
+  // in for. It takes ops though the tracer is paused.
+  virtual std::shared_ptr<Session> PausedForCapture() const { return nullptr; }
+  // The program is about to replay such a graph.
+  virtual void NoteReplay() {}
+  // The tracer must know the ops so far, and see those that follow for a while.
+  virtual void TraceFromHere() {}
+
   // A non-finite `tensor` is damage of `role.type`, unless it takes the place
   // of a `replaced` one that was non-finite too. With ESCAPE, the program is
   // reading it, whatever its dtype.
@@ -122,9 +131,8 @@ class Session {
   // The storage is about to be resized, or has moved into shared memory.
   // With `for_good`, later ops do not hold it either.
   virtual void LetGo(const c10::Storage& storage, bool for_good) = 0;
-  // The program wants its memory back. With `all`, none of its storages may
-  // stay held, however small.
-  virtual void ReleaseMemory(bool all) = 0;
+  // The program wants its memory back.
+  virtual void ReleaseMemory() = 0;
   // The program runs code whose work no op shows. `what` names it.
   virtual void NoteUnseenCode(const std::string& /*what*/) {}
   // The process only prepares data: it keeps little, and has no incidents.

@@ -359,6 +359,7 @@ void Tracer::LetGo(const c10::Storage& storage, bool for_good) {
     StorageState& state = storages_.Of(storage);
     undo_writer_.LetGo(state, storage);
     state.must_not_hold |= for_good;
+    if (for_good) let_some_go_for_good_ = true;
   });
 }
 
@@ -394,7 +395,7 @@ void Tracer::Miss(absl::string_view what, absl::string_view remedy,
   });
 }
 
-void Tracer::ReleaseMemory(bool /*all*/) {
+void Tracer::ReleaseMemory() {
   if (!IsPaused())
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { window_.Release(); });
 }

@@ -47,7 +47,7 @@ class Tracer final : public Session {
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   void EndStep() override;
   void LetGo(const c10::Storage& storage, bool for_good) override;
-  void ReleaseMemory(bool all) override;
+  void ReleaseMemory() override;
   void BecomeWorker() override;
   void ReportException(ProgramError error) override;
   void EndTest(bool failed) override;
@@ -93,9 +93,10 @@ class Tracer final : public Session {
   // The message of an incident that is now the caller's to raise.
   std::optional<std::string> TakeIncident();
 
+  // For what a graph would overwrite or free, and a rerun needs.
+  int64_t RoomToKeep(c10::Device device, bool at_each_step);
   // These follow a compiled graph that was traced.
-  // 0 if the tensors are finite, and 1 if they hold only -inf besides. Else it
-  // tells apart which of them hold what. It waits for the device.
+  // See step_checks.h. It waits for the device.
   uint64_t SignatureOf(absl::Span<const at::Tensor> tensors);
   // The graph has written the tensor. `before` is a copy of its storage from
   // before that, which takes over its past; or else it is undefined.
@@ -130,6 +131,7 @@ class Tracer final : public Session {
   void NoteTwin(const c10::StorageImpl* owner, int64_t begin,
                 const c10::Storage& twin);
   Role RoleOf(const c10::Storage& storage, const Extent& extent);
+  bool MustNotHold(const c10::Storage& storage);
   // The program uses the device. Returns how much memory that has.
   int64_t UseDevice(c10::Device device);
   // Waits for the GPU. If a kernel has failed, it reports that and ends.
@@ -161,6 +163,7 @@ class Tracer final : public Session {
   std::atomic<int> gpu_index_ = -1;
   std::atomic<bool> ended_ = false;
   std::atomic<bool> has_batches_ = false;
+  std::atomic<bool> let_some_go_for_good_ = false;
   std::atomic<bool> incident_due_ = false;
 
   // Members that hold ops come after the pool, the ledgers, the storages and

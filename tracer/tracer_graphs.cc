@@ -1,5 +1,4 @@
 // The methods of Tracer for compiled graphs. See hook/compiled_graphs.h.
-#include "absl/hash/hash.h"
 #include "tracer/step_log/step_checks.h"
 #include "tracer/tape/tensor_facts.h"
 #include "tracer/tracer.h"
@@ -7,7 +6,7 @@
 namespace nanhound {
 namespace {
 
-constexpr int64_t kDeviceBytesPerKeptByte = 10;
+constexpr double kShareToKeep = 0.1;  // Of the device.
 
 }  // namespace
 
@@ -15,12 +14,16 @@ GraphMode Tracer::BeginGraph(TracedCall& call, int64_t bytes) {
   for (const at::Tensor& written : TensorsOf(call.arguments.slice(0, 1))) {
     if (IsPlain(written)) LetGo(StorageOf(written), /*for_good=*/false);
   }
-  if (bytes == 0) return GraphMode::kTraced;
-  const int64_t room = options_.has_window_bytes()
-                           ? static_cast<int64_t>(options_.window_bytes())
-                           : UseDevice(call.arguments.back().toDevice()) /
-                                 kDeviceBytesPerKeptByte;
-  return bytes <= room ? GraphMode::kTraced : GraphMode::kTooLarge;
+  const c10::Device device = call.arguments.back().toDevice();
+  return bytes == 0 || bytes <= RoomToKeep(device, /*at_each_step=*/false)
+             ? GraphMode::kTraced
+             : GraphMode::kTooLarge;
+}
+
+int64_t Tracer::RoomToKeep(c10::Device device, bool at_each_step) {
+  if (options_.has_window_bytes()) return options_.window_bytes();
+  const bool is_frugal = at_each_step && options_.watch() && device.is_cuda();
+  return UseDevice(device) * (is_frugal ? kFrugalShare : kShareToKeep);
 }
 
 uint64_t Tracer::SignatureOf(absl::Span<const at::Tensor> tensors) {
@@ -30,15 +33,8 @@ uint64_t Tracer::SignatureOf(absl::Span<const at::Tensor> tensors) {
     const absl::Status queued = checks.Queue({}, tensors, {});
     const absl::StatusOr<StepChecks::Verdict> verdict = checks.Wait();
     // The ops that read them will meet the same trouble, and report it.
-    if (!queued.ok() || !verdict.ok()) return;
-    bool only_masks = true;
-    for (const FailedCheck& check : verdict->failed) {
-      const Census& census = check.census;
-      only_masks &= census.nan == 0 && census.pos_inf == 0;
-      signature =
-          only_masks ? 1
-                     : absl::HashOf(signature, check.index, census.nan > 0) | 2;
-    }
+    if (queued.ok() && verdict.ok())
+      signature = nanhound::SignatureOf(verdict->failed);
   });
   return signature;
 }

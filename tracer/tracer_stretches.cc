@@ -78,6 +78,15 @@ Role Tracer::RoleOf(const c10::Storage& storage, const Extent& extent) {
   return role;
 }
 
+bool Tracer::MustNotHold(const c10::Storage& storage) {
+  if (!let_some_go_for_good_) return false;
+  bool must_not = false;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    must_not = storages_.Of(storage).must_not_hold;
+  });
+  return must_not;
+}
+
 int64_t Tracer::UseDevice(c10::Device device) {
   int64_t bytes = 0;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

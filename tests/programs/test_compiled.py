@@ -1,5 +1,8 @@
 """Code that writes tensors outside the dispatcher."""
 
+import subprocess
+import sys
+
 import pytest
 from support import ask, gaps, marks_origin, only, run_script
 
@@ -53,12 +56,31 @@ def test_eager_runs_it_uncompiled(tmp_path, device):
     assert (only(run).op, marks_origin(only(run)), only(run).raw["compiled_op"]) == ("aten::log", True, "")
 
 
-def test_cuda_graph_trees_keep_working(tmp_path, gpu):
-    source = COMPILED.replace("        self.mean = 0.9 * self.mean + 0.1 * x.mean()\n", "")
-    process, run = run_script(tmp_path, source, gpu, "reduce-overhead", "no")
+GRAPHED = COMPILED.replace("        self.mean = 0.9 * self.mean + 0.1 * x.mean()\n", "").replace(
+    "for step in", "total = 0\nfor step in"
+) + (
+    "    total += loss.detach()\n"
+    "print('graphs', torch._inductor.cudagraph_trees.get_manager(0, False).new_graph_id().id)\n"
+)
+
+
+@pytest.mark.parametrize(("verb", "every"), [("run", 0), ("watch", 0), ("watch", 2)])
+def test_reduce_overhead_records_the_same_graphs_and_gives_the_same_losses(tmp_path, gpu, verb, every):
+    arguments = (gpu, "reduce-overhead", "no")
+    process, run = run_script(tmp_path, GRAPHED, *arguments, verb=verb, flags=["--history-every", every])
     assert (process.returncode, run.findings) == (0, ()), process.stderr
-    assert "CUDA graphs" in gaps(run)
-    assert "fault in nanhound" not in gaps(run)
+    assert [words for words in ("CUDA graphs", "fault in nanhound", "hooks", "compile") if words in gaps(run)] == []
+    bare = subprocess.run([sys.executable, tmp_path / "script.py", *arguments], capture_output=True, check=True)
+    assert process.stdout == bare.stdout.decode()
+
+
+@pytest.mark.parametrize("verb", ["run", "watch"])
+@pytest.mark.parametrize("step", [1, 4])
+def test_a_fault_under_reduce_overhead_is_named_while_it_records_and_as_it_replays(tmp_path, gpu, verb, step):
+    source = GRAPHED.replace("step == 4", f"step == {step}")
+    _, run = run_script(tmp_path, source, gpu, "reduce-overhead", "yes", verb=verb, flags=["--history-every", 0])
+    assert (only(run).op, marks_origin(only(run)), only(run).step) == ("aten::log", True, step), only(run).report()
+    assert ask("replay", tmp_path / "out")["reproduced"]
 
 
 def test_flex_attention_keeps_working(tmp_path, device):

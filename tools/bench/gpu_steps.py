@@ -37,16 +37,16 @@ class Plan:
 
 PLANS = {
     # First, since a process that has trained is not taken for one that only infers.
-    "llama_generate": Plan(5, steps=1),
-    "gpt2": Plan(1, takes_turns=False),
-    "llama_1b": Plan(1, takes_turns=False),
-    "resnet50": Plan(2, takes_turns=False),
+    "llama_generate": Plan(7, steps=1),
+    "gpt2": Plan(3, takes_turns=False),
+    "llama_1b": Plan(3, takes_turns=False),
+    "resnet50": Plan(5, takes_turns=False),
     "llama_full_card": Plan(1, takes_turns=False),
-    "mask_rcnn": Plan(3),
-    "tiny_gpt": Plan(7),
-    "sparse_table": Plan(21),
-    "llama_compiled": Plan(1, takes_turns=False),
-    "tiny_gpt_graphed": Plan(9),
+    "mask_rcnn": Plan(5),
+    "tiny_gpt": Plan(9, steps=20),
+    "sparse_table": Plan(15, steps=50),
+    "llama_compiled": Plan(3, takes_turns=False),
+    "tiny_gpt_graphed": Plan(9, steps=50),
 }
 
 
@@ -76,7 +76,7 @@ def serve(anomaly: bool) -> None:
         count = int(argument) if verb == "time" else 0
         if verb == "build":
             step = build_step(argument)
-            # After this warm-up, the sampled step of a round is the one in its middle.
+            # After this warm-up, the sampled step of each ten is the sixth.
             count = 2 if PLANS[argument].steps == 1 else 3 + (2 - steps_done) % SAMPLED_EVERY
         events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
         torch.cuda.reset_peak_memory_stats()
@@ -110,9 +110,11 @@ class Contestant:
     def step_ms(self, times: list[float]) -> float:
         if not self.name.startswith("watch") or len(times) < SAMPLED_EVERY:
             return statistics.mean(times)
-        around_sample = times[4:7]
-        ordinary = statistics.mean(times[:4] + times[7:])
-        return ordinary + (sum(around_sample) - 3 * ordinary) / DEFAULT_SAMPLED_EVERY
+        near_sample = [4 <= step % SAMPLED_EVERY < 7 for step in range(len(times))]
+        ordinary = statistics.mean(time for time, near in zip(times, near_sample, strict=True) if not near)
+        return (
+            ordinary + 3 * (statistics.mean(itertools.compress(times, near_sample)) - ordinary) / DEFAULT_SAMPLED_EVERY
+        )
 
 
 def compare(workload: str, contestants: list[Contestant]) -> None:

@@ -8,7 +8,7 @@ namespace nanhound {
 // `gpu` is -1 for the host. It returns a GraphMode.
 NANHOUND_API int nanhound_enter_graph(void* const* tensors, int64_t written,
                                       int64_t read, int64_t call, int gpu,
-                                      int64_t bytes_to_keep, int random,
+                                      int frees_inputs, int random,
                                       int makes_graph, int op_by_op) {
   GraphMode mode = GraphMode::kUnseen;
   WithSession([&](Session& session) {
@@ -17,7 +17,7 @@ NANHOUND_API int nanhound_enter_graph(void* const* tensors, int64_t written,
         {TensorsFromHandles(tensors, written),
          TensorsFromHandles(tensors + written, read), call,
          gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu),
-         bytes_to_keep, random != 0, makes_graph != 0, op_by_op != 0});
+         frees_inputs != 0, random != 0, makes_graph != 0, op_by_op != 0});
   });
   return static_cast<int>(mode);
 }

@@ -162,11 +162,11 @@ NANHOUND_API void nanhound_note_unseen_code(const char* what) {
 }
 
 // `storage` is a StorageImpl*, Python's `UntypedStorage._cdata`.
-NANHOUND_API void nanhound_let_go(void* storage) {
+NANHOUND_API void nanhound_let_go(void* storage, int for_good) {
   WithSession([&](Session& session) {
     session.LetGo(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
                       static_cast<c10::StorageImpl*>(storage)),
-                  /*for_good=*/false);
+                  for_good != 0);
   });
 }
 
@@ -183,15 +183,12 @@ NANHOUND_API void nanhound_miss(const char* what, const char* remedy,
 }
 
 NANHOUND_API void nanhound_release_memory() {
-  WithSession([](Session& session) { session.ReleaseMemory(/*all=*/false); });
+  WithSession([](Session& session) { session.ReleaseMemory(); });
 }
 
 NANHOUND_API void nanhound_pause(int paused) {
-  WithSession([&](Session& session) {
-    if (paused == 0) return session.tracer().Resume();
-    session.ReleaseMemory(/*all=*/true);
-    session.tracer().Pause();
-  });
+  WithTracer(
+      [&](Tracer& tracer) { paused != 0 ? tracer.Pause() : tracer.Resume(); });
 }
 
 NANHOUND_API void nanhound_count_user_pools(int change) {

@@ -58,6 +58,12 @@ absl::Status StartSession(const pb::Options& options) {
   return absl::OkStatus();
 }
 
+void ReplaceSession(std::shared_ptr<Session> session) {
+  const Lock lock(TableMutex());
+  // The old one goes with the parameter, once the lock is free.
+  if (*active) active->swap(session);
+}
+
 void StopSession() {
   std::shared_ptr<Session> session = ActiveSession();
   if (session) session->LookIntoFailures();

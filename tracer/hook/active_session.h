@@ -13,6 +13,8 @@ namespace nanhound {
 // Null if the process is not being traced.
 std::shared_ptr<Session> ActiveSession();
 absl::Status StartSession(const pb::Options& options);
+// For a session that wraps the active one, or the reverse.
+void ReplaceSession(std::shared_ptr<Session> session);
 // Settles every verdict and closes the trace.
 void StopSession();
 

@@ -81,11 +81,23 @@ OpContext ContextOf(const GraphNode& node, OpContext call) {
   return call;
 }
 
+// What would have to stay alive, or be copied, for the call to be opened.
+int64_t BytesToKeep(const GraphArguments& arguments) {
+  int64_t bytes = 0;
+  for (const at::Tensor& tensor : arguments.written) bytes += tensor.nbytes();
+  for (const at::Tensor& tensor : arguments.read) {
+    if (arguments.frees_inputs && !(tensor.requires_grad() && tensor.is_leaf()))
+      bytes += tensor.nbytes();
+  }
+  return bytes;
+}
+
 }  // namespace
 
 GraphMode EnterGraph(Session& session, GraphArguments arguments) {
   ThreadState& thread = ThisThread();
   try {
+    const int64_t bytes_to_keep = BytesToKeep(arguments);
     const Stack stack = {std::move(arguments.written),
                          std::move(arguments.read), arguments.call,
                          arguments.device};
@@ -103,7 +115,7 @@ GraphMode EnterGraph(Session& session, GraphArguments arguments) {
     session.tracer().CountOps(1);
     if (arguments.op_by_op) return GraphMode::kLogged;
     if (arguments.random) call.generator_state = GeneratorState(stack);
-    return session.BeginGraph(call, arguments.bytes_to_keep);
+    return session.BeginGraph(call, bytes_to_keep);
   } catch (const std::exception& error) {
     session.tracer().Fault(Gap::kFaultInTracer, error.what());
     LeaveGraph();

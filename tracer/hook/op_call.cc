@@ -154,7 +154,7 @@ class Call {
   // that is not joined leaves the other ranks hanging.
   void RaiseIfDue(Tracer& tracer) {
     if (!tracer.incident_due() || !(thread_->trains || InBackward()) ||
-        InTorchDispatch() || thread_->graph ||
+        InTorchDispatch() || thread_->graph || tracer.IsPaused() ||
         kind_->info.type() == OpInfo::Type::kCollective ||
         std::uncaught_exceptions() > 0) {
       return;

@@ -44,7 +44,8 @@ std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys) {
     return nullptr;
   }
   std::shared_ptr<Session> session = ActiveSession();
-  if (session && session->tracer().IsPaused()) return nullptr;
+  if (session && session->tracer().IsPaused() && !session->PausedForCapture())
+    return nullptr;
   return session;
 }
 

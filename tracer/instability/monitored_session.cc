@@ -135,7 +135,7 @@ void MonitoredSession::EndCapture(Draft step) {
 bool MonitoredSession::BeforeUpdate(Update& update) {
   bool wants_step = false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    wants_step = finder_.BeforeUpdate(update);
+    wants_step = finder_.BeforeUpdate(update) && unseen_code_.empty();
     if (!capture_) return;
     // It ends here, since the optimizer would overwrite too much to keep.
     capture_->AddGradients(update);
@@ -205,21 +205,17 @@ void MonitoredSession::LetGo(const c10::Storage& storage, bool for_good) {
   inner_->LetGo(storage, for_good);
 }
 
-void MonitoredSession::ReleaseMemory(bool all) {
-  IfCapturing([&](StepCapture& capture) {
-    if (all) capture.GiveUp("the program wanted its memory back");
-  });
-  inner_->ReleaseMemory(all);
+void MonitoredSession::GiveUpOnSavingSteps(const std::string& unseen_code) {
+  // Not Guarded(): the note must outlast a pause, as during a graph's capture.
+  if (ThisThread().in_watcher || ThisThread().in_tracer) return;
+  const Lock lock(mutex_);
+  const OwnOps own;
+  unseen_code_ = unseen_code;
+  if (capture_) capture_->NoteUnseenCode(unseen_code);
 }
 
 void MonitoredSession::NoteUnseenCode(const std::string& what) {
-  // Not Guarded(): the note must outlast a pause, as during a graph's capture.
-  if (!ThisThread().in_watcher && !ThisThread().in_tracer) {
-    const Lock lock(mutex_);
-    const OwnOps own;
-    unseen_code_ = what;
-    if (capture_) capture_->NoteUnseenCode(what);
-  }
+  GiveUpOnSavingSteps(what);
   inner_->NoteUnseenCode(what);
 }
 

@@ -36,6 +36,8 @@ class MonitoredSession final : public Session {
   void NoteAllocation(const OpContext& context, Arguments results) override;
   GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
   void EndGraph(Arguments results) override { inner_->EndGraph(results); }
+  void NoteReplay() override { GiveUpOnSavingSteps("CUDA graphs"); }
+  void TraceFromHere() override { inner_->TraceFromHere(); }
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override {
@@ -49,7 +51,7 @@ class MonitoredSession final : public Session {
   void NoteNormBeforeClipping(const at::Tensor& norm) override;
   void NoteSecondMoments(const SecondMoments& moments) override;
   void LetGo(const c10::Storage& storage, bool for_good) override;
-  void ReleaseMemory(bool all) override;
+  void ReleaseMemory() override { inner_->ReleaseMemory(); }
   void NoteUnseenCode(const std::string& what) override;
   void BecomeWorker() override;
   void ReportException(ProgramError error) override {
@@ -66,6 +68,8 @@ class MonitoredSession final : public Session {
   void IfCapturing(absl::FunctionRef<void(StepCapture&)> action)
       ABSL_LOCKS_EXCLUDED(mutex_);
   void MeasureOp(const TracedCall& call, Arguments results)
+      ABSL_LOCKS_EXCLUDED(mutex_);
+  void GiveUpOnSavingSteps(const std::string& unseen_code)
       ABSL_LOCKS_EXCLUDED(mutex_);
   void EndCapture(Draft step) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

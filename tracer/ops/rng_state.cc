@@ -4,6 +4,7 @@
 
 #include <mutex>
 #include <optional>
+#include <utility>
 
 namespace nanhound {
 namespace {
@@ -45,6 +46,17 @@ void RewindGenerator(Arguments arguments, const at::Tensor& state) {
     }
   }
   generator.set_state(state);
+}
+
+BorrowedGenerator::BorrowedGenerator(Stack arguments, const at::Tensor& state)
+    : arguments_(std::move(arguments)) {
+  if (!state.defined()) return;
+  own_ = GeneratorState(arguments_);
+  RewindGenerator(arguments_, state);
+}
+
+BorrowedGenerator::~BorrowedGenerator() {
+  if (own_.defined()) RewindGenerator(arguments_, own_);
 }
 
 }  // namespace nanhound

@@ -14,6 +14,20 @@ namespace nanhound {
 at::Tensor GeneratorState(Arguments arguments);
 void RewindGenerator(Arguments arguments, const at::Tensor& state);
 
+// While it lives, a random op with these arguments draws from `state`, if that
+// is defined, and leaves no trace of that.
+class BorrowedGenerator {
+ public:
+  BorrowedGenerator(Stack arguments, const at::Tensor& state);
+  BorrowedGenerator(const BorrowedGenerator&) = delete;
+  BorrowedGenerator& operator=(const BorrowedGenerator&) = delete;
+  ~BorrowedGenerator();
+
+ private:
+  const Stack arguments_;
+  at::Tensor own_;
+};
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_TRACER_OPS_RNG_STATE_H_

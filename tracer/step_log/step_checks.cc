@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/hash/hash.h"
 #include "proto/base/status_macros.h"
 #include "tracer/record/scan_queue.h"
 #include "tracer/tape/scan_item.h"
@@ -99,6 +100,19 @@ absl::StatusOr<StepChecks::Verdict> StepChecks::Wait() {
     TakeOldest();
   }
   return std::exchange(verdict_, {});
+}
+
+uint64_t SignatureOf(absl::Span<const FailedCheck> failed) {
+  uint64_t signature = 0;
+  bool only_masks = true;
+  for (const FailedCheck& check : failed) {
+    const Census& census = check.census;
+    only_masks &= census.nan == 0 && census.pos_inf == 0;
+    signature = only_masks
+                    ? 1
+                    : absl::HashOf(signature, check.index, census.nan > 0) | 2;
+  }
+  return signature;
 }
 
 absl::StatusOr<Census> CensusOf(const at::Tensor& tensor, Scanners* scanners) {

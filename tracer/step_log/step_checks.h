@@ -68,6 +68,10 @@ class StepChecks {
   Verdict verdict_;
 };
 
+// 0 if none failed, and 1 if they hold only -inf besides finite values. Else it
+// tells apart which of the tensors hold what.
+uint64_t SignatureOf(absl::Span<const FailedCheck> failed);
+
 // Of one tensor, of any dtype; all zero if that is finite. It waits for the
 // device.
 absl::StatusOr<Census> CensusOf(const at::Tensor& tensor, Scanners* scanners);

@@ -167,7 +167,17 @@ void StepLog::AddOp(const TracedCall& call, Arguments results) {
 void StepLog::AddGraphResults(Arguments results) {
   if (entries_.empty() || entries_.back().type != LogEntry::Type::kOp) return;
   const OpTraits& kind = *entries_.back().context.own.op;
-  if (!kind.is_graph || !absl::c_all_of(TensorsOf(results), IsPlain)) return;
+  const std::vector<at::Tensor> tensors = TensorsOf(results);
+  if (!kind.is_graph || !absl::c_all_of(tensors, IsPlain)) return;
+  // A CUDA graph gives the same storages at each call, with new contents.
+  std::vector<bool> is_argument(storages_.size());
+  for (const LoggedTensor& argument : ArgumentsOf(size() - 1)) {
+    if (argument.storage != kNone) is_argument[argument.storage] = true;
+  }
+  for (const at::Tensor& result : tensors) {
+    const StorageId id = storages_.Find(StorageOf(result));
+    if (id != kNone && !is_argument[id]) storages_.Forget(StorageOf(result));
+  }
   AddResults(results);
   NoteWrites(kind);
 }

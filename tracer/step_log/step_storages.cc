@@ -45,6 +45,10 @@ StorageId StepStorages::Find(const c10::Storage& storage) const {
   return found == ids_.end() ? kNone : found->second;
 }
 
+bool StepStorages::CannotHold(const c10::Storage& storage) const {
+  return IsBorrowed(storage) || host_->MustNotHold(storage);
+}
+
 // A weak reference keeps malloc from using a dead storage's bytes again while
 // they are in the cache, and that slows every allocation of a tensor.
 void StepStorages::ForgetIfDead(LoggedStorage& logged) {
@@ -78,7 +82,8 @@ void StepStorages::Keep(StorageId id, const c10::Storage& storage) {
   logged.unwritten = false;
   logged.input = std::make_unique<StepInput>();
   inputs_.push_back(id);
-  if (!IsBorrowed(storage)) {
+  if (only_refers_) return;
+  if (!CannotHold(storage)) {
     logged.input->held = storage;
     held_since_shrink_ +=
         static_cast<double>(logged.bytes) / BudgetOn(logged.device);
@@ -93,7 +98,8 @@ std::optional<StepStorages::Place> StepStorages::Read(const at::Tensor& tensor,
   const c10::Storage& storage = StorageOf(tensor);
   StorageId id = Find(storage);
   if (id == kNone || storages_[id].unwritten) {
-    if (IsBorrowed(storage)) return ReadBorrowed(tensor, id, op, slot);
+    if (!only_refers_ && CannotHold(storage))
+      return ReadBorrowed(tensor, id, op, slot);
     if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
     Keep(id, storage);
   }
@@ -278,6 +284,13 @@ void StepStorages::Detach(const c10::Storage& storage) {
   SubmitCopies();
 }
 
+void StepStorages::Forget(const c10::Storage& storage) {
+  const StorageId id = Find(storage);
+  if (id != kNone && storages_[id].input && storages_[id].input->held)
+    Lose(storages_[id]);
+  Detach(storage);
+}
+
 c10::Storage StepStorages::Restore(StorageId id, bool writable) const {
   const LoggedStorage& logged = storages_[id];
   const StepInput& input = *logged.input;
@@ -336,6 +349,18 @@ bool StepStorages::Shrink(double share) {
     }
   }
   return freed;
+}
+
+void StepStorages::KeepInputs() {
+  for (const StorageId id : inputs_) {
+    LoggedStorage& logged = storages_[id];
+    const c10::Storage storage = logged.Live();
+    if (!logged.input || !storage || ExtentOfAll(storage).end < logged.bytes)
+      continue;
+    logged.input->held = storage;
+    if (logged.last_writer != kNone) CopyWhole(logged, storage);
+  }
+  SubmitCopies();
 }
 
 void StepStorages::LoseAll() {

@@ -78,6 +78,8 @@ class StepStorages {
     // How many bytes the table may keep alive there. Asked once per device.
     virtual int64_t BudgetOn(c10::Device device) = 0;
     virtual Role RoleOf(const c10::Storage& storage, const Extent& extent) = 0;
+    // Of a storage that owns its memory. See Session::LetGo().
+    virtual bool MustNotHold(const c10::Storage& /*storage*/) { return false; }
   };
 
   // Where a tensor lies. Its offset differs from the tensor's if only a part of
@@ -109,6 +111,8 @@ class StepStorages {
   void Allocated(const at::Tensor& tensor, uint32_t allocation, bool has_data);
   // Its memory is changing with no logged op, so it counts as new from now on.
   void Detach(const c10::Storage& storage);
+  // The same, but it has changed already, so an input that it held is lost.
+  void Forget(const c10::Storage& storage);
 
   StorageId Find(const c10::Storage& storage) const;
   size_t size() const { return storages_.size(); }
@@ -119,6 +123,12 @@ class StepStorages {
   // `writable`, that may be the program's own storage. It throws if memory runs
   // out.
   c10::Storage Restore(StorageId id, bool writable) const;
+
+  // For the log of a CUDA graph, whose ops run later, and many times. From now
+  // on it holds and copies no input, except from KeepInputs() until LoseAll().
+  void OnlyRefer() { only_refers_ = true; }
+  // Just before the ops run.
+  void KeepInputs();
 
   int64_t BudgetOn(c10::Device device);
   // Call it after each op. It keeps the table within its budget.
@@ -131,6 +141,7 @@ class StepStorages {
   void Clear();
 
  private:
+  bool CannotHold(const c10::Storage& storage) const;
   StorageId Add(const c10::Storage& storage);
   void ForgetIfDead(LoggedStorage& logged);
   void Keep(StorageId id, const c10::Storage& storage);
@@ -153,6 +164,7 @@ class StepStorages {
   size_t ops_since_shrink_ = 0;
   std::vector<CopyItem> copies_;
   c10::Device device_of_copies_ = c10::kCPU;
+  bool only_refers_ = false;
 };
 
 }  // namespace nanhound

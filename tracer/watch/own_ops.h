@@ -4,6 +4,8 @@
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
+#include <optional>
+
 #include "tracer/site/thread_state.h"
 
 namespace nanhound {
@@ -11,7 +13,14 @@ namespace nanhound {
 // While it lives, the thread's ops meet no mode, transform or profiler of the
 // program's.
 class PlainOps {
-  const at::DisableRecordFunctionGuard unprofiled_;
+ public:
+  PlainOps() {
+    // The guard is slow, and without a profiler it does nothing.
+    if (at::hasCallbacks()) unprofiled_.emplace();
+  }
+
+ private:
+  std::optional<at::DisableRecordFunctionGuard> unprofiled_;
   const c10::impl::ForceDispatchKeyGuard keys_{
       c10::default_included_set,
       c10::default_excluded_set |

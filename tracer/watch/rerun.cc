@@ -17,26 +17,6 @@
 namespace nanhound {
 namespace {
 
-// While it lives, a random op draws from `state`, and leaves no trace of that.
-class BorrowedGenerator {
- public:
-  BorrowedGenerator(Stack arguments, const c10::IValue& state)
-      : arguments_(std::move(arguments)) {
-    if (!state.isTensor()) return;
-    own_ = GeneratorState(arguments_);
-    RewindGenerator(arguments_, state.toTensor());
-  }
-  BorrowedGenerator(const BorrowedGenerator&) = delete;
-  BorrowedGenerator& operator=(const BorrowedGenerator&) = delete;
-  ~BorrowedGenerator() {
-    if (own_.defined()) RewindGenerator(arguments_, own_);
-  }
-
- private:
-  const Stack arguments_;
-  at::Tensor own_;
-};
-
 // On the CPU, an op raises where on a GPU it would assert.
 bool RaisesOnHost(const OpInfo& info, Stack stack) {
   for (c10::IValue& value : stack) {
@@ -194,8 +174,9 @@ class Rerunner {
     if (WouldAssert(entry, *arguments))
       return Halt(entry, "got values that it rejects");
     const c10::IValue state = log_.ExtraOf(entry);
-    const BorrowedGenerator generator(state.isNone() ? Stack() : *arguments,
-                                      state);
+    const BorrowedGenerator generator(
+        state.isNone() ? Stack() : *arguments,
+        state.isNone() ? at::Tensor() : state.toTensor());
     const bool is_graph = log_[entry].context.own.op->is_graph;
     const Stack stack =
         is_graph ? RunGraph(entry, *arguments) : RunTraced(entry, *arguments);
@@ -322,6 +303,11 @@ class Rerunner {
     }
   }
 
+  void HandOver(const c10::Storage& storage, const c10::Storage& programs) {
+    tracer_->HandOver(storage, programs);
+    result_.handed_over.insert(programs.unsafeGetStorageImpl());
+  }
+
   // With the program's storage, if that is still there.
   void Compare(const LoggedStorage& logged, const c10::Storage& storage) {
     const c10::Storage programs = logged.Live();
@@ -329,7 +315,7 @@ class Rerunner {
     const bool goes_on = request_.end == log_.size();
     // A copy of an input may have been given a chain as it was read.
     if (logged.last_writer == kNone && logged.input && goes_on)
-      tracer_->HandOver(storage, programs);
+      HandOver(storage, programs);
     if (logged.last_writer >= request_.end) return;
     const auto is_finite = [&](const c10::Storage& whose) {
       const absl::StatusOr<Census> census =
@@ -338,7 +324,7 @@ class Rerunner {
     };
     const bool was_finite = is_finite(programs);
     if (was_finite == is_finite(storage)) {
-      if (goes_on) tracer_->HandOver(storage, programs);
+      if (goes_on) HandOver(storage, programs);
     } else if (!was_finite && logged.allocation == kNone &&
                !log_[logged.last_writer].context.own.op->info.has_scratch()) {
       result_.first_difference =

@@ -32,6 +32,8 @@ struct RerunResult {
   uint32_t first_difference = kNone;
   // A collective that it left out, and that a failed check's tensor came from.
   uint32_t collective = kNone;
+  // The program's storages that the tracer now takes for the rerun's.
+  absl::flat_hash_set<const c10::StorageImpl*> handed_over;
 };
 
 // The calling thread must be inside a RunningOp, so that the hook passes the

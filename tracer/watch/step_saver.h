@@ -43,7 +43,7 @@ class StepSaver final : public Session {
   void EndStep() override;
   bool IsDone() const override { return done_; }
   void LetGo(const c10::Storage& storage, bool for_good) override;
-  void ReleaseMemory(bool /*all*/) override {}
+  void ReleaseMemory() override {}
   void NoteUnseenCode(const std::string& what) override;
   void BecomeWorker() override {
     done_ = true;

@@ -227,6 +227,17 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
       : StartTracing(Tracer::Stretch::kSuspect);
 }
 
+void Watcher::CatchUpAndTrace() {
+  Judge(nullptr, /*must_catch_up=*/true);
+  if (!tracing_) StartTracing(Tracer::Stretch::kSuspect);
+}
+
+void Watcher::TraceFromHere() {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (!tracing_) CatchUpAndTrace();
+  });
+}
+
 void Watcher::ClearLog() {
   log_.Clear();
   stretch_.written.clear();
@@ -280,11 +291,10 @@ void Watcher::LetGo(const c10::Storage& storage, bool for_good) {
   });
 }
 
-void Watcher::ReleaseMemory(bool all) {
+void Watcher::ReleaseMemory() {
   if (tracer_->IsPaused()) return;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (tracing_) tracer_->ReleaseMemory(all);
-    if (all) return log_.storages().LoseAll();
+    if (tracing_) tracer_->ReleaseMemory();
     log_.storages().Shrink(kShareAfterEmptyCache);
   });
 }

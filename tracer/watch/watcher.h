@@ -37,6 +37,7 @@ class Watcher final : public Session, private StepStorages::Host {
   void NoteAllocation(const OpContext& context, Arguments results) override;
   GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
   void EndGraph(Arguments results) override;
+  void TraceFromHere() override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
@@ -45,7 +46,7 @@ class Watcher final : public Session, private StepStorages::Host {
   Draft EncodeLoggedStep(const Update& update, int64_t most_bytes) override;
   void EndStep() override;
   void LetGo(const c10::Storage& storage, bool for_good) override;
-  void ReleaseMemory(bool all) override;
+  void ReleaseMemory() override;
   void NoteUnseenCode(const std::string& what) override;
   void BecomeWorker() override { tracer_->Pause(); }
   void ReportException(ProgramError error) override;
@@ -76,6 +77,9 @@ class Watcher final : public Session, private StepStorages::Host {
   int64_t BudgetOn(c10::Device device) override;
   Role RoleOf(const c10::Storage& storage, const Extent& extent) override {
     return tracer_->RoleOf(storage, extent);
+  }
+  bool MustNotHold(const c10::Storage& storage) override {
+    return tracer_->MustNotHold(storage);
   }
 
   // Runs `action` under the lock, with its ops unseen, unless the tracer has
@@ -127,6 +131,7 @@ class Watcher final : public Session, private StepStorages::Host {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CatchUp(const std::vector<FailedCheck>& failed)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CatchUpAndTrace() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void CheckWrittenWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void ClearLog() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void StartTracing(Tracer::Stretch stretch)

@@ -81,9 +81,7 @@ void Watcher::Prepare(TracedCall& call) {
   if (call.kind().asserts != Asserts::kNever && IsBoundToAssert(call)) {
     // Once the op has run, there is no device left for a rerun.
     tracer_->Discard(call);
-    Judge(nullptr, /*must_catch_up=*/true);
-    if (!tracing_) StartTracing(Tracer::Stretch::kSuspect);
-    return;
+    return CatchUpAndTrace();
   }
   if (!unseen_code_.empty()) return;
   if (call.kind().info.IsRandom(call.arguments)) {

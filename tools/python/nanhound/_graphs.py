@@ -6,8 +6,8 @@ import contextlib
 import enum
 import functools
 import sys
+import threading
 import weakref
-from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -20,18 +20,13 @@ from nanhound._graph_nodes import GraphNodes, Site
 from nanhound._imports import after_import
 from nanhound._inspect import WeakIdentityMap, is_a
 from nanhound._native import Library, encode
+from nanhound._openings import ONLY_MASKS, Openings
 from nanhound._optimizers import OptimizerHooks
 from nanhound._patching import guarded, replace, wrap
-from nanhound._tensors import handle, plain
+from nanhound._tensors import handle, handles, plain
 
 Original = Callable[..., Any]
 
-# Opening a call costs several calls' time, and results that hold a mask are non-finite every time. So each pattern of
-# non-finite results is opened this often, which is enough for a few steps of a graph that all layers share.
-_MOST_OPENINGS = 256
-_CALLS_PER_FURTHER_OPENING = 50
-_ONLY_MASKS = 1  # A signature.
-_MOST_OPENINGS_FOR_MASKS = 4
 _MOST_KNOWN_CALLS = 4096
 _MOST_DESCRIPTIONS = 8  # For one call: one wrong kernel of a backward graph may spoil hundreds of results.
 _UNKNOWN_SITE: Site = (b"", b"", b"", b"a result", False)
@@ -56,27 +51,45 @@ class _Graph:
     overwritten: set[int]  # Also those whose memory the kernels use again.
     is_backward: bool
     makes_graph: bool
-    openings_left: dict[int, float] = field(default_factory=dict)  # By signature.
-
-    def take_opening(self, signature: int) -> bool:
-        if signature == _ONLY_MASKS:
-            left = self.openings_left.get(signature, _MOST_OPENINGS_FOR_MASKS)
-        else:
-            left = self.openings_left.get(signature, _MOST_OPENINGS) + 1 / _CALLS_PER_FURTHER_OPENING
-        self.openings_left[signature] = left - (left >= 1)
-        return left >= 1
+    in_cuda_graph: bool  # Its inputs may lie in memory that its kernels use again, whoever holds them.
+    openings: Openings = field(default_factory=Openings)
+    positions: _Positions | None = None
 
 
-def _handles(tensors: Sequence[torch.Tensor]) -> array[int]:
-    return array("Q", map(handle, tensors))
+@dataclass(frozen=True)
+class _Positions:
+    """Of a graph's inputs, as its first call showed them."""
+
+    tensors: list[int]  # Those that it overwrites come first.
+    written: int  # How many of those there are.
+    others: list[int]
+    device: torch.device
+
+    @staticmethod
+    def of(inputs: list[Any], overwritten: set[int]) -> _Positions:
+        tensors = [index for index, value in enumerate(inputs) if is_a(value, torch.Tensor)]
+        return _Positions(
+            sorted(tensors, key=lambda index: index not in overwritten),
+            len(overwritten.intersection(tensors)),
+            sorted(set(range(len(inputs))).difference(tensors)),
+            next((inputs[index].device for index in tensors if inputs[index].is_cuda), torch.device("cpu")),
+        )
+
+
+class _ThreadFacts(threading.local):
+    reruns = False
 
 
 def _tensors(values: Sequence[Any]) -> list[torch.Tensor]:
-    return [value for value in values if is_a(value, torch.Tensor)]
+    return [value for value in values if type(value) is torch.Tensor or is_a(value, torch.Tensor)]
 
 
 def _storage(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return tensor.requires_grad and tensor.is_leaf
 
 
 def _generator(device: torch.device) -> torch.Generator:
@@ -84,21 +97,15 @@ def _generator(device: torch.device) -> torch.Generator:
 
 
 class _Call:
-    """One call of a graph. It holds none of the inputs, unless keep() is called."""
+    """One call of a graph whose results are checked. It holds only inputs that it writes, unless keep() is called."""
 
     def __init__(self, tracer: Library, graph: _Graph, inputs: list[Any]) -> None:
-        self._tracer, self._graph = tracer, graph
-        tensors = {index: value for index, value in enumerate(inputs) if is_a(value, torch.Tensor)}
-        self.written = [tensors[index] for index in sorted(graph.overwritten & tensors.keys())]
-        self.read = [tensor for index, tensor in tensors.items() if index not in graph.overwritten]
-        # What else makes this call what it is. The type of a tensor stands for it.
-        self.others = tuple(torch.Tensor if index in tensors else value for index, value in enumerate(inputs))
-        self.device = next((t.device for t in tensors.values() if t.is_cuda), torch.device("cpu"))
-        # A backward graph would have freed its saved tensors on the way.
-        saved = (tensor for tensor in self.read if graph.is_backward and type(tensor) is not torch.nn.Parameter)
-        self.bytes_to_keep = sum(tensor.nbytes for tensor in (*self.written, *saved))
+        assert graph.positions is not None
+        self._tracer, self._graph, self.device = tracer, graph, graph.positions.device
+        tensors = {index: inputs[index] for index in graph.positions.tensors}
         self._mutated = {index: tensors[index] for index in graph.mutated & tensors.keys()}
-        self._unchanged = set(map(_storage, self.read)) - set(map(_storage, self.written))
+        overwritten = {_storage(tensors[index]) for index in graph.overwritten & tensors.keys()}
+        self._unchanged = set(map(_storage, tensors.values())) - overwritten
         self._kept: list[Any] | None = None
         self._descriptions_left = _MOST_DESCRIPTIONS
 
@@ -106,8 +113,14 @@ class _Call:
     def keep(self, inputs: list[Any]) -> None:
         """What is needed to open it."""
         self._generator_state = _generator(self.device).get_state() if self._graph.nodes.is_random else None
+        at_risk = {
+            _storage(value): value
+            for index, value in enumerate(inputs)
+            if is_a(value, torch.Tensor)
+            and (index in self._graph.overwritten or (self._graph.in_cuda_graph and not _is_weight(value)))
+        }
         try:
-            copies = {_storage(tensor): tensor.untyped_storage().clone() for tensor in self.written}
+            copies = {storage: tensor.untyped_storage().clone() for storage, tensor in at_risk.items()}
         except torch.OutOfMemoryError:
             return
         kept = list(inputs)
@@ -128,9 +141,8 @@ class _Call:
         edges = [*made.values(), *self._mutated.values()]
         for tensor in edges:
             self._tracer.note_graph_write(handle(tensor), None)
-        handles = _handles(edges)
-        signature = self._tracer.signature_of(*handles.buffer_info())
-        if not signature or (mode != Mode.RERUN and not self._graph.take_opening(signature)):
+        signature = self._signature_of(edges)
+        if not signature or (mode != Mode.RERUN and not self._graph.openings.take(signature)):
             return
         if self._kept is None:
             remedy = b"there was no room to keep their inputs; `nanhound watch` needs none"
@@ -139,7 +151,7 @@ class _Call:
         inputs, self._kept = self._kept, None
         targets = {index: inputs[index] for index in self._mutated}
         before = None
-        if signature != _ONLY_MASKS:
+        if signature != ONLY_MASKS:
             with contextlib.suppress(torch.OutOfMemoryError):
                 before = [value.clone() if index in targets else value for index, value in enumerate(inputs)]
         results = self._run_nodes(inputs)
@@ -159,10 +171,13 @@ class _Call:
         finally:
             generator.set_state(programs)
 
+    def _signature_of(self, tensors: list[torch.Tensor]) -> int:
+        listed = handles(tensors)
+        return int(self._tracer.signature_of(*listed.buffer_info()))
+
     def _kernels_differ(self, programs: torch.Tensor, opened: torch.Tensor) -> bool:
         def is_bad(tensor: torch.Tensor) -> bool:
-            handles = _handles([tensor])
-            return self._tracer.signature_of(*handles.buffer_info()) not in (0, _ONLY_MASKS)
+            return self._signature_of([tensor]) not in (0, ONLY_MASKS)
 
         return is_bad(programs) and not is_bad(opened)
 
@@ -175,8 +190,8 @@ class _Call:
             self._descriptions_left -= 1
             kernel = _graph_message.kernel_that_wrote(self._graph.source, index, is_input)
             tensors, message = _graph_message.describe(nodes, inputs, kernel)
-            handles = _handles(tensors)
-            arguments = (handle(programs), *handles.buffer_info(), encode(message))
+            listed = handles(tensors)
+            arguments = (handle(programs), *listed.buffer_info(), encode(message))
             link = functools.partial(self._tracer.link_result_to_kernels, *arguments)
         site = nodes.write_sites.get(index) if is_input else nodes.output_sites[index]
         self._tracer.enter_node(*(site or _UNKNOWN_SITE))
@@ -196,6 +211,7 @@ class CompiledGraphs:
         self._calls: dict[int, tuple[Any, ...]] = {}
         self._last_number = 0
         self._library: Any = None
+        self._thread = _ThreadFacts()
         self.end()
         after_import("torch._inductor.compile_fx", self._hook_compiler)
 
@@ -228,6 +244,12 @@ class CompiledGraphs:
                 self._graphs.set(compiled, _describe(compiled, nodes, kwargs, run_kernels))
             return compiled
 
+        # A rerun must not write to the pool of the program's CUDA graphs, so it launches the kernels one by one.
+        @wrap(compiler, "cudagraphify")
+        def cudagraphify(original: Original, kernels: Original, /, *args: Any, **kwargs: Any) -> Any:
+            replay = original(kernels, *args, **kwargs)
+            return lambda inputs: kernels(_aligned(inputs)) if self._thread.reruns else replay(inputs)
+
         # A hit would skip the hook above, and that cache holds no source lines. Inductor's own still has the kernels.
         @wrap(AOTAutogradCache, "_lookup")
         def look_up(original: Original, /, *args: Any, **kwargs: Any) -> Any:
@@ -240,8 +262,8 @@ class CompiledGraphs:
             step = self._optimizers.enter_compiled(inputs) if graph and graph.nodes.only_updates else None
             outputs = []
             if step is None or not step[1]:
-                entered = self._enter(graph, inputs)
-                outputs = self._run(graph, inputs, *entered) if graph and entered else run_kernels(compiled, inputs)
+                mode = self._enter(graph, inputs)
+                outputs = self._run(graph, inputs, mode) if graph and mode else run_kernels(compiled, inputs)
             if step is not None:
                 self._optimizers.leave(step[0])
             return outputs
@@ -249,49 +271,59 @@ class CompiledGraphs:
         replace(compiler.CompiledFxGraph, "__call__", call)
 
     @guarded
-    def _enter(self, graph: _Graph | None, inputs: list[Any]) -> tuple[_Call, Mode] | None:
-        call = None if graph is None else _Call(self._tracer, graph, inputs)
-        if graph is None or call is None or not _can_repeat(call):
+    def _enter(self, graph: _Graph | None, inputs: list[Any]) -> Mode:
+        if graph is not None and graph.positions is None:
+            graph.positions = _Positions.of(inputs, graph.overwritten)
+        positions = graph.positions if graph else None
+        tensors = [inputs[index] for index in positions.tensors] if positions else []
+        others = tuple(inputs[index] for index in positions.others) if positions else ()
+        if graph is None or positions is None or not _can_repeat(tensors, others):
             remedy = b"a NaN in one is found where it comes out; --eager checks each op"
             self._tracer.miss(b"calls of graphs compiled by torch.compile that cannot be opened", remedy, 1)
             self._tracer.note_unseen_code(b"a compiled graph that cannot be run a second time")
-            return None
-        handles = _handles(call.written + call.read)
-        mode = self._tracer.enter_graph(
-            handles.buffer_info()[0],
-            len(call.written),
-            len(call.read),
-            self._number((graph, call.others)),
-            call.device.index if call.device.type == "cuda" else -1,
-            call.bytes_to_keep,
-            graph.nodes.is_random,
-            graph.makes_graph,
-            self._op_by_op,
+            return Mode.UNSEEN
+        listed = handles(tensors)
+        return Mode(
+            self._tracer.enter_graph(
+                listed.buffer_info()[0],
+                positions.written,
+                len(tensors) - positions.written,
+                self._number((graph, others)),
+                positions.device.index if positions.device.type == "cuda" else -1,
+                graph.is_backward or graph.in_cuda_graph,
+                graph.nodes.is_random,
+                graph.makes_graph,
+                self._op_by_op,
+            )
         )
-        return None if mode == Mode.UNSEEN else (call, Mode(mode))
 
-    def _run(self, graph: _Graph, inputs: list[Any], call: _Call, mode: Mode) -> Any:
+    def _run(self, graph: _Graph, inputs: list[Any], mode: Mode) -> Any:
         try:
-            if mode in (Mode.TRACED, Mode.RERUN):
-                call.keep(inputs)
-            call.written = call.read = []
             if self._op_by_op:
                 values = list(inputs)
                 inputs.clear()
                 return graph.nodes.run(self._tracer, values)
+            call = None if mode == Mode.LOGGED else self._begin_call(graph, inputs, mode)
             outputs = graph.kernels(inputs)
             if mode == Mode.LOGGED:
                 self._log_results(outputs)
-            else:
+            elif call is not None:
                 call.check(outputs, mode)
             return outputs
         finally:
             self._tracer.leave_graph()
 
     @guarded
+    def _begin_call(self, graph: _Graph, inputs: list[Any], mode: Mode) -> _Call:
+        call = _Call(self._tracer, graph, inputs)
+        if mode != Mode.TOO_LARGE:
+            call.keep(inputs)
+        return call
+
+    @guarded
     def _log_results(self, outputs: Sequence[Any]) -> None:
-        handles = _handles(_tensors(outputs))
-        self._tracer.log_graph_results(*handles.buffer_info())
+        listed = handles(_tensors(outputs))
+        self._tracer.log_graph_results(*listed.buffer_info())
 
     def _number(self, call: tuple[Any, ...]) -> int:
         if call not in self._numbers:
@@ -304,22 +336,33 @@ class CompiledGraphs:
     def _rerun(self, written: list[Any], read: list[Any], number: int, _device: torch.device) -> list[torch.Tensor]:
         """The kernel of the op that stands for a call in the step log."""
         graph, others = self._calls[number]
-        tensors = {True: iter(written), False: iter(read)}
-        inputs = [next(tensors[i in graph.overwritten]) if v is torch.Tensor else v for i, v in enumerate(others)]
-        entered = self._enter(graph, inputs)
-        with torch.no_grad(), torch._C._DisableAutocast():
-            return _tensors(graph.kernels(inputs) if entered is None else self._run(graph, inputs, *entered))
+        given = dict(zip(graph.positions.tensors + graph.positions.others, [*written, *read, *others], strict=True))
+        inputs = [given.pop(index) for index in range(len(given))]
+        mode = self._enter(graph, inputs)
+        self._thread.reruns = True
+        try:
+            with torch.no_grad(), torch._C._DisableAutocast():
+                return _tensors(self._run(graph, inputs, mode) if mode else graph.kernels(inputs))
+        finally:
+            self._thread.reruns = False
 
 
-def _can_repeat(call: _Call) -> bool:
-    return all(plain(tensor) is tensor for tensor in call.written + call.read) and all(
-        value is None or value is torch.Tensor or type(value) in (int, float, bool) for value in call.others
+def _can_repeat(tensors: list[Any], others: tuple[Any, ...]) -> bool:
+    are_plain = set(map(id, map(type, tensors))) <= {id(torch.Tensor), id(torch.nn.Parameter)} or all(
+        tensor is not None and plain(tensor) is tensor for tensor in tensors
     )
+    return are_plain and all(value is None or type(value) in (int, float, bool) for value in others)
+
+
+def _aligned(inputs: list[Any]) -> list[Any]:
+    """The kernels of a CUDA graph count on the copies that it makes of its inputs."""
+    clone = sys.modules["torch._inductor.utils"].clone_preserve_strides
+    return [clone(value) if is_a(value, torch.Tensor) and value.data_ptr() % 16 else value for value in inputs]
 
 
 def _describe(compiled: Any, nodes: GraphNodes, options: dict[str, Any], run_kernels: Original) -> _Graph | None:
     """None if a call of it cannot be run a second time."""
-    if nodes.has_effects or (options.get("cudagraphs") and "cuda" in compiled.device_types):
+    if nodes.has_effects:
         return None
     is_backward = bool(options.get("is_backward"))
     donated = sys.modules["torch._inductor.utils"].get_donated_idxs() if is_backward else None
@@ -334,4 +377,5 @@ def _describe(compiled: Any, nodes: GraphNodes, options: dict[str, Any], run_ker
         mutated | set(donated or ()),
         is_backward,
         makes_graph=not is_backward and not options.get("is_inference"),
+        in_cuda_graph=bool(options.get("cudagraphs")) and "cuda" in compiled.device_types,
     )

@@ -36,6 +36,9 @@ class TrainingLoop:
         # How many sessions had ended when each was made. One from an earlier notebook cell is not waited for.
         self._optimizers: WeakIdentityMap[object, int] = WeakIdentityMap()
         self._sessions_ended = 0
+        # While a CUDA graph is captured, no op may be added and none waited for. Its steps happen at each replay.
+        self.capturing = False
+        self._captured_steps = 0
         self.begin(max_steps=0, keep_last_loss=False, owns_program=False)
         self.active = False
 
@@ -45,7 +48,7 @@ class TrainingLoop:
         self.saw_backward = False
         self.sampled = False
         self._has_new_gradients = False
-        self.counter = StepCounter(self._end_step)
+        self.counter = StepCounter(self.end_step)
         self._max_steps = max_steps
         self._keep_last_loss = keep_last_loss
         self._loss_was_scaled = False
@@ -58,6 +61,14 @@ class TrainingLoop:
         self.active = False
         self._sessions_ended += 1
         self._tracer.set_activity(Activity.NONE)
+
+    def begin_capture(self) -> None:
+        self.capturing, self.sampled, self._captured_steps = True, False, 0
+
+    def end_capture(self) -> int:
+        """Returns how many steps the graph holds."""
+        self.capturing = False
+        return self._captured_steps
 
     def doing(self, activity: Activity, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outer = self._tracer.set_activity(activity)
@@ -123,19 +134,26 @@ class TrainingLoop:
         self.raise_incident()
 
     def _note_loss(self, loss: object) -> None:
-        if self._keep_last_loss and (tensor := plain_float(loss)) is not None and is_single(tensor):
+        if self.capturing or not self._keep_last_loss:
+            return
+        if (tensor := plain_float(loss)) is not None and is_single(tensor):
             value = single_value(tensor)
             self._tracer.note_loss(value)
             _trial.note_loss(value)
 
     def raise_incident(self) -> None:
+        if self.capturing:
+            return
         if (interruption := self._tracer.interruption) is not None:
             self._tracer.interruption = None
             raise interruption
         if message := self._tracer.take_incident():
             raise RuntimeError(message.decode(errors="replace"))
 
-    def _end_step(self) -> None:
+    def end_step(self) -> None:
+        if self.capturing:
+            self._captured_steps += 1
+            return
         done = self._tracer.end_step()
         self._steps += 1
         self.sampled = bool(self._tracer.is_step_sampled())

@@ -5,7 +5,8 @@ For a tensor, that also rules out `__torch_function__` and `__torch_dispatch__`,
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -47,6 +48,11 @@ def handle(tensor: torch.Tensor) -> int:
     """What the C API takes for a plain tensor."""
     with DisableTorchFunction():
         return int(_cdata(tensor))
+
+
+def handles(tensors: Iterable[torch.Tensor]) -> array[int]:
+    with DisableTorchFunction():
+        return array("Q", map(_cdata, tensors))
 
 
 def gradient_handles(values: list[Any]) -> tuple[list[Any], list[int]]:

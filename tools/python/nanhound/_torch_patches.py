@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
 
-from nanhound._imports import after_import
 from nanhound._native import Library
 from nanhound._patching import wrap
 
@@ -41,54 +39,19 @@ def install(tracer: Library) -> None:
         tracer.note_autocast_block()
         return depth
 
-    graph = torch.cuda.CUDAGraph
-    remedy = b"what they write is checked when an op reads it"
-    before(graph, "replay", lambda: tracer.miss(b"replays of CUDA graphs", remedy, 1))
-
-    @wrap(graph, "capture_begin")
-    def capture_begin(original: Original, /, *args: Any, **kwargs: Any) -> None:
-        tracer.note_unseen_code(b"CUDA graphs")
-        tracer.pause(1)
-        try:
-            original(*args, **kwargs)
-        except BaseException:
-            tracer.pause(0)
-            raise
-
-    @wrap(graph, "capture_end")
-    def capture_end(original: Original, /, *args: Any, **kwargs: Any) -> None:
-        try:
-            original(*args, **kwargs)
-        finally:
-            tracer.pause(0)
-
-    def spare_graph_trees(trees: ModuleType) -> None:
-        # They audit who holds the storages of their pool, and record a new graph for each answer.
-        @wrap(trees.CUDAGraphTreeManager, "run")
-        def run(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-            tracer.pause(1)
-            try:
-                return original(*args, **kwargs)
-            finally:
-                tracer.pause(0)
-
-        before(trees.CUDAGraphTreeManager, "add_function", tracer.release_memory)
-
-    after_import("torch._inductor.cudagraph_trees", spare_graph_trees)
-
 
 def _let_storages_change(tracer: Library) -> None:
     """These replace a storage's memory with no op."""
 
     @wrap(torch.UntypedStorage, "resize_")
     def resize(original: Original, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
-        tracer.let_go(storage._cdata)
+        tracer.let_go(storage._cdata, False)
         return original(storage, *args, **kwargs)
 
     def share(original: Original, storage: torch.UntypedStorage, /, *args: Any, **kwargs: Any) -> Any:
         shared = original(storage, *args, **kwargs)
         # Holding it now would hold a file descriptor.
-        tracer.let_go(storage._cdata)
+        tracer.let_go(storage._cdata, False)
         return shared
 
     for name in ("_share_fd_cpu_", "_share_filename_cpu_"):

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from nanhound import _batches, _trial
 from nanhound._buffers import SavedBuffers
+from nanhound._cuda_graphs import CudaGraphs
 from nanhound._graphs import CompiledGraphs
 from nanhound._inspect import entries, is_a, type_name
 from nanhound._loop import TrainingLoop
@@ -49,6 +50,7 @@ class TrainingHooks:
         self._scalers = ScalerHooks(self._loop, self._updates)
         self._optimizers = OptimizerHooks(tracer, self._loop, self._names, self._updates)
         self._graphs = CompiledGraphs(tracer, self._optimizers)
+        self.cuda_graphs = CudaGraphs(tracer, self._loop)
         self._hook_modules()
         self._hook_backward()
         self._hook_reads()
@@ -60,6 +62,7 @@ class TrainingHooks:
         self._optimizers.begin()
         self._names.forget_models()
         self._graphs.begin(op_by_op=bool(options.get("fix_file")) or "save_step" in options)
+        self.cuda_graphs.begin(checks_replays="save_step" not in options)
         self._loop.begin(
             int(options.get("max_steps", 0)), options.get("keep_last_loss", False), "runner_pid" in options
         )

@@ -66,7 +66,7 @@ class Updates:
             result = step(*args, **kwargs)
         finally:
             self._scaler_steps = False
-        if not self._stepped:
+        if not self._stepped and not self._loop.capturing:
             self._check(optimizer, Guard.SKIPPED, is_first=False)
             self._keep_buffers_good(skipped=True)
         return result
@@ -75,6 +75,8 @@ class Updates:
     def before(self, optimizer: object, is_first: bool) -> bool:
         """Returns whether it has taken the gradients away, so that the step is skipped."""
         self._stepped = True
+        if self._loop.capturing:
+            return False
         if self._scaler_steps:
             self._keep_buffers_good(bool(self._check(optimizer, Guard.SCALER, is_first)))
             return False
