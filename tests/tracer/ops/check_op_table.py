@@ -114,6 +114,8 @@ class Call:
         self.given = [given.get(argument.name) for argument in self.schema]
         self.was_given = [argument.name in given for argument in self.schema]
         self.before = tree_map_only(torch.Tensor, torch.clone, self.given)
+        # Not those of the copy: a lazily conjugated tensor and its clone reach the host by different kernels.
+        self.bits_before = [list(map(bits, tensors(value))) for value in self.given]
         # Only aten's own ops take a number for a tensor.
         for_twin = [
             torch.tensor(value) if str(argument.type) == "Tensor" and isinstance(value, Number) else value
@@ -371,9 +373,9 @@ class Checker(TorchDispatchMode):
     def check_writes(self, call):
         writable = tensors([call.given[slot] for slot in call.slots("writes")])
         storages = {tensor.untyped_storage().data_ptr() for tensor in writable}
-        for argument, now, before in zip(call.schema, call.given, call.before, strict=True):
-            for tensor, copy in zip(tensors(now), tensors(before), strict=True):
-                changed = not same([tensor], [copy])
+        for argument, now, before in zip(call.schema, call.given, call.bits_before, strict=True):
+            for tensor, old_bits in zip(tensors(now), before, strict=True):
+                changed = bits(tensor) != old_bits
                 if changed:
                     self.written.add((call.claims["stem"], argument.name))
                 if tensor.untyped_storage().data_ptr() not in storages:
