@@ -94,7 +94,8 @@ class Session {
   // While the program captures a CUDA graph: the session that this one stands
   // in for. It takes ops though the tracer is paused.
   virtual std::shared_ptr<Session> PausedForCapture() const { return nullptr; }
-  // The program is about to replay such a graph.
+  // The program is about to capture such a graph, or to replay one.
+  virtual void NoteCapture() {}
   virtual void NoteReplay() {}
   // The tracer must know the ops so far, and see those that follow for a while.
   virtual void TraceFromHere() {}

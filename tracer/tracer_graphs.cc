@@ -20,6 +20,13 @@ GraphMode Tracer::BeginGraph(TracedCall& call, int64_t bytes) {
              : GraphMode::kTooLarge;
 }
 
+void Tracer::NoteCapture() {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    window_.Drain();
+    damage_.ExcuseWarmUp();
+  });
+}
+
 int64_t Tracer::RoomToKeep(c10::Device device, bool at_each_step) {
   if (options_.has_window_bytes()) return options_.window_bytes();
   const bool is_frugal = at_each_step && options_.watch() && device.is_cuda();

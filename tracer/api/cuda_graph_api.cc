@@ -20,6 +20,7 @@ NANHOUND_API GraphHandle* nanhound_begin_capture(int gpu) {
       gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu);
   auto graph = std::make_shared<CapturedGraph>(
       device, session->tracer().RoomToKeep(device, /*at_each_step=*/true));
+  session->NoteCapture();
   session->tracer().Pause();
   ReplaceSession(std::make_shared<GraphRecorder>(session, graph));
   return new GraphHandle(std::move(graph));

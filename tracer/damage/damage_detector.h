@@ -62,6 +62,8 @@ class DamageDetector : public Window::Listener {
 
   // Every op has settled, and those that come next will not be seen.
   void CloseBirths();
+  // The calls before a CUDA graph's capture often get dummy inputs.
+  void ExcuseWarmUp() { nan_outputs_.ForgetIfUnused(); }
   // The program or a test is ending, and every op has settled.
   void Finish();
 

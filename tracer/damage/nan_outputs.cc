@@ -50,15 +50,14 @@ void NanOutputs::Add(const Operand& output, uint64_t site,
                       [&](const Origin& o) { return o.report.site == site; }) -
       origins_.begin();
   if (origin == kMaxOrigins) {
-    // So many sites are no padding.
-    origins_.back().used = true;
+    origins_.back().is_no_padding = true;  // There are too many sites.
     return;
   }
   if (origin == origins_.size()) origins_.push_back({prepare()});
   const Region& region = output.value->region;
   const int64_t rest =
       region.elements() - static_cast<int64_t>(output.value->census.nan);
-  origins_[origin].used |= rest == 0;
+  origins_[origin].is_no_padding |= rest == 0;
   if (latest_.size() == kMaxOutputsFollowed) latest_.pop_front();
   latest_.push_back({output.storage, region, origin, rest});
 }
@@ -114,11 +113,19 @@ bool NanOutputs::TakeOverRead(uint64_t site) {
   return false;
 }
 
+void NanOutputs::ForgetIfUnused() {
+  if (absl::c_any_of(origins_,
+                     [](const Origin& o) { return o.used || o.read; }))
+    return;
+  origins_.clear();
+  latest_.clear();
+}
+
 std::vector<Report> NanOutputs::Take(bool is_damage) {
   latest_.clear();
   std::vector<Report> reports;
   for (Origin& origin : std::exchange(origins_, {})) {
-    if (origin.left_out && !origin.used) continue;
+    if (origin.left_out && !origin.used && !origin.is_no_padding) continue;
     if (!is_damage || !reports.empty()) {
       if (!origin.read) continue;
       origin.report.draft.finding.set_severity(pb::WARNING);

@@ -29,6 +29,9 @@ class NanOutputs {
   // output has held one from there.
   bool TakeOverRead(uint64_t site);
 
+  // Forgets all, unless the program has used or read one of the NaNs.
+  void ForgetIfUnused();
+
   // Forgets all, and gives those that the program has not left out: the first
   // as an incident if `is_damage`, and the rest as warnings if it read them.
   std::vector<Report> Take(bool is_damage);
@@ -38,6 +41,7 @@ class NanOutputs {
     Report report;
     bool left_out = false;  // Ops took all the rest of an output.
     bool used = false;
+    bool is_no_padding = false;
     bool read = false;
   };
   struct Output {

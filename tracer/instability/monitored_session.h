@@ -36,6 +36,7 @@ class MonitoredSession final : public Session {
   void NoteAllocation(const OpContext& context, Arguments results) override;
   GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
   void EndGraph(Arguments results) override { inner_->EndGraph(results); }
+  void NoteCapture() override { inner_->NoteCapture(); }
   void NoteReplay() override { GiveUpOnSavingSteps("CUDA graphs"); }
   void TraceFromHere() override { inner_->TraceFromHere(); }
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,

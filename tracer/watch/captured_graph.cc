@@ -82,14 +82,20 @@ void CapturedGraph::AddCheck(Tracer& tracer, const OpContext& context,
   });
 }
 
-void CapturedGraph::FindWritten() {
+void CapturedGraph::FindWritten(Tracer& tracer) {
   for (StorageId id = 0; id < log_.storages().size(); ++id) {
     const LoggedStorage& logged = log_.storages()[id];
     // What was allocated and not written, a kernel outside any op may fill.
     if (logged.last_writer == kNone && logged.allocation == kNone) continue;
     const c10::Storage storage(logged.owner.lock());
-    if (storage && storage.nbytes() > 0)
-      replay_.written.push_back(ElementsOf(storage, logged.dtype));
+    if (!storage || storage.nbytes() == 0) continue;
+    replay_.written.push_back(ElementsOf(storage, logged.dtype));
+    // A server's cache may take most of the card, too much to read each time.
+    if (!logged.input || logged.input->copy ||
+        tracer.RoleOf(storage, {0, logged.bytes}).type ==
+            pb::Damage::PARAMETER) {
+      replay_.scanned.push_back(replay_.written.back());
+    }
   }
   for (const uint32_t entry : checks_) {
     const LoggedTensor& logged = log_.ArgumentsOf(entry)[0];
@@ -100,6 +106,7 @@ void CapturedGraph::FindWritten() {
         storage ? ViewOf(storage, logged.dtype, log_.SizesOf(logged),
                          log_.StridesOf(logged), logged.offset)
                 : at::Tensor());
+    if (storage) replay_.scanned.push_back(replay_.checked.back());
   }
 }
 
@@ -111,8 +118,8 @@ void CapturedGraph::BeginReplay(Session& session) {
     replay_ = {};
     {
       const OwnOps own;
-      FindWritten();
       log_.storages().KeepInputs();
+      FindWritten(session.tracer());
       if (is_random_) replay_.generator_state = GeneratorState({device_});
     }
     for (const at::Tensor& tensor : replay_.written)
@@ -136,10 +143,7 @@ uint64_t CapturedGraph::CheckReplay(Session& session) {
   uint64_t signature = 0;
   Guarded(tracer, [&] {
     const OwnOps own;
-    std::vector<at::Tensor> tensors = replay_.written;
-    for (const at::Tensor& tensor : replay_.checked) {
-      if (tensor.defined()) tensors.push_back(tensor);
-    }
+    const std::vector<at::Tensor>& tensors = replay_.scanned;
     StepChecks checks(&AllGraphs().scanners);
     const absl::Status queued = checks.Queue({}, tensors, {});
     absl::StatusOr<StepChecks::Verdict> verdict = checks.Wait();

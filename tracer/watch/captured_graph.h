@@ -45,6 +45,7 @@ class CapturedGraph final : private StepStorages::Host {
   struct Replay {
     std::vector<at::Tensor> written;  // Each is all of a storage.
     std::vector<at::Tensor> checked;  // In parallel with `checks_`.
+    std::vector<at::Tensor> scanned;  // Among those two.
     at::Tensor generator_state;
     std::vector<FailedCheck> failed;
   };
@@ -58,7 +59,7 @@ class CapturedGraph final : private StepStorages::Host {
   // Runs `action` under the lock, and swallows what it throws.
   void Guarded(Tracer& tracer, absl::FunctionRef<void()> action);
   bool IsCaptured(Arguments arguments, Arguments results) const;
-  void FindWritten();
+  void FindWritten(Tracer& tracer);
   const FailedCheck* SpoiltWeight() const;
   RerunResult Rerun(Tracer& tracer);
 

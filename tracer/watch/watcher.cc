@@ -232,6 +232,11 @@ void Watcher::CatchUpAndTrace() {
   if (!tracing_) StartTracing(Tracer::Stretch::kSuspect);
 }
 
+void Watcher::NoteCapture() {
+  LookIntoFailures();
+  tracer_->NoteCapture();
+}
+
 void Watcher::TraceFromHere() {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!tracing_) CatchUpAndTrace();

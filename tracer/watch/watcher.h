@@ -37,6 +37,7 @@ class Watcher final : public Session, private StepStorages::Host {
   void NoteAllocation(const OpContext& context, Arguments results) override;
   GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
   void EndGraph(Arguments results) override;
+  void NoteCapture() override;
   void TraceFromHere() override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;

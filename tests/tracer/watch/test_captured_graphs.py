@@ -165,11 +165,22 @@ def test_dropout_draws_the_replays_mask_again(trace, device):
     assert only(result).raw["element"]["bad"] == (kept == 0).sum()
 
 
-def serve(device, rows):
-    class Normalise(nn.Module):
-        def forward(self, x):
-            return x / x.sum(1, keepdim=True)  # origin
+class Normalise(nn.Module):
+    def forward(self, x):
+        return x / x.sum(1, keepdim=True)  # origin
 
+
+@pytest.mark.parametrize("value", [1, 0])
+def test_a_warm_up_on_dummy_inputs_is_no_finding_but_a_replay_on_them_is(trace, device, value):
+    with trace() as result:
+        x, model = torch.zeros(4, 8, device=device), Normalise()
+        graph, _ = capture(device, lambda: model(x))
+        x.fill_(value)
+        graph.replay()
+    assert [(finding.severity, marks_origin(finding)) for finding in result.findings] == [("incident", True)][value:]
+
+
+def serve(device, rows):
     x, model = torch.ones(4, 8, device=device), Normalise()
     x[3] = 0
     graph, y = capture(device, lambda: model(x))
