@@ -348,4 +348,4 @@ def test_cuda_graphs_capture_and_replay(trace, gpu):
         assert y.sum().item() == 8 * 16
         overflow(gpu)
     assert only(result).op == "aten::mul"
-    assert "CUDA graphs" in gaps(result.run)
+    assert "CUDA graphs" not in gaps(result.run)

@@ -21,7 +21,14 @@ POISONS = (float("nan"), float("inf"), -float("inf"))
 # They need cuDNN.
 GPU_ONLY = {"cudnn_batch_norm", "cudnn_batch_norm_backward"}
 # Their device-side assert would take this process's GPU from every later test.
-ASSERTING = {"bf16_bin_index_rounds_up", "focal_loss_bad_index", "inplace_normalise_bad_index", "label_out_of_range"}
+# Categorical asserts too once an earlier test has used torch.compile, which turns its checks off.
+ASSERTING = {
+    "bf16_bin_index_rounds_up",
+    "categorical_rejects_nan",
+    "focal_loss_bad_index",
+    "inplace_normalise_bad_index",
+    "label_out_of_range",
+}
 
 
 def stem(op):
