@@ -3,7 +3,7 @@ list(FILTER sources EXCLUDE REGEX "/(main|crash_report)\\.cc$")
 add_library(nanhound_replay${SUFFIX} STATIC ${sources})
 target_link_libraries(nanhound_replay${SUFFIX}
   PUBLIC nanhound_ops${SUFFIX} absl::int128
-  PRIVATE nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE nanhound_kernels nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 # No symbol of libtorch.so is used, but it brings in every backend that this
 # torch has, and a backend registers its kernels when it is loaded.
 target_link_libraries(nanhound_replay${SUFFIX} INTERFACE

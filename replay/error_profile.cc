@@ -11,6 +11,7 @@ namespace nanhound::replay {
 namespace {
 
 constexpr int64_t kElementsOfProfile = 256;
+constexpr int64_t kElementsOfCompiledResult = 16384;
 constexpr int kMostOpsOfProfile = 400;
 // Below this, an error is no more than fp32's own.
 constexpr double kLeastNoise = 1e-7;
@@ -25,21 +26,53 @@ std::optional<double> ErrorOfSample(const at::Tensor& sample,
   return std::isfinite(error) ? std::optional(error) : std::nullopt;
 }
 
+// Undefined unless it is a dense tensor of floats.
+at::Tensor SampleOf(Execution& execution, const at::Tensor& result,
+                    int64_t most) {
+  if (!result.is_floating_point() || result.numel() == 0 ||
+      !result.is_non_overlapping_and_dense()) {
+    return {};
+  }
+  const int64_t count = std::min(result.numel(), most);
+  // An even stride would meet the same few columns in every row.
+  const int64_t stride = (result.numel() / count - 1) | 1;
+  return execution.Widen(result.as_strided({count}, {stride}))
+      .to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+}
+
 }  // namespace
+
+ErrorProfile::ErrorProfile(const pb::Slice& slice)
+    : slice_(slice),
+      samples_(slice.ops_size()),
+      subject_samples_(slice.subjects_size()) {
+  for (int i = 0; i < slice.subjects_size(); ++i) {
+    const pb::Slice::Subject& subject = slice.subjects(i);
+    if (subject.type() == pb::Slice::Subject::COMPILED_RESULT &&
+        subject.has_op()) {
+      compiled_results_.emplace(subject.op(), i);
+    }
+  }
+}
 
 void ErrorProfile::Add(Run run, Execution& execution, int index) {
   if (slice_.ops(index).outputs().empty()) return;
-  const at::Tensor result = execution.Visible(0);
-  if (!result.is_floating_point() || result.numel() == 0 ||
-      !result.is_non_overlapping_and_dense()) {
-    return;
-  }
-  const int64_t count = std::min(result.numel(), kElementsOfProfile);
-  // An even stride would meet the same few columns in every row.
-  const int64_t stride = (result.numel() / count - 1) | 1;
   samples_[index][run] =
-      execution.Widen(result.as_strided({count}, {stride}))
-          .to(at::kDouble, /*non_blocking=*/false, /*copy=*/true);
+      SampleOf(execution, execution.Visible(0), kElementsOfProfile);
+  for (auto [it, end] = compiled_results_.equal_range(index); it != end; ++it) {
+    subject_samples_[it->second][run] = SampleOf(
+        execution,
+        execution.Read(slice_.subjects(it->second).tensor()).contiguous(),
+        kElementsOfCompiledResult);
+  }
+}
+
+std::optional<double> ErrorProfile::NoiseOf(int subject) const {
+  const auto& [recorded, reference, perturbed] = subject_samples_[subject];
+  if (!recorded.defined() || !reference.defined() || !perturbed.defined())
+    return std::nullopt;
+  return std::max(ErrorOfSample(recorded, reference),
+                  ErrorOfSample(perturbed, reference));
 }
 
 std::vector<pb::Comparison::OpError> ErrorProfile::Errors() const {

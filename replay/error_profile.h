@@ -7,6 +7,8 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
+#include <map>
+#include <optional>
 #include <vector>
 
 #include "proto/replay.pb.h"
@@ -19,17 +21,24 @@ class ErrorProfile {
  public:
   enum Run { kRecorded, kReference, kPerturbed };
 
-  explicit ErrorProfile(const pb::Slice& slice)
-      : slice_(slice), samples_(slice.ops_size()) {}
+  explicit ErrorProfile(const pb::Slice& slice);
 
   // Just after op `index` has run.
   void Add(Run run, Execution& execution, int index);
   // Once all three runs are done. It waits for the device.
   std::vector<pb::Comparison::OpError> Errors() const;
 
+  // Of a COMPILED_RESULT: how far rounding, of the ops or of the weights, takes
+  // it from fp32. Empty if that is not known.
+  std::optional<double> NoiseOf(int subject) const;
+
  private:
+  using Samples = std::array<at::Tensor, 3>;  // By run.
+
   const pb::Slice& slice_;
-  std::vector<std::array<at::Tensor, 3>> samples_;  // By op and run.
+  std::vector<Samples> samples_;              // By op.
+  std::vector<Samples> subject_samples_;      // By subject.
+  std::multimap<int, int> compiled_results_;  // The subjects, by op.
 };
 
 }  // namespace nanhound::replay

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/flat_hash_set.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/dtype.h"
@@ -14,6 +15,12 @@
 
 namespace nanhound::replay {
 namespace {
+
+constexpr int kOpsWorthShelving = 16;
+// In the memory that an op takes in fp32: shadows, widened arguments, and the
+// results of the plain op beside its own.
+constexpr int64_t kCopiesOfLowTensor = 7;
+constexpr int64_t kCopiesOfTensor = 2;
 
 c10::IntArrayRef AsArray(
     const google::protobuf::RepeatedField<int64_t>& field) {
@@ -40,7 +47,8 @@ at::Tensor WithoutRepeats(at::Tensor tensor, const at::Tensor& target) {
 Execution::Execution(LoadedSlice& loaded, PrecisionPlan plan)
     : loaded_(loaded),
       plan_(std::move(plan)),
-      storages_(loaded.slice().storages_size()) {
+      storages_(loaded.slice().storages_size()),
+      shelved_(storages_.size()) {
   if (plan_.what_if.empty()) return;
   what_if_ = *ParseDtype(FindWhatIf(plan_.what_if)->dtype);
   for (const Dtype& dtype : kDtypes) {
@@ -62,6 +70,7 @@ at::Tensor Execution::View(const pb::Tensor& tensor) {
   // Bytes that are viewed as several dtypes have to keep their layout.
   const c10::ScalarType dtype =
       extent.dtype.empty() ? recorded : RunDtype(recorded);
+  if (shelved_[tensor.storage()]) Unshelve(tensor.storage());
   c10::Storage& storage = storages_[tensor.storage()];
   if (!storage) {
     storage = at::zeros({(extent.end - extent.begin) / recorded_bytes *
@@ -90,15 +99,60 @@ absl::Status Execution::Load(const pb::Tensor& tensor) {
   return absl::OkStatus();
 }
 
+void Execution::Shelve(uint32_t storage) {
+  const std::optional<int> use = loaded_.NextUse(storage, index_);
+  if (!use || *use - index_ < kOpsWorthShelving || !storages_[storage]) return;
+  const auto count = static_cast<int64_t>(storages_[storage].nbytes());
+  at::Tensor whole = ViewOf(storages_[storage], at::kByte, {count}, {1}, 0);
+  // Bytes that are viewed as several dtypes could have a shadow in any of them.
+  const auto dtype = ParseDtype(loaded_.extent(storage).dtype);
+  if (!dtype.ok()) return;
+  if (IsLowPrecision(RunDtype(*dtype)) &&
+      promoter_.HasShadow(whole.view(RunDtype(*dtype)))) {
+    whole = promoter_.Widen(whole.view(RunDtype(*dtype)));
+  }
+  shelved_[storage] = loaded_.shelf().Put(std::move(whole), *use);
+  storages_[storage] = {};
+}
+
+void Execution::Unshelve(uint32_t storage) {
+  at::Tensor whole = std::exchange(shelved_[storage], nullptr)->Get();
+  if (whole.scalar_type() == at::kFloat) {
+    const at::Tensor wide = std::exchange(
+        whole,
+        whole.new_empty(whole.sizes(),
+                        RunDtype(*ParseDtype(loaded_.extent(storage).dtype))));
+    promoter_.Store(wide, whole);
+  }
+  storages_[storage] = whole.storage();
+}
+
+int64_t Execution::BytesToRun() const {
+  int64_t bytes = 0;
+  absl::flat_hash_set<uint32_t> seen;
+  for (const pb::Tensor* tensor : AllTensors(op())) {
+    if (!seen.insert(tensor->storage()).second) continue;
+    const Extent& extent = loaded_.extent(tensor->storage());
+    bytes +=
+        (extent.end - extent.begin) *
+        (IsLowDtype(tensor->dtype()) ? kCopiesOfLowTensor : kCopiesOfTensor);
+  }
+  return bytes;
+}
+
 absl::Status Execution::Prepare() {
+  Shelf& shelf = loaded_.shelf();
   if (index_ >= 0) {
     for (const pb::Tensor* tensor : AllTensors(op())) {
       if (loaded_.extent(tensor->storage()).last_op == index_) {
         storages_[tensor->storage()] = {};
+      } else if (shelf.has_limit()) {
+        Shelve(tensor->storage());
       }
     }
   }
   ++index_;
+  if (shelf.has_limit()) shelf.MakeRoom(index_, BytesToRun());
   for (const pb::Tensor& load : op().loads()) {
     NANHOUND_RETURN_IF_ERROR(Load(load));
   }
@@ -251,8 +305,31 @@ void Execution::Call(const at::Tensor& dropout_mask) {
   stack_.clear();
 }
 
+// Most results are all of a new storage, and need not be copied into one.
+bool Execution::Adopt(const at::Tensor& result, const pb::Tensor& tensor) {
+  const Extent& extent = loaded_.extent(tensor.storage());
+  if (result.layout() != at::kStrided) return false;
+  const auto bytes = static_cast<int64_t>(result.nbytes());
+  if (storages_[tensor.storage()] || shelved_[tensor.storage()] ||
+      !replaced_.empty() || result.is_conj() || result.is_neg() ||
+      tensor.conjugate() || tensor.negative() ||
+      result.storage().use_count() != 1 ||
+      result.device() != loaded_.DeviceOf(tensor) ||
+      DtypeName(result.scalar_type()) != tensor.dtype() ||
+      result.sizes() != AsArray(tensor.sizes()) ||
+      result.strides() != AsArray(tensor.strides()) ||
+      !result.is_non_overlapping_and_dense() ||
+      bytes != extent.end - extent.begin ||
+      std::cmp_not_equal(bytes, result.storage().nbytes())) {
+    return false;
+  }
+  storages_[tensor.storage()] = result.storage();
+  return true;
+}
+
 void Execution::Bind(const at::Tensor& result, const pb::Output& output,
                      bool promoted) {
+  if (!output.in_place() && Adopt(result, output.tensor())) return;
   const at::Tensor view = View(output.tensor());
   // The op wrote it where it belongs, unless it had to resize it first.
   if (output.in_place() && result.is_alias_of(view) &&

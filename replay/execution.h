@@ -65,6 +65,10 @@ class Execution {
 
   c10::ScalarType RunDtype(c10::ScalarType recorded) const;
   at::Tensor View(const pb::Tensor& tensor);
+  void Shelve(uint32_t storage);
+  void Unshelve(uint32_t storage);
+  int64_t BytesToRun() const;
+  bool Adopt(const at::Tensor& result, const pb::Tensor& tensor);
   absl::Status Load(const pb::Tensor& tensor);
   absl::Status Decode();
   bool UsesSavedOutputs() const;
@@ -80,6 +84,8 @@ class Execution {
   c10::ScalarType what_if_ = at::kFloat;
   Promoter promoter_;
   std::vector<c10::Storage> storages_;
+  // By storage, in place of that. One with a shadow is there in fp32 alone.
+  std::vector<Shelf::Handle> shelved_;
 
   int index_ = -1;
   Stack stack_;

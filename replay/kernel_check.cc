@@ -97,24 +97,67 @@ std::optional<pb::Comparison::Kernel> CheckCall(const pb::Op& op,
   return kernel;
 }
 
+// The first call at each line and shape.
+std::set<int> CallsToCheck(const LoadedSlice& loaded) {
+  std::set<std::string> seen;
+  std::set<int> calls;
+  for (int index = 0; index < loaded.slice().ops_size(); ++index) {
+    const pb::Op& op = loaded.slice().ops(index);
+    if (IsWorthChecking(op, loaded.info(index)) &&
+        seen.insert(absl::StrCat(
+                        LineKey(op.site()), "|",
+                        absl::StrJoin(op.outputs(0).tensor().sizes(), ",")))
+            .second) {
+      calls.insert(index);
+    }
+  }
+  return calls;
+}
+
+// Empty unless it is a result that the graph's kernels get wrong.
+std::optional<pb::Comparison::Kernel> CheckCompiledResult(
+    const LoadedSlice& loaded, const StepRuns& runs, int number) {
+  const pb::Slice::Subject& subject = loaded.slice().subjects(number);
+  const std::optional<double> of_step = runs.profile().NoiseOf(number);
+  const int op = static_cast<int>(subject.op());
+  if (!of_step) return std::nullopt;
+  const pb::Op& maker = loaded.slice().ops(op);
+  if (loaded.info(op).has_scratch() &&
+      maker.outputs(0).tensor().storage() != subject.tensor().storage()) {
+    return std::nullopt;
+  }
+  const double noise = std::max(
+      {*of_step, RoundingOf(subject.tensor().dtype()), kRoundingOfFloatKernel});
+  if (!(subject.kernel_error() > kRoundingsOfInexactKernel * noise))
+    return std::nullopt;
+  pb::Comparison::Kernel kernel;
+  *kernel.mutable_site() = maker.site();
+  kernel.mutable_site()->set_op(subject.name().empty() ? "a compiled kernel"
+                                                       : subject.name());
+  kernel.set_dtype(subject.tensor().dtype());
+  kernel.set_error(subject.kernel_error());
+  kernel.set_noise(noise);
+  kernel.set_in_reference(true);
+  return kernel;
+}
+
 }  // namespace
 
 absl::StatusOr<KernelCheck> CheckKernels(LoadedSlice& loaded, StepRuns& runs) {
   Execution execution(loaded, {});
-  std::set<std::string> seen;
+  const std::set<int> calls = CallsToCheck(loaded);
   std::set<std::string> unchecked;
   std::map<std::string, pb::Comparison::Kernel> worst;
-  for (int index = 0; index < loaded.slice().ops_size(); ++index) {
+  const auto add = [&](const std::optional<pb::Comparison::Kernel>& kernel) {
+    if (!kernel) return;
+    pb::Comparison::Kernel& known = worst[LineKey(kernel->site())];
+    if (kernel->error() > known.error()) known = *kernel;
+  };
+  for (int index = 0; !calls.empty() && index <= *calls.rbegin(); ++index) {
     const pb::Op& op = loaded.slice().ops(index);
     const OpInfo& info = loaded.info(index);
     NANHOUND_RETURN_IF_ERROR(runs.Step(execution, index));
-    if (!IsWorthChecking(op, info)) continue;
-    const std::string site = LineKey(op.site());
-    if (!seen
-             .insert(absl::StrCat(
-                 site, "|", absl::StrJoin(op.outputs(0).tensor().sizes(), ",")))
-             .second)
-      continue;
+    if (!calls.contains(index)) continue;
     // It would misread a workspace that is laid out for another dtype.
     if (info.Has(OpFact::kReadsWorkspace)) {
       unchecked.insert(info.name());
@@ -122,14 +165,18 @@ absl::StatusOr<KernelCheck> CheckKernels(LoadedSlice& loaded, StepRuns& runs) {
     }
     NANHOUND_ASSIGN_OR_RETURN(const Stack arguments, execution.LastArguments());
     try {
-      const auto kernel = CheckCall(op, info, arguments, execution.Visible(0));
-      if (kernel &&
-          (!worst.contains(site) || kernel->error() > worst[site].error()))
-        worst[site] = *kernel;
+      add(CheckCall(op, info, arguments, execution.Visible(0)));
     } catch (const std::exception&) {
       unchecked.insert(info.name());
     }
   }
+  // What follows from a wrong result is wrong too, so only the first is named.
+  std::map<uint32_t, pb::Comparison::Kernel> compiled;  // By op.
+  for (int i = 0; i < loaded.slice().subjects_size(); ++i) {
+    if (auto kernel = CheckCompiledResult(loaded, runs, i))
+      compiled.try_emplace(loaded.slice().subjects(i).op(), *std::move(kernel));
+  }
+  if (!compiled.empty()) add(compiled.begin()->second);
   KernelCheck check{.unchecked = {unchecked.begin(), unchecked.end()}};
   for (auto& [site, kernel] : worst) check.inexact.push_back(std::move(kernel));
   absl::c_stable_sort(check.inexact, [](const auto& a, const auto& b) {

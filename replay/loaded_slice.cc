@@ -3,11 +3,13 @@
 #include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 #include <c10/util/strides.h>
 #include <unistd.h>
 
 #include <cstring>
+#include <future>
 #include <mutex>
 #include <utility>
 
@@ -17,6 +19,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
+#include "kernels/gpu.h"
 #include "proto/base/status_macros.h"
 #include "proto/base/text.h"
 #include "proto/slice.h"
@@ -35,6 +38,23 @@ uint32_t GpuCount() {
 
 // Runs go side by side, and fp32 shadows are twice the size of their tensors.
 constexpr int64_t kCopiesInMemory = 4;
+
+constexpr size_t kReadsAtOnce = 8;
+constexpr uint64_t kLargestPinnedBytes = 64 << 20;
+
+std::function<int64_t()> SpareBytesOn(c10::Device gpu) {
+  at::empty({1}, gpu);  // The allocator has no statistics until it is used.
+  const GpuMemory memory = MemoryOfGpu(gpu.index());
+  if (memory.total == 0) return nullptr;
+  // The rest is for kernels' code, and for what the allocator cannot use.
+  const auto usable = static_cast<int64_t>(memory.free - memory.free / 12);
+  return [gpu, usable] {
+    return usable - c10::getDeviceAllocator(at::kCUDA)
+                        ->getDeviceStats(gpu.index())
+                        .allocated_bytes[0]
+                        .current;
+  };
+}
 
 int64_t HostMemoryBytes() {
   return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
@@ -83,6 +103,10 @@ absl::StatusOr<std::unique_ptr<LoadedSlice>> LoadedSlice::Create(
     if (!info.ok()) return AboutOp(slice, i, info.status());
     loaded->infos_.push_back(*info);
   }
+  loaded->FindUses();
+  const bool may_not_fit =
+      loaded->device_.is_cuda() && !slice.subjects().empty();
+  loaded->LimitMemory(may_not_fit ? SpareBytesOn(loaded->device_) : nullptr);
   return loaded;
 }
 
@@ -144,16 +168,66 @@ c10::Device LoadedSlice::DeviceOf(const pb::Tensor& tensor) const {
       IsOnHost(slice_.storages(static_cast<int>(tensor.storage()))));
 }
 
-absl::StatusOr<at::Tensor> LoadedSlice::Saved(const pb::Tensor& tensor) {
-  at::Tensor& bytes = blobs_[tensor.blob()];
-  if (!bytes.defined()) {
-    NANHOUND_ASSIGN_OR_RETURN(const uint64_t size,
-                              trace_.BlobBytes(tensor.blob()));
-    const at::Tensor read = HostBytes(size);
-    NANHOUND_RETURN_IF_ERROR(trace_.ReadBlob(
-        tensor.blob(), {static_cast<char*>(read.data_ptr()), size}));
-    bytes = read.to(DeviceOf(tensor));
+void LoadedSlice::FindUses() {
+  uses_.resize(slice_.storages_size());
+  for (int op = 0; op < slice_.ops_size(); ++op) {
+    for (const pb::Tensor* tensor : AllTensors(slice_.ops(op))) {
+      uses_[tensor->storage()].push_back(op);
+      if (tensor->blob() != 0)
+        blobs_.try_emplace(tensor->blob(), Blob{tensor, op});
+    }
   }
+}
+
+std::optional<int> LoadedSlice::NextUse(uint32_t storage, int op) const {
+  const auto next = absl::c_upper_bound(uses_[storage], op);
+  return next == uses_[storage].end() ? std::nullopt : std::optional(*next);
+}
+
+absl::StatusOr<at::Tensor> LoadedSlice::ReadBlob(
+    const pb::Tensor& tensor) const {
+  NANHOUND_ASSIGN_OR_RETURN(const uint64_t size,
+                            trace_.BlobBytes(tensor.blob()));
+  const c10::Device device = DeviceOf(tensor);
+  // Torch uses pinned memory again, which spares faulting in new pages.
+  const at::Tensor read =
+      at::empty({static_cast<int64_t>(size)},
+                at::dtype(at::kByte).pinned_memory(
+                    device.is_cuda() && size <= kLargestPinnedBytes));
+  NANHOUND_RETURN_IF_ERROR(trace_.ReadBlob(
+      tensor.blob(), {static_cast<char*>(read.data_ptr()), size}));
+  return read.to(device);
+}
+
+// A step loads gigabytes, so the loads that come next are read at the same
+// time.
+absl::Status LoadedSlice::ReadFrom(const pb::Tensor& first) {
+  std::vector<std::pair<Blob*, std::future<absl::StatusOr<at::Tensor>>>> reads;
+  Blob& wanted = blobs_.try_emplace(first.blob(), Blob{&first}).first->second;
+  const size_t most = slice_.subjects().empty() ? 1 : kReadsAtOnce;
+  for (auto it = blobs_.find(first.blob());
+       it != blobs_.end() && reads.size() < most; ++it) {
+    Blob& blob = it->second;
+    if (blob.bytes && !blob.bytes->dropped()) break;
+    reads.emplace_back(&blob,
+                       std::async(&blob == &wanted ? std::launch::deferred
+                                                   : std::launch::async,
+                                  [&] { return ReadBlob(*blob.tensor); }));
+  }
+  for (auto& [blob, read] : reads) {
+    NANHOUND_ASSIGN_OR_RETURN(at::Tensor bytes, read.get());
+    blob->bytes = shelf_->Put(std::move(bytes), blob->op, /*may_drop=*/true);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<at::Tensor> LoadedSlice::Saved(const pb::Tensor& tensor) {
+  const auto known = blobs_.find(tensor.blob());
+  if (known == blobs_.end() || !known->second.bytes ||
+      known->second.bytes->dropped()) {
+    NANHOUND_RETURN_IF_ERROR(ReadFrom(tensor));
+  }
+  const at::Tensor bytes = blobs_[tensor.blob()].bytes->Get();
   NANHOUND_ASSIGN_OR_RETURN(const c10::ScalarType dtype,
                             ParseDtype(tensor.dtype()));
   const std::vector<int64_t> sizes = StoredSizes(tensor);

@@ -1,19 +1,23 @@
 // What all runs of one slice share: its ops as found in the dispatcher, the
-// device, and the saved tensors, each read from the trace once.
+// device, and the saved tensors.
 #ifndef NANHOUND_REPLAY_LOADED_SLICE_H_
 #define NANHOUND_REPLAY_LOADED_SLICE_H_
 
 #include <ATen/core/Tensor.h>
 
+#include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "proto/io/trace_reader.h"
 #include "proto/trace.pb.h"
+#include "replay/shelf.h"
 #include "replay/slice_check.h"
 #include "tracer/ops/op_info.h"
 
@@ -49,9 +53,18 @@ class LoadedSlice {
   c10::Device DeviceFor(bool on_host) const;
   c10::Device DeviceOf(const pb::Tensor& tensor) const;
 
-  // The elements of `tensor`'s blob, on its device. Each blob is read once, so
-  // the result must not be written. Throws if memory runs out.
+  // The elements of `tensor`'s blob, on its device. It is kept for later calls,
+  // so it must not be written. Throws if memory runs out.
   absl::StatusOr<at::Tensor> Saved(const pb::Tensor& tensor);
+
+  Shelf& shelf() { return *shelf_; }
+  // Call it before anything is put on the shelf. For a whole step on a GPU,
+  // Create() has done so with that GPU's free memory.
+  void LimitMemory(std::function<int64_t()> spare_bytes) {
+    shelf_.emplace(slice_.ops_size(), device_, std::move(spare_bytes));
+  }
+  // The first op after `op` that uses the storage, if one does.
+  std::optional<int> NextUse(uint32_t storage, int op) const;
 
  private:
   LoadedSlice(const pb::Slice& slice, const TraceReader& trace)
@@ -59,6 +72,10 @@ class LoadedSlice {
 
   absl::Status ChooseDevice(const std::string& name);
   absl::StatusOr<const OpInfo*> FindOp(const pb::Op& op);
+  void FindUses();
+  // Thread-safe.
+  absl::StatusOr<at::Tensor> ReadBlob(const pb::Tensor& tensor) const;
+  absl::Status ReadFrom(const pb::Tensor& first);
 
   const pb::Slice& slice_;
   const TraceReader& trace_;
@@ -68,7 +85,15 @@ class LoadedSlice {
   bool asserted_ = false;
   absl::flat_hash_map<std::string, std::unique_ptr<OpInfo>> known_ops_;
   std::vector<const OpInfo*> infos_;
-  absl::flat_hash_map<uint64_t, at::Tensor> blobs_;
+  std::vector<std::vector<int>> uses_;  // By storage, in order.
+  std::optional<Shelf> shelf_;
+  struct Blob {
+    const pb::Tensor* tensor = nullptr;
+    int op = 0;  // The first that has it.
+    Shelf::Handle bytes;
+  };
+  // By id, which is the order that a step loads them in.
+  std::map<uint64_t, Blob> blobs_;
 };
 
 // Makes the process use the recorded settings that choose among kernels.

@@ -57,6 +57,9 @@ std::optional<std::string> WhyNothingToReplay(const pb::Finding& finding) {
     return "only torch.compile's kernels give the value; nanhound export "
            "writes a script that compiles them again";
   }
+  if (finding.outside_dispatcher() && !slice.ops().empty()) {
+    return "only the kernel gives the value; nanhound export writes its inputs";
+  }
   if (!slice.ops().empty()) {
     if (HasTensors(slice)) return std::nullopt;
     return "the trace holds no tensors, as with --no-tensors or when the "

@@ -94,8 +94,15 @@ class Comparer {
         out.set_agrees(IsWithinNoise(errors, measure));
       }
     }
-    result_.mutable_lost_updates()->Add(runs_.lost_updates().begin(),
-                                        runs_.lost_updates().end());
+    for (pb::Comparison::LostUpdate& update : runs_.LostUpdates())
+      result_.mutable_lost_updates()->Add(std::move(update));
+    if (const int64_t bytes = loaded_.shelf().most_moved_bytes()) {
+      result_.add_notes(
+          absl::StrCat("The step does not fit the device in fp32. Its whole "
+                       "batch was compared in pieces, "
+                       "with up to ",
+                       (bytes >> 20) + 1, " MiB waiting on the host."));
+    }
     for (pb::Comparison::OpError& error : runs_.profile().Errors())
       result_.mutable_along()->Add(std::move(error));
     const std::optional<int> measure = FirstToDisagree(errors);
@@ -189,7 +196,7 @@ class Comparer {
     if (compiled) {
       result_.add_notes(
           "Compiled graphs ran op by op, which rounds results that their fused "
-          "kernels keep in fp32.");
+          "kernels keep in fp32. The kernels were checked against that.");
     }
     if (sites_.empty())
       result_.add_notes("No op of the step uses fp16, bf16 or fp8.");

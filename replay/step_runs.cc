@@ -3,6 +3,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/linalg_vector_norm.h>
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -29,6 +30,14 @@ double SquaredNorm(const at::Tensor& tensor) {
       2);
 }
 
+void Perturb(Execution& execution, const pb::Tensor& weight, double share) {
+  const at::Tensor exact = execution.Read(weight);
+  // Equal weights, as of a model and its frozen copy, round alike.
+  ResetGenerator(exact.device(), "");
+  execution.Write(
+      weight, at::empty_like(exact).uniform_(1 - share, 1 + share).mul_(exact));
+}
+
 StepMeasure MeasureOf(const Subject& subject) {
   switch (subject.type()) {
     case Subject::GRADIENT:
@@ -53,14 +62,25 @@ StepRuns::StepRuns(LoadedSlice& loaded)
     : loaded_(loaded),
       profile_(loaded.slice()),
       loads_(loaded.slice().ops_size()),
-      finishes_(loaded.slice().ops_size()),
-      current_(loaded.slice().subjects_size()),
-      loses_update_(current_.size()) {
-  for (int i = 0; i < loaded.slice().subjects_size(); ++i) {
-    const Subject& subject = loaded.slice().subjects(i);
-    if (subject.type() == Subject::WEIGHT)
-      loads_[loaded.extent(subject.tensor().storage()).first_op].push_back(i);
+      first_writes_(loads_.size()),
+      finishes_(loads_.size()),
+      kept_(loaded.slice().subjects_size()) {
+  const pb::Slice& slice = loaded.slice();
+  absl::flat_hash_map<uint32_t, int> first_writers;  // By storage.
+  for (int op = 0; op < slice.ops_size(); ++op) {
+    for (const pb::Output& output : slice.ops(op).outputs())
+      first_writers.try_emplace(output.tensor().storage(), op);
+  }
+  for (int i = 0; i < slice.subjects_size(); ++i) {
+    const Subject& subject = slice.subjects(i);
+    const uint32_t storage = subject.tensor().storage();
+    if (subject.type() == Subject::COMPILED_RESULT) continue;
     if (subject.has_op()) finishes_[subject.op()].push_back(i);
+    if (subject.type() != Subject::WEIGHT) continue;
+    loads_[loaded.extent(storage).first_op].push_back(i);
+    if (subject.has_op())
+      first_writes_[std::min<int>(first_writers[storage], subject.op())]
+          .push_back(i);
   }
 }
 
@@ -80,130 +100,151 @@ void StepRuns::Pin(Execution& execution, int index) {
                         (i > 0 && output.scalar_type() == at::kByte)))
       continue;
     const auto [entry, added] = pinned_.try_emplace({index, i});
-    added ? entry->second = output.clone() : output.copy_(entry->second);
+    if (added) {
+      entry->second = loaded_.shelf().Put(output.clone(), index);
+    } else {
+      output.copy_(entry->second->Get());
+    }
   }
 }
 
-absl::Status StepRuns::Step(Execution& execution, int index,
-                            double perturbation) {
-  const pb::Slice& slice = loaded_.slice();
-  NANHOUND_RETURN_IF_ERROR(execution.Prepare());
-  for (const int i : loads_[index]) {
-    const pb::Tensor& weight = slice.subjects(i).tensor();
-    if (perturbation > 0) {
-      const at::Tensor exact = execution.Read(weight);
-      // Equal weights, as of a model and its frozen copy, round alike.
-      ResetGenerator(exact.device(), "");
-      execution.Write(weight, at::empty_like(exact)
-                                  .uniform_(1 - perturbation, 1 + perturbation)
-                                  .mul_(exact));
-    }
-    if (slice.subjects(i).has_op())
-      current_[i] = execution.Read(weight).clone();
-  }
+absl::Status StepRuns::Finish(Execution& execution, int index) {
   NANHOUND_RETURN_IF_ERROR(execution.Run());
   if (const std::optional<OpFailure>& failure = execution.failure()) {
-    return AboutOp(slice, index, absl::AbortedError(failure->message));
+    return AboutOp(loaded_.slice(), index,
+                   absl::AbortedError(failure->message));
   }
   Pin(execution, index);
-  for (const int i : finishes_[index]) {
-    const at::Tensor now = execution.Read(slice.subjects(i).tensor());
-    current_[i] = slice.subjects(i).type() == Subject::WEIGHT
-                      ? now.sub(current_[i])
-                      : now.clone();
+  return absl::OkStatus();
+}
+
+absl::Status StepRuns::Step(Execution& execution, int index) {
+  NANHOUND_RETURN_IF_ERROR(execution.Prepare());
+  return Finish(execution, index);
+}
+
+absl::Status StepRuns::Run(const PrecisionPlan& plan, double perturbation,
+                           std::optional<ErrorProfile::Run> profiled,
+                           Take take) {
+  const pb::Slice& slice = loaded_.slice();
+  Execution execution(loaded_, plan);
+  std::vector<Shelf::Handle> before(kept_.size());
+  for (int index = 0; index < slice.ops_size(); ++index) {
+    NANHOUND_RETURN_IF_ERROR(execution.Prepare());
+    for (const int i : loads_[index]) {
+      if (perturbation > 0)
+        Perturb(execution, slice.subjects(i).tensor(), perturbation);
+    }
+    for (const int i : first_writes_[index]) {
+      const Subject& weight = slice.subjects(i);
+      before[i] = loaded_.shelf().Put(execution.Read(weight.tensor()).clone(),
+                                      static_cast<int>(weight.op()));
+    }
+    NANHOUND_RETURN_IF_ERROR(Finish(execution, index));
+    for (const int i : finishes_[index]) {
+      const at::Tensor now = execution.Read(slice.subjects(i).tensor());
+      take(i,
+           before[i] ? now.sub(std::exchange(before[i], nullptr)->Get()) : now);
+    }
+    if (profiled) profile_.Add(*profiled, execution, index);
   }
   return absl::OkStatus();
 }
 
-absl::StatusOr<StepRuns::Values> StepRuns::Run(
-    const PrecisionPlan& plan, double perturbation,
-    std::optional<ErrorProfile::Run> profiled) {
-  Execution execution(loaded_, plan);
-  for (int i = 0; i < loaded_.slice().ops_size(); ++i) {
-    NANHOUND_RETURN_IF_ERROR(Step(execution, i, perturbation));
-    if (profiled) profile_.Add(*profiled, execution, i);
-  }
-  return std::exchange(current_, Values(current_.size()));
+void StepRuns::Keep(int subject, const at::Tensor& value) {
+  kept_[subject] = loaded_.shelf().Put(
+      value.clone(), static_cast<int>(loaded_.slice().subjects(subject).op()));
 }
 
 absl::StatusOr<StepErrors> StepRuns::Recorded() {
-  NANHOUND_ASSIGN_OR_RETURN(const Values recorded,
-                            Run({}, 0, ErrorProfile::kRecorded));
-  NANHOUND_ASSIGN_OR_RETURN(reference_, Run(PrecisionPlan::PromotedFrom(
-                                                0, loaded_.slice().ops_size()),
-                                            0, ErrorProfile::kReference));
-  FindLostUpdates(recorded);
-  return ErrorsOf(recorded);
+  NANHOUND_RETURN_IF_ERROR(
+      Run({}, 0, ErrorProfile::kRecorded,
+          [&](int subject, const at::Tensor& value) { Keep(subject, value); }));
+  Sums sums;
+  const auto compare = [&](int subject, const at::Tensor& reference) {
+    const at::Tensor recorded = kept_[subject]->Get();
+    NoteIfLost(subject, recorded, reference);
+    AddError(subject, recorded, reference, sums);
+    Keep(subject, reference);
+  };
+  NANHOUND_RETURN_IF_ERROR(
+      Run(PrecisionPlan::PromotedFrom(0, loaded_.slice().ops_size()), 0,
+          ErrorProfile::kReference, compare));
+  return ErrorsOf(sums);
+}
+
+absl::StatusOr<StepErrors> StepRuns::RunAndMeasure(
+    const PrecisionPlan& plan, double perturbation,
+    std::optional<ErrorProfile::Run> profiled) {
+  Sums sums;
+  NANHOUND_RETURN_IF_ERROR(Run(
+      plan, perturbation, profiled, [&](int subject, const at::Tensor& value) {
+        AddError(subject, value, kept_[subject]->Get(), sums);
+      }));
+  return ErrorsOf(sums);
 }
 
 absl::StatusOr<StepErrors> StepRuns::Perturbed(double share) {
-  NANHOUND_ASSIGN_OR_RETURN(
-      const Values values,
-      Run(PrecisionPlan::PromotedFrom(0, loaded_.slice().ops_size()), share,
-          ErrorProfile::kPerturbed));
-  return ErrorsOf(values);
+  return RunAndMeasure(
+      PrecisionPlan::PromotedFrom(0, loaded_.slice().ops_size()), share,
+      ErrorProfile::kPerturbed);
 }
 
 absl::StatusOr<StepErrors> StepRuns::With(const PrecisionPlan& plan) {
-  NANHOUND_ASSIGN_OR_RETURN(const Values values, Run(plan, 0, std::nullopt));
-  return ErrorsOf(values);
+  return RunAndMeasure(plan, 0, std::nullopt);
 }
 
-void StepRuns::FindLostUpdates(const Values& recorded) {
-  for (int i = 0; i < loaded_.slice().subjects_size(); ++i) {
-    const Subject& subject = loaded_.slice().subjects(i);
-    if (subject.type() != Subject::WEIGHT || !subject.has_op() ||
-        !IsLowDtype(subject.tensor().dtype()))
-      continue;
-    const at::Tensor wanted = reference_[i].nan_to_num(0, 0, 0);
-    const at::Tensor lost = wanted.mul(recorded[i].eq(0));
-    if (SquaredNorm(lost) <= kMostUpdateLost * SquaredNorm(wanted)) continue;
-    loses_update_[i] = true;
-    pb::Comparison::LostUpdate& update = lost_updates_.emplace_back();
-    update.set_parameter(subject.name());
-    update.set_share(lost.count_nonzero().item<double>() /
-                     wanted.count_nonzero().item<double>());
+void StepRuns::NoteIfLost(int subject, const at::Tensor& recorded,
+                          const at::Tensor& reference) {
+  const Subject& weight = loaded_.slice().subjects(subject);
+  if (weight.type() != Subject::WEIGHT || !IsLowDtype(weight.tensor().dtype()))
+    return;
+  const at::Tensor wanted = reference.nan_to_num(0, 0, 0);
+  const at::Tensor lost = wanted.mul(recorded.eq(0));
+  if (SquaredNorm(lost) <= kMostUpdateLost * SquaredNorm(wanted)) return;
+  lost_shares_[subject] = lost.count_nonzero().item<double>() /
+                          wanted.count_nonzero().item<double>();
+}
+
+std::vector<pb::Comparison::LostUpdate> StepRuns::LostUpdates() const {
+  std::vector<pb::Comparison::LostUpdate> updates;
+  for (const auto& [subject, share] : lost_shares_) {
+    updates.emplace_back().set_share(share);
+    updates.back().set_parameter(loaded_.slice().subjects(subject).name());
   }
+  return updates;
 }
 
 bool StepRuns::LosesUpdate(uint32_t storage) const {
-  for (int i = 0; i < loaded_.slice().subjects_size(); ++i) {
-    if (loses_update_[i] &&
-        loaded_.slice().subjects(i).tensor().storage() == storage)
-      return true;
-  }
-  return false;
+  return absl::c_any_of(lost_shares_, [&](const auto& lost) {
+    return loaded_.slice().subjects(lost.first).tensor().storage() == storage;
+  });
 }
 
-StepErrors StepRuns::ErrorsOf(const Values& values) const {
-  struct Sums {
-    double error = 0;
-    double reference = 0;
+void StepRuns::AddError(int subject, const at::Tensor& value,
+                        const at::Tensor& reference, Sums& sums) const {
+  // Masks are left out. Where only this run is not finite, all is wrong.
+  const at::Tensor truth = reference.nan_to_num(0, 0, 0);
+  const bool broke = value.isfinite()
+                         .logical_not_()
+                         .logical_and_(reference.isfinite())
+                         .any()
+                         .item<bool>();
+  const double norm = SquaredNorm(truth);
+  const double error =
+      broke ? norm : SquaredNorm(value.nan_to_num(0, 0, 0).sub(truth));
+  const auto add = [&](StepMeasure measure) {
+    const Norms before = sums[measure].value_or(Norms());
+    sums[measure] = {before.error + error, before.reference + norm};
   };
-  std::array<std::optional<Sums>, kMeasureCount> sums;
-  for (int i = 0; i < loaded_.slice().subjects_size(); ++i) {
-    if (!values[i].defined()) continue;
-    // Masks are left out. Where only this run is not finite, all is wrong.
-    const at::Tensor reference = reference_[i].nan_to_num(0, 0, 0);
-    const at::Tensor value = values[i].nan_to_num(0, 0, 0);
-    const bool broke = values[i]
-                           .isfinite()
-                           .logical_not_()
-                           .logical_and_(reference_[i].isfinite())
-                           .any()
-                           .item<bool>();
-    const double norm = SquaredNorm(reference);
-    const double error = broke ? norm : SquaredNorm(value.sub(reference));
-    const auto add = [&](StepMeasure measure) {
-      const Sums before = sums[measure].value_or(Sums());
-      sums[measure] = {before.error + error, before.reference + norm};
-    };
-    add(MeasureOf(loaded_.slice().subjects(i)));
-    if (loses_update_[i]) add(kLostUpdates);
-  }
+  add(MeasureOf(loaded_.slice().subjects(subject)));
+  if (lost_shares_.contains(subject)) add(kLostUpdates);
+}
+
+StepErrors StepRuns::ErrorsOf(const Sums& sums) {
   StepErrors errors;
   for (int measure = 0; measure < kMeasureCount; ++measure) {
-    if (const std::optional<Sums>& sum = sums[measure]) {
+    if (const std::optional<Norms>& sum = sums[measure]) {
       errors[measure] = sum->reference > 0
                             ? std::sqrt(sum->error / sum->reference)
                         : sum->error > 0 ? 1

@@ -6,11 +6,13 @@
 #include <ATen/core/Tensor.h>
 
 #include <array>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "proto/replay.pb.h"
 #include "replay/error_profile.h"
@@ -46,36 +48,50 @@ class StepRuns {
   absl::StatusOr<StepErrors> Perturbed(double share);
   absl::StatusOr<StepErrors> With(const PrecisionPlan& plan);
   // Moves on to op `index`, which is the next, and runs it.
-  absl::Status Step(Execution& execution, int index, double perturbation = 0);
+  absl::Status Step(Execution& execution, int index);
 
   // The weights of which the recorded run lost most of the update.
-  const std::vector<pb::Comparison::LostUpdate>& lost_updates() const {
-    return lost_updates_;
-  }
+  std::vector<pb::Comparison::LostUpdate> LostUpdates() const;
   bool LosesUpdate(uint32_t storage) const;
   // Of Recorded() and Perturbed().
   const ErrorProfile& profile() const { return profile_; }
 
  private:
-  using Values = std::vector<at::Tensor>;  // By subject.
+  // Over the subjects of one measure, squared.
+  struct Norms {
+    double error = 0;
+    double reference = 0;
+  };
+  using Sums = std::array<std::optional<Norms>, kMeasureCount>;
+  // Gets each subject's number and its value, as soon as that is final.
+  using Take = absl::FunctionRef<void(int, const at::Tensor&)>;
 
-  absl::StatusOr<Values> Run(const PrecisionPlan& plan, double perturbation,
-                             std::optional<ErrorProfile::Run> profiled);
+  absl::Status Run(const PrecisionPlan& plan, double perturbation,
+                   std::optional<ErrorProfile::Run> profiled, Take take);
+  absl::StatusOr<StepErrors> RunAndMeasure(
+      const PrecisionPlan& plan, double perturbation,
+      std::optional<ErrorProfile::Run> profiled);
+  absl::Status Finish(Execution& execution, int index);
   void Pin(Execution& execution, int index);
-  void FindLostUpdates(const Values& recorded);
-  StepErrors ErrorsOf(const Values& values) const;
+  void Keep(int subject, const at::Tensor& value);
+  void NoteIfLost(int subject, const at::Tensor& recorded,
+                  const at::Tensor& reference);
+  void AddError(int subject, const at::Tensor& value,
+                const at::Tensor& reference, Sums& sums) const;
+  static StepErrors ErrorsOf(const Sums& sums);
 
   LoadedSlice& loaded_;
   ErrorProfile profile_;
-  // By op: the weights that it loads, and the subjects that it makes final.
+  // By op: the weights that it loads, those that it is the first to write, and
+  // the subjects that it makes final.
   std::vector<std::vector<int>> loads_;
+  std::vector<std::vector<int>> first_writes_;
   std::vector<std::vector<int>> finishes_;
-  absl::flat_hash_map<std::pair<int, int>, at::Tensor>
-      pinned_;  // By op and output.
-  Values current_;
-  Values reference_;
-  std::vector<bool> loses_update_;  // By subject.
-  std::vector<pb::Comparison::LostUpdate> lost_updates_;
+  // By op and output.
+  absl::flat_hash_map<std::pair<int, int>, Shelf::Handle> pinned_;
+  // By subject: its value in fp32, or as recorded until that is known.
+  std::vector<Shelf::Handle> kept_;
+  std::map<int, double> lost_shares_;  // By subject.
 };
 
 }  // namespace nanhound::replay

@@ -31,10 +31,10 @@ struct Update {
   };
 
   // In parallel. Only the parameters that have a gradient.
-  std::vector<at::Tensor> parameters;
-  std::vector<at::Tensor> gradients;
+  absl::Span<const at::Tensor> parameters;
+  absl::Span<const at::Tensor> gradients;
   // Those of the other optimizers, which the same backward pass may have made.
-  std::vector<at::Tensor> other_gradients;
+  absl::Span<const at::Tensor> other_gradients;
   Guard guard = Guard::kNone;
   bool first = false;      // Of this optimizer.
   bool odd = false;        // It has a setting that could make a NaN.
@@ -50,8 +50,8 @@ struct Update {
 
 // Adam's running means of the squared gradients, just after its step.
 struct SecondMoments {
-  std::vector<at::Tensor> parameters;  // In parallel.
-  std::vector<at::Tensor> moments;
+  absl::Span<const at::Tensor> parameters;  // In parallel.
+  absl::Span<const at::Tensor> moments;
   double correction = 1;  // They are this share of what they estimate.
 };
 
@@ -64,6 +64,7 @@ enum class GraphMode {
   kTraced = 2,
   kTooLarge = 3,  // The same, but there is no room to keep its inputs for that.
   kRerun = 4,     // As kTraced, whatever it costs.
+  kSaved = 5,     // It runs op by op, in a step that is saved for `compare`.
 };
 
 // One traced stretch of a process. Thread-safe. No method throws or fails the
@@ -89,7 +90,13 @@ class Session {
   // `bytes` would have to stay alive.
   virtual GraphMode BeginGraph(TracedCall& call, int64_t bytes) = 0;
   // After one that was kLogged.
-  virtual void EndGraph(Arguments /*results*/) {}
+  virtual void EndGraph(absl::Span<const at::Tensor> /*results*/) {}
+  virtual bool IsStepSaved() const { return false; }
+  // After one that was kSaved: its `kernel` gave a tensor that is off by this
+  // share from the `result` of its ops.
+  virtual void NoteKernelError(const at::Tensor& /*result*/,
+                               const std::string& /*kernel*/,
+                               double /*error*/) {}
 
   // While the program captures a CUDA graph: the session that this one stands
   // in for. It takes ops though the tracer is paused.

@@ -15,6 +15,7 @@
 #include "tracer/site/launch_log.h"
 #include "tracer/site/site_table.h"
 #include "tracer/site/thread_state.h"
+#include "tracer/tape/scan_item.h"
 #include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
@@ -40,6 +41,17 @@ bool WritesParameter(const Op& op, Arguments arguments) {
         return in.role.type == pb::Damage::PARAMETER &&
                op.kind()->info.AccessTo(in.slot, arguments).writes;
       });
+}
+
+// Empty unless the scans have given them all.
+std::vector<double> NormsOfInputs(const Op& check) {
+  std::vector<double> norms;
+  for (const Operand& input : check.inputs) {
+    if (!input.value || !input.value->measured || !input.value->has_squares)
+      return {};
+    norms.push_back(NormOf(input.value->census));
+  }
+  return norms;
 }
 
 bool SpeaksOfCuda(const std::string& message) {
@@ -127,12 +139,6 @@ void Tracer::Recover(const std::exception& error) {
   } catch (const std::exception&) {
     ++pauses_;
   }
-}
-
-bool Tracer::IsPaused() {
-  if (pauses_ > 0 || ended_) return true;
-  const int gpu = gpu_index_;
-  return gpu >= 0 && IsCapturing(CurrentStream(c10::Device(c10::kCUDA, gpu)));
 }
 
 Shared<Op> Tracer::NewOp(const OpContext& context) {
@@ -303,14 +309,15 @@ bool Tracer::BeforeUpdate(Update& update) {
   const OpContext context = CaptureContext(nullptr);
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     update_may_hide_writes_ = !unguarded;
-    Shared<Op> check = NewOp(context);
+    const Shared<Op> check = NewOp(context);
     check->check = {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
                     /*gradient=*/true};
     for (size_t i = 0; i < update.gradients.size(); ++i) {
       recorder_.RecordGradient(*check, update.gradients[i],
                                update.parameters[i]);
     }
-    AppendCheck(std::move(check));
+    scans_.FlushAll();
+    AppendCheck(check);
     // The tape cannot follow a sparse gradient, so the wait would not keep that
     // model's weights good. Only on the host does it cost nothing.
     const bool is_futile =
@@ -318,7 +325,12 @@ bool Tracer::BeforeUpdate(Update& update) {
                     [](const at::Tensor& gradient) {
                       return gradient.is_sparse() && !gradient.is_cpu();
                     });
-    if (!options_.keep_going() && !is_futile) window_.Drain();
+    if (options_.keep_going() || is_futile) return;
+    window_.Drain();
+    if (update.gradient_norms.empty() &&
+        check->inputs.size() == update.gradients.size()) {
+      update.gradient_norms = NormsOfInputs(*check);
+    }
   });
   return false;
 }

@@ -55,7 +55,11 @@ class Tracer final : public Session {
   bool Finish() override;
 
   // Whether ops must run untouched for now, as during a CUDA graph capture.
-  bool IsPaused();
+  bool IsPaused() const {
+    if (pauses_ > 0 || ended_) return true;
+    const int gpu = gpu_index_;
+    return gpu >= 0 && IsCapturingOn(c10::Device(c10::kCUDA, gpu));
+  }
   // Pauses nest. While paused, it makes no CUDA call.
   void Pause() { ++pauses_; }
   void Resume() { --pauses_; }
@@ -157,6 +161,7 @@ class Tracer final : public Session {
   void WriteSummary(bool finished) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   const pb::Options options_;
+  // The hook reads these at every op.
   const std::unique_ptr<FixApplier> fix_applier_;
   void (*const stop_)();
   std::atomic<uint64_t> ops_ = 0;

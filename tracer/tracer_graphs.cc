@@ -36,12 +36,9 @@ int64_t Tracer::RoomToKeep(c10::Device device, bool at_each_step) {
 uint64_t Tracer::SignatureOf(absl::Span<const at::Tensor> tensors) {
   uint64_t signature = 0;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    StepChecks checks(scans_.scanners());
-    const absl::Status queued = checks.Queue({}, tensors, {});
-    const absl::StatusOr<StepChecks::Verdict> verdict = checks.Wait();
     // The ops that read them will meet the same trouble, and report it.
-    if (queued.ok() && verdict.ok())
-      signature = nanhound::SignatureOf(verdict->failed);
+    if (const auto failed = FailuresOf(tensors, scans_.scanners()); failed.ok())
+      signature = nanhound::SignatureOf(*failed);
   });
   return signature;
 }

@@ -126,3 +126,48 @@ def test_the_command_passes_over_skipped_steps_and_takes_the_last_of_a_short_run
     assert "saved step" in command("replay", cwd=tmp_path).stderr
     process = run(5)
     assert (process.returncode, "GradScaler skipped" in json.loads(process.stdout)["error"]) == (2, True)
+
+
+def compare_compiled(tmp_path, device):
+    torch.compiler.reset()
+    block = nn.Sequential(nn.Linear(8, 32), nn.LayerNorm(32), nn.Dropout(0.1), nn.Tanh(), nn.Linear(32, 8))
+
+    def loss_of(model, x):
+        with torch.autocast(device, torch.bfloat16):
+            return F.mse_loss(model(x), x)
+
+    return compare(tmp_path, device, loss_of, torch.compile(block))
+
+
+def test_a_compiled_graphs_kernels_pass_if_they_only_round_less(tmp_path, device):
+    result = compare_compiled(tmp_path, device)
+    assert (result.agrees, result.raw["kernels"]) == (True, []), result.raw["measures"]
+
+
+def test_a_wrong_compiled_kernel_stands_out(tmp_path, device, monkeypatch):
+    from torch._inductor import config, lowering
+
+    monkeypatch.setattr(config, "force_disable_caches", True)
+    monkeypatch.setitem(
+        lowering.lowerings, torch.ops.aten.tanh.default, lowering.lowerings[torch.ops.aten.sinh.default]
+    )
+    result = compare_compiled(tmp_path, device)
+    (site,) = result.sites
+    assert (result.agrees, site["cause"], "fused" in site["op"]) == (False, "kernel", True), result.raw["kernels"]
+
+
+def test_a_step_that_does_not_fit_in_fp32_is_compared_in_pieces(tmp_path, gpu):
+    model = nn.Sequential(nn.Linear(8, 1024), *(nn.Tanh() for _ in range(200))).bfloat16()
+
+    def loss_of(model, x):
+        return model(x.bfloat16().repeat(256, 1)).float().square().mean()
+
+    whole = compare(tmp_path, gpu, loss_of, model, rate=0)
+    torch.cuda.empty_cache()
+    # The 200 activations take 12.5 GiB in fp32.
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - (8 << 30), dtype=torch.uint8, device=gpu)
+    pieces = ask("compare", tmp_path)
+    del taken
+    torch.cuda.empty_cache()
+    assert ["in pieces" in " ".join(result["notes"]) for result in (whole.raw, pieces)] == [False, True]
+    assert pieces["measures"] == whole.raw["measures"]

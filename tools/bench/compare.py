@@ -68,7 +68,7 @@ def profile_host(options: argparse.Namespace) -> None:
 
 
 def time_comparison(options: argparse.Namespace) -> None:
-    print("workload | seconds | in steps | agrees")
+    print("workload | seconds | of them to save the step | in steps | agrees | notes")
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
             times = Path(folder, "times.json")
@@ -79,7 +79,15 @@ def time_comparison(options: argparse.Namespace) -> None:
                 sys.exit(answer["error"])
             facts = json.loads(times.read_text())
             seconds = time.time() - facts["reached"]
-        print(workload, f"{seconds:.1f}", f"{seconds / facts['step_s']:.0f}", answer["agrees"], sep=" | ", flush=True)
+            saving = max(trace.stat().st_mtime for trace in Path(folder).glob("*.trace")) - facts["reached"]
+        cells = (
+            f"{seconds:.1f}",
+            f"{saving:.1f}",
+            f"{seconds / facts['step_s']:.0f}",
+            answer["agrees"],
+            answer["notes"],
+        )
+        print(workload, *cells, sep=" | ", flush=True)
 
 
 def compare_startup(options: argparse.Namespace) -> None:

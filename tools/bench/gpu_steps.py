@@ -1,7 +1,7 @@
 """Step time and memory on a GPU: bare, under `nanhound watch`, under `nanhound run`, and under detect_anomaly.
 
 Each has a process of its own. A host's speed drifts by more than `watch` costs, so where the card has room the
-processes take turns at short rounds, and the figure is the median of the rounds' ratios to bare.
+processes take turns at short rounds on the same two cores, and the figure is the median of the rounds' ratios to bare.
 
 `watch` is told to sample one step in ten, so that a short run meets some. Its figure counts what a sampled step
 and its two neighbours take beyond three other steps, at the default rate of one in a hundred.
@@ -12,6 +12,7 @@ import contextlib
 import gc
 import itertools
 import json
+import os
 import shlex
 import shutil
 import statistics
@@ -26,6 +27,7 @@ from typing import Any
 
 SAMPLED_EVERY = 10
 DEFAULT_SAMPLED_EVERY = 100
+CORES_TO_TIME_ON = 2
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,12 @@ def build_step(name: str) -> Callable[[], object]:
         return real_settings.WORKLOADS[name]()[0]
 
 
+def move_to(cores: set[int]) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
+
+
 def serve(anomaly: bool) -> None:
     """Answers each line of its input with one of JSON."""
     import torch
@@ -71,9 +79,11 @@ def serve(anomaly: bool) -> None:
     torch.autograd.set_detect_anomaly(anomaly)
     step: Callable[[], object] = dict
     steps_done = 0
+    cores = os.sched_getaffinity(0)
     for line in sys.stdin:
         verb, argument = line.split()
         count = int(argument) if verb == "time" else 0
+        move_to(set(sorted(cores)[-CORES_TO_TIME_ON:]) if verb == "time" else cores)
         if verb == "build":
             step = build_step(argument)
             # After this warm-up, the sampled step of each ten is the sixth.

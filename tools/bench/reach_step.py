@@ -1,6 +1,6 @@
 """usage: reach_step.py WORKLOAD FILE
 
-Makes steps 0 to 3 of one of train_step.py's workloads. FILE gets the time of step 2, and the moment when step 3 began.
+Makes steps 0 to 3 of one of gpu_steps.py's workloads. FILE gets the time of step 2, and the moment when step 3 began.
 """
 
 import json
@@ -9,11 +9,11 @@ import time
 from pathlib import Path
 
 import torch
-from train_step import build, step_of
+from gpu_steps import build_step
 
 
 def main() -> None:
-    step = step_of(build(sys.argv[1]))
+    step = build_step(sys.argv[1])
     ends = []
     for _ in range(3):
         step()

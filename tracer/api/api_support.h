@@ -7,13 +7,12 @@
 
 #include <google/protobuf/util/json_util.h>
 
-#include <algorithm>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "tracer/hook/active_session.h"
+#include "tracer/hook/borrowed_values.h"
 #include "tracer/include/nanhound/nanhound.h"
 #include "tracer/tape/tensor_facts.h"
 #include "tracer/tracer.h"
@@ -45,11 +44,9 @@ void WithTracer(Action&& action) {
   WithSession([&](Session& session) { action(session.tracer()); });
 }
 
-inline std::vector<at::Tensor> TensorsFromHandles(void* const* handles,
-                                                  int64_t count) {
-  std::vector<at::Tensor> tensors(count);
-  std::transform(handles, handles + count, tensors.begin(), TensorFromHandle);
-  return tensors;
+// `gpu` is -1 for the host.
+inline c10::Device DeviceOf(int gpu) {
+  return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu);
 }
 
 inline at::Tensor TensorOrNone(void* handle) {

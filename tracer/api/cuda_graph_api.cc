@@ -1,4 +1,6 @@
 // CUDA graphs that the program captures itself. See api_support.h.
+#include <exception>
+
 #include "tracer/api/api_support.h"
 #include "tracer/watch/captured_graph.h"
 #include "tracer/watch/graph_recorder.h"
@@ -10,20 +12,24 @@ using GraphHandle = std::shared_ptr<CapturedGraph>;
 
 }  // namespace
 
-// Call it just before the capture begins. `gpu` is -1 for the host. The result
+// Call it just before the capture begins. The result
 // is the caller's to free; null if the ops will not be logged, and then
 // nanhound_end_capture() must not be called.
 NANHOUND_API GraphHandle* nanhound_begin_capture(int gpu) {
   const std::shared_ptr<Session> session = ActiveSession();
   if (!session || session->tracer().IsPaused()) return nullptr;
-  const c10::Device device =
-      gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu);
-  auto graph = std::make_shared<CapturedGraph>(
-      device, session->tracer().RoomToKeep(device, /*at_each_step=*/true));
-  session->NoteCapture();
-  session->tracer().Pause();
-  ReplaceSession(std::make_shared<GraphRecorder>(session, graph));
-  return new GraphHandle(std::move(graph));
+  try {
+    const c10::Device device = DeviceOf(gpu);
+    auto graph = std::make_unique<GraphHandle>(std::make_shared<CapturedGraph>(
+        device, session->tracer().RoomToKeep(device, /*at_each_step=*/true)));
+    session->NoteCapture();
+    ReplaceSession(std::make_shared<GraphRecorder>(session, *graph));
+    session->tracer().Pause();
+    return graph.release();
+  } catch (const std::exception& error) {
+    session->tracer().Fault(Gap::kFaultInTracer, error.what());
+    return nullptr;
+  }
 }
 
 NANHOUND_API void nanhound_end_capture() {

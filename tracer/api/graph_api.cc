@@ -1,23 +1,22 @@
-// Calls of compiled graphs. See api_support.h.
+// Calls of compiled graphs and of Triton kernels. See api_support.h.
 #include "tracer/api/api_support.h"
 #include "tracer/hook/compiled_graphs.h"
+#include "tracer/hook/triton_launch.h"
 
 namespace nanhound {
 
 // See hook/compiled_graphs.h for these. `tensors` has the written ones first.
-// `gpu` is -1 for the host. It returns a GraphMode.
+// It returns a GraphMode.
 NANHOUND_API int nanhound_enter_graph(void* const* tensors, int64_t written,
                                       int64_t read, int64_t call, int gpu,
                                       int frees_inputs, int random,
                                       int makes_graph, int op_by_op) {
   GraphMode mode = GraphMode::kUnseen;
   WithSession([&](Session& session) {
-    mode = EnterGraph(
-        session,
-        {TensorsFromHandles(tensors, written),
-         TensorsFromHandles(tensors + written, read), call,
-         gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu),
-         frees_inputs != 0, random != 0, makes_graph != 0, op_by_op != 0});
+    mode = EnterGraph(session, {BorrowedTensors(tensors, written).all(),
+                                BorrowedTensors(tensors + written, read).all(),
+                                call, DeviceOf(gpu), frees_inputs != 0,
+                                random != 0, makes_graph != 0, op_by_op != 0});
   });
   return static_cast<int>(mode);
 }
@@ -27,7 +26,7 @@ NANHOUND_API void nanhound_leave_graph() { LeaveGraph(); }
 NANHOUND_API void nanhound_log_graph_results(void* const* tensors,
                                              int64_t count) {
   WithSession([&](Session& session) {
-    session.EndGraph({TensorsFromHandles(tensors, count)});
+    session.EndGraph(BorrowedTensors(tensors, count).all());
   });
 }
 
@@ -35,7 +34,7 @@ NANHOUND_API uint64_t nanhound_signature_of(void* const* tensors,
                                             int64_t count) {
   uint64_t signature = 0;
   WithTracer([&](Tracer& tracer) {
-    signature = tracer.SignatureOf(TensorsFromHandles(tensors, count));
+    signature = tracer.SignatureOf(BorrowedTensors(tensors, count).all());
   });
   return signature;
 }
@@ -71,8 +70,33 @@ NANHOUND_API void nanhound_link_result_to_kernels(void* programs,
   if (!FromJson(graph, &message).ok()) message.Clear();
   WithTracer([&](Tracer& tracer) {
     LinkResultToKernels(tracer, TensorFromHandle(programs),
-                        TensorsFromHandles(inputs, count), std::move(message));
+                        BorrowedTensors(inputs, count).all(),
+                        std::move(message));
   });
+}
+
+NANHOUND_API void nanhound_note_kernel_error(void* result, const char* kernel,
+                                             double error) {
+  WithSession([&](Session& session) {
+    session.NoteKernelError(TensorFromHandle(result), kernel, error);
+  });
+}
+
+// See TritonLaunch. `tensors` has the written ones first. Unless the result is
+// null, give it to nanhound_end_launch().
+NANHOUND_API TritonLaunch* nanhound_begin_launch(const char* op,
+                                                 void* const* tensors,
+                                                 int64_t written, int64_t read,
+                                                 int64_t call) {
+  return TritonLaunch::Begin(op, BorrowedTensors(tensors, written).all(),
+                             BorrowedTensors(tensors + written, read).all(),
+                             call)
+      .release();
+}
+
+NANHOUND_API void nanhound_end_launch(TritonLaunch* launch, int has_run) {
+  if (has_run != 0) launch->End();
+  delete launch;
 }
 
 }  // namespace nanhound

@@ -25,10 +25,10 @@ uint32_t SetModule(int64_t id) {
   ThreadState& thread = ThisThread();
   if (id == -1) return thread.module;
   if (id < 0) {
-    LeaveModuleCall();
+    LeaveModuleCall(thread.stacks);
     return std::exchange(thread.module, -2 - id);
   }
-  EnterModuleCall();
+  EnterModuleCall(thread.stacks);
   if (thread.module == 0) {
     thread.trains = true;
     thread.call = ++CallsByModule()[id];
@@ -43,10 +43,11 @@ uint32_t SetModule(int64_t id) {
 }  // namespace
 
 NANHOUND_API int nanhound_before_step(void* const* parameters, int64_t count) {
-  Update update{TensorsFromHandles(parameters, count)};
-  for (const at::Tensor& parameter : update.parameters) {
-    update.gradients.push_back(parameter.grad());
-  }
+  const BorrowedTensors weights(parameters, count);
+  std::vector<at::Tensor> gradients;
+  for (const at::Tensor& weight : weights.all())
+    gradients.push_back(weight.grad());
+  Update update{weights.all(), gradients};
   if (count > 0) update.optimizer = reinterpret_cast<uintptr_t>(parameters[0]);
   const bool skip = BeforeUpdate(std::move(update));
   if (skip) WithTracer([](Tracer& tracer) { tracer.NoteSkippedUpdate(); });
@@ -55,7 +56,7 @@ NANHOUND_API int nanhound_before_step(void* const* parameters, int64_t count) {
 
 NANHOUND_API void nanhound_after_step(void* const* parameters, int64_t count) {
   WithSession([&](Session& session) {
-    session.AfterUpdate(TensorsFromHandles(parameters, count));
+    session.AfterUpdate(BorrowedTensors(parameters, count).all());
     EndNativeStep(session);
   });
 }
@@ -107,19 +108,14 @@ NANHOUND_API int nanhound_before_update(void* const* tensors, int64_t count,
                                         int odd, uint64_t optimizer,
                                         double rate, void* rate_tensor,
                                         void* gradient_scale) {
-  return BeforeUpdate({TensorsFromHandles(tensors, count),
-                       TensorsFromHandles(tensors + count, count),
-                       TensorsFromHandles(tensors + 2 * count, others),
+  return BeforeUpdate({BorrowedTensors(tensors, count).all(),
+                       BorrowedTensors(tensors + count, count).all(),
+                       BorrowedTensors(tensors + 2 * count, others).all(),
                        static_cast<Update::Guard>(guard), first != 0, odd != 0,
                        optimizer, rate, TensorOrNone(rate_tensor),
                        TensorOrNone(gradient_scale)})
              ? 1
              : 0;
-}
-
-NANHOUND_API int nanhound_is_step_sampled() {
-  const std::shared_ptr<Session> session = ActiveSession();
-  return session && session->IsStepSampled() ? 1 : 0;
 }
 
 NANHOUND_API void nanhound_note_module_output(uint32_t module, void* output) {
@@ -139,8 +135,8 @@ NANHOUND_API void nanhound_note_second_moments(void* const* tensors,
                                                int64_t count,
                                                double correction) {
   WithSession([&](Session& session) {
-    session.NoteSecondMoments({TensorsFromHandles(tensors, count),
-                               TensorsFromHandles(tensors + count, count),
+    session.NoteSecondMoments({BorrowedTensors(tensors, count).all(),
+                               BorrowedTensors(tensors + count, count).all(),
                                correction});
   });
 }
@@ -148,7 +144,7 @@ NANHOUND_API void nanhound_note_second_moments(void* const* tensors,
 NANHOUND_API void nanhound_after_update(void* const* parameters,
                                         int64_t count) {
   WithSession([&](Session& session) {
-    session.AfterUpdate(TensorsFromHandles(parameters, count));
+    session.AfterUpdate(BorrowedTensors(parameters, count).all());
   });
 }
 
@@ -156,14 +152,15 @@ NANHOUND_API void nanhound_note_skipped_update() {
   WithTracer([](Tracer& tracer) { tracer.NoteSkippedUpdate(); });
 }
 
-// Returns 1 if nothing more is wanted of the program.
+// Returns 1 if nothing more is wanted of the program, plus 2 if the next step
+// is sampled.
 NANHOUND_API int nanhound_end_step() {
-  bool done = false;
+  int answer = 0;
   WithSession([&](Session& session) {
     session.EndStep();
-    done = session.IsDone();
+    answer = (session.IsDone() ? 1 : 0) | (session.IsStepSampled() ? 2 : 0);
   });
-  return done ? 1 : 0;
+  return answer;
 }
 
 NANHOUND_API void nanhound_note_loss(double loss) {
@@ -182,7 +179,7 @@ NANHOUND_API void nanhound_note_batch(void* const* tensors, const int64_t* rows,
                                       int64_t count, const int64_t* indices,
                                       int64_t samples) {
   WithTracer([&](Tracer& tracer) {
-    tracer.NoteBatch(TensorsFromHandles(tensors, count),
+    tracer.NoteBatch(BorrowedTensors(tensors, count).all(),
                      absl::MakeSpan(rows, count), {indices, indices + samples});
   });
 }

@@ -153,8 +153,10 @@ NANHOUND_API void nanhound_connect(const char* library_folders,
 NANHOUND_API void nanhound_connect_peers(PeerVote vote) { SetPeerVote(vote); }
 
 // While they are hidden, the calling thread's ops are the front end's own.
-NANHOUND_API void nanhound_hide_ops(int hidden) {
-  ThisThread().running_op = hidden != 0 ? kUnloggedOp : 0;
+// Returns 1 if they were hidden already, as inside another op.
+NANHOUND_API int nanhound_hide_ops(int hidden) {
+  const uint64_t running = hidden != 0 ? kUnloggedOp : 0;
+  return std::exchange(ThisThread().running_op, running) != 0 ? 1 : 0;
 }
 
 NANHOUND_API void nanhound_note_unseen_code(const char* what) {
@@ -217,8 +219,8 @@ NANHOUND_API void nanhound_report_exception(const char* finding,
                      .topic = static_cast<ProgramError::Topic>(topic)};
   if (!FromJson(finding, &error.finding).ok()) return;
   error.names = absl::StrSplit(names, ' ', absl::SkipEmpty());
-  error.tensors =
-      TensorsFromHandles(tensors, static_cast<int64_t>(error.names.size()));
+  for (size_t i = 0; i < error.names.size(); ++i)
+    error.tensors.push_back(TensorFromHandle(tensors[i]));
   WithSession(
       [&](Session& session) { session.ReportException(std::move(error)); });
 }

@@ -128,10 +128,12 @@ std::string VersionText(int version) {
 
 }  // namespace
 
-bool CanScan(c10::Device device) {
-  return device.is_cpu() ||
-         (device.is_cuda() && device.index() >= 0 &&
-          SlotOf(device) < kDeviceSlots && FindTorchCuda() != nullptr);
+bool CanScanGpus() { return FindTorchCuda() != nullptr; }
+
+bool IsCapturingOn(c10::Device gpu) {
+  // The default stream cannot be captured, and this is asked at every op.
+  return CudaStreams().getStream(gpu).id() != 0 &&
+         IsCapturing(CurrentStream(gpu));
 }
 
 Stream CurrentStream(c10::Device device) {
@@ -221,7 +223,8 @@ void DescribeDevice(c10::Device device, pb::Environment* environment) {
 
 #else
 
-bool CanScan(c10::Device device) { return device.is_cpu(); }
+bool CanScanGpus() { return false; }
+bool IsCapturingOn(c10::Device) { return false; }
 Stream CurrentStream(c10::Device) { return nullptr; }
 DefaultStreamScope::DefaultStreamScope() = default;
 DefaultStreamScope::~DefaultStreamScope() = default;

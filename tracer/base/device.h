@@ -25,7 +25,17 @@ inline int SlotOf(c10::Device device) {
   return device.is_cpu() ? 0 : device.index() + 1;
 }
 
-bool CanScan(c10::Device device);
+// Whether nanhound and torch were both built with CUDA.
+bool CanScanGpus();
+
+inline bool CanScan(c10::Device device) {
+  if (!device.is_cuda()) return device.is_cpu();
+  static const bool gpus = CanScanGpus();
+  return gpus && device.index() >= 0 && SlotOf(device) < kDeviceSlots;
+}
+
+// Whether the thread's stream on that GPU is capturing a graph.
+bool IsCapturingOn(c10::Device gpu);
 
 // Inside a DefaultStreamScope, this is never a stream that the program owns.
 Stream CurrentStream(c10::Device device);

@@ -37,4 +37,8 @@ const OpTraits& TraitsOf(const c10::OperatorHandle& op) {
   return traits;
 }
 
+const OpTraits& TraitsByName(const char* name) {
+  return TraitsOf(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""));
+}
+
 }  // namespace nanhound

@@ -97,6 +97,14 @@ inline void Prefetch(const void* begin, size_t bytes) {
   if (bytes > 0) __builtin_prefetch(first + bytes - 1, 1);
 }
 
+// For an array that is filled a little at each op, too slowly for the processor
+// to see the pattern.
+inline void PrefetchAfter(const void* last) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie past the array's end.
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(last) + 128), 1);
+}
+
 template <typename T>
 void Prefetch(const PoolVector<T>& items) {
   Prefetch(items.data(), items.size() * sizeof(T));

@@ -15,24 +15,10 @@
 #include "proto/options.pb.h"
 #include "tracer/base/coverage.h"
 #include "tracer/finding/batch_rows.h"
-#include "tracer/finding/slice_choice.h"
-#include "tracer/finding/slice_encoder.h"
+#include "tracer/finding/origin_facts.h"
 #include "tracer/finding/trace_output.h"
-#include "tracer/provenance/birth_kind.h"
 
 namespace nanhound {
-
-// What a finding is made from.
-struct FindingRequest {
-  pb::Severity severity = pb::INCIDENT;
-  // To the damage. With none, the origin is `end.last` itself, of `kind`.
-  Chain chain;
-  pb::Kind kind = pb::KIND_OP_ERROR;
-  std::optional<BirthKind> diagnosis;  // If it has been made already.
-  pb::Damage damage;
-  SliceRequest end;  // Set only `damaged`, `last` and `last_output`.
-  EncodeOptions encoding;
-};
 
 // A finding that is ready to be saved, and its origin's site.
 struct Report {
@@ -85,7 +71,6 @@ class FindingBuilder {
   void AddRepeats(pb::Summary* summary) const;
 
  private:
-  void DescribeBirth(FindingRequest& found, pb::Finding* finding);
   void AddSlice(FindingRequest& found, Draft* draft);
   bool IsHeld(pb::Severity severity, uint64_t site) const;
 

@@ -32,7 +32,14 @@ constexpr double kShareOfCutChain = 0.25;
 constexpr int kLongestRecomputation = 8;
 
 // Why an op is not in the slice.
-enum class Refusal { kNone, kBudget, kOpCount, kNeedsWholeBatch, kNotHeld };
+enum class Refusal {
+  kNone,
+  kBudget,
+  kOpCount,
+  kNeedsWholeBatch,
+  kNotHeld,
+  kTriton
+};
 
 const char* Explain(Refusal refusal, const SliceRequest& request) {
   if (request.origin_only) return "its tensors could not be kept";
@@ -43,6 +50,8 @@ const char* Explain(Refusal refusal, const SliceRequest& request) {
       return "the slice has as many ops as it can hold";
     case Refusal::kNeedsWholeBatch:
       return "it needs more of the batch than fits the --slice budget";
+    case Refusal::kTriton:
+      return "replay cannot launch a Triton kernel";
     default:
       return "the window no longer held what fed it";
   }
@@ -158,6 +167,7 @@ class SliceFiller::Attempt {
   // computed, so the op then joins together with its producers, or not at all.
   Refusal Join(const OpPosition& at, bool on_chain, double share,
                int depth = 0) {
+    if (at.op->kind()->is_triton) return Refusal::kTriton;
     const OpDims& dims = filler_->DimsOf(at);
     std::optional<LabelRanges> ranges = on_chain
                                             ? cut_.RangesAfter(dims, choice_)

@@ -1,5 +1,6 @@
 #include "tracer/finding/trace_output.h"
 
+#include <ATen/ops/empty.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -104,7 +105,15 @@ void TraceOutput::Write(Draft draft) {
 void TraceOutput::WriteBlobs(Draft& draft) {
   std::vector<uint64_t> ids{0};
   absl::Status failure;
+  // Faulting in new pages for each blob would take longer than writing it.
+  at::Tensor buffer;
   for (at::Tensor& blob : draft.blobs) {
+    if (!blob.is_cpu()) {
+      const auto bytes = static_cast<int64_t>(blob.nbytes());
+      if (!buffer.defined() || buffer.numel() < bytes)
+        buffer = at::empty({bytes}, at::kByte);
+      blob = buffer.narrow(0, 0, bytes).copy_(blob.view(-1).view(at::kByte));
+    }
     const absl::StatusOr<uint64_t> id = writer_->WriteBlob(
         {static_cast<const char*>(blob.const_data_ptr()), blob.nbytes()});
     failure.Update(id.status());

@@ -14,7 +14,7 @@
 
 namespace nanhound {
 
-// A finding with its tensors, all in host memory.
+// A finding with its tensors, which are contiguous and may be on a GPU.
 struct Draft {
   pb::Finding finding;
   std::vector<at::Tensor> blobs;  // Blob n is blobs[n - 1].

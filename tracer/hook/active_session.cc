@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <atomic>
+#include <deque>
 #include <utility>
 
 #include "proto/base/status_macros.h"
@@ -17,12 +19,22 @@ namespace {
 
 std::shared_ptr<Session>* active ABSL_GUARDED_BY(TableMutex()) =
     new std::shared_ptr<Session>;
+// The hook reads this with no lock, so what it has pointed to is never freed.
+std::atomic<const std::weak_ptr<Session>*> published = nullptr;
+
+// Returns the one that was active.
+std::shared_ptr<Session> Activate(std::shared_ptr<Session> session)
+    ABSL_EXCLUSIVE_LOCKS_REQUIRED(TableMutex()) {
+  static auto& all = *new std::deque<std::weak_ptr<Session>>;
+  published = session ? &all.emplace_back(session) : nullptr;
+  return std::exchange(*active, std::move(session));
+}
 
 }  // namespace
 
 std::shared_ptr<Session> ActiveSession() {
-  const Lock lock(TableMutex());
-  return *active;
+  const std::weak_ptr<Session>* session = published;
+  return session != nullptr ? session->lock() : nullptr;
 }
 
 absl::Status StartSession(const pb::Options& options) {
@@ -30,6 +42,7 @@ absl::Status StartSession(const pb::Options& options) {
   static const int registered =
       pthread_atfork(nullptr, nullptr, []() ABSL_NO_THREAD_SAFETY_ANALYSIS {
         active = new std::shared_ptr<Session>;
+        published = nullptr;
       });
   static_cast<void>(registered);
   if (ActiveSession()) {
@@ -54,14 +67,14 @@ absl::Status StartSession(const pb::Options& options) {
   if (SamplingInterval(options) != 0)
     session = std::make_shared<MonitoredSession>(options, std::move(session));
   const Lock lock(TableMutex());
-  *active = std::move(session);
+  Activate(std::move(session));
   return absl::OkStatus();
 }
 
 void ReplaceSession(std::shared_ptr<Session> session) {
   const Lock lock(TableMutex());
   // The old one goes with the parameter, once the lock is free.
-  if (*active) active->swap(session);
+  if (*active) session = Activate(std::move(session));
 }
 
 void StopSession() {
@@ -69,7 +82,7 @@ void StopSession() {
   if (session) session->LookIntoFailures();
   {
     const Lock lock(TableMutex());
-    session = std::exchange(*active, nullptr);
+    session = Activate(nullptr);
   }
   if (session && !session->Finish()) new std::shared_ptr<Session>(session);
 }

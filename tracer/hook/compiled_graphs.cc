@@ -1,10 +1,9 @@
 #include "tracer/hook/compiled_graphs.h"
 
-#include <ATen/core/dispatch/Dispatcher.h>
-
 #include <exception>
 #include <memory>
 #include <string>
+#include <tuple>
 #include <utility>
 
 #include "absl/hash/hash.h"
@@ -14,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "proto/base/text.h"
 #include "tracer/base/op_cache.h"
+#include "tracer/hook/borrowed_values.h"
 #include "tracer/ops/rng_state.h"
 #include "tracer/site/site_table.h"
 #include "tracer/site/thread_state.h"
@@ -21,10 +21,6 @@
 
 namespace nanhound {
 namespace {
-
-const OpTraits& TraitsByName(const char* name) {
-  return TraitsOf(c10::Dispatcher::singleton().findSchemaOrThrow(name, ""));
-}
 
 bool IsCompilers(const pb::Frame& frame) {
   return absl::StrContains(frame.file(), "/torch/_inductor/") ||
@@ -94,13 +90,14 @@ int64_t BytesToKeep(const GraphArguments& arguments) {
 
 }  // namespace
 
-GraphMode EnterGraph(Session& session, GraphArguments arguments) {
+GraphMode EnterGraph(Session& session, const GraphArguments& arguments) {
   ThreadState& thread = ThisThread();
   try {
     const int64_t bytes_to_keep = BytesToKeep(arguments);
-    const Stack stack = {std::move(arguments.written),
-                         std::move(arguments.read), arguments.call,
-                         arguments.device};
+    BorrowedValues<4> values;
+    values.Add(std::tie(arguments.written, arguments.read, arguments.call,
+                        arguments.device));
+    const Arguments stack = values.all();
     if (thread.in_watcher && thread.graph) {
       TracedCall call{thread.graph->context, stack};
       session.tracer().BeginGraph(call, 0);
@@ -113,7 +110,8 @@ GraphMode EnterGraph(Session& session, GraphArguments arguments) {
     call.context.in_graph = arguments.makes_graph;
     thread.graph = {call.context};
     session.tracer().CountOps(1);
-    if (arguments.op_by_op) return GraphMode::kLogged;
+    if (arguments.op_by_op)
+      return session.IsStepSaved() ? GraphMode::kSaved : GraphMode::kLogged;
     if (arguments.random) call.generator_state = GeneratorState(stack);
     return session.BeginGraph(call, bytes_to_keep);
   } catch (const std::exception& error) {
@@ -149,10 +147,11 @@ void LinkResult(Tracer& tracer, const at::Tensor& programs,
 }
 
 void LinkResultToKernels(Tracer& tracer, const at::Tensor& programs,
-                         std::vector<at::Tensor> inputs,
+                         absl::Span<const at::Tensor> inputs,
                          pb::CompiledGraph graph) {
   static const OpTraits& kernels = TraitsByName("nanhound::compiled_kernels");
-  const Stack arguments = {std::move(inputs), programs};
+  const Stack arguments = {at::TensorList(inputs.data(), inputs.size()),
+                           programs};
   TracedCall call{CaptureContext(&kernels), arguments};
   call.may_copy = false;
   tracer.Begin(call);

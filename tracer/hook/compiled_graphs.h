@@ -14,16 +14,16 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <vector>
 
 #include "absl/strings/string_view.h"
+#include "absl/types/span.h"
 #include "tracer/session.h"
 
 namespace nanhound {
 
 struct GraphArguments {
-  std::vector<at::Tensor> written;
-  std::vector<at::Tensor> read;
+  absl::Span<const at::Tensor> written;
+  absl::Span<const at::Tensor> read;
   int64_t call = 0;  // The package's number for the graph and its other inputs.
   c10::Device device = c10::kCPU;
   bool frees_inputs = false;  // But for the weights, as a backward graph does.
@@ -33,7 +33,7 @@ struct GraphArguments {
 };
 
 // Unless it gives kUnseen, the thread's ops are hidden until LeaveGraph().
-GraphMode EnterGraph(Session& session, GraphArguments arguments);
+GraphMode EnterGraph(Session& session, const GraphArguments& arguments);
 void LeaveGraph();
 
 struct GraphNode {
@@ -60,7 +60,7 @@ void LinkResult(Tracer& tracer, const at::Tensor& programs,
 // For a non-finite result that the nodes did not give. The tape takes it for
 // that of one op on `inputs`, so a finding saves those.
 void LinkResultToKernels(Tracer& tracer, const at::Tensor& programs,
-                         std::vector<at::Tensor> inputs,
+                         absl::Span<const at::Tensor> inputs,
                          pb::CompiledGraph graph);
 
 }  // namespace nanhound

@@ -21,7 +21,7 @@ void EndNativeStep(Session& session) {
 
 void FollowNativeLoop(Session& session, Arguments arguments,
                       OpContext* context) {
-  if (ProcessRunsPython() || context->phase == pb::BACKWARD) return;
+  if (ProcessRunsPython()) return;
   const OpInfo& op = context->own.op->info;
   const at::Tensor self = !arguments.empty() && arguments[0].isTensor()
                               ? arguments[0].toTensor()

@@ -36,14 +36,15 @@ class Call {
     const OpInfo::Type type = kind_->info.type();
     session.tracer().CountOps(1 + std::exchange(thread_->uncounted_views, 0));
     if (type == OpInfo::Type::kView) return TraceView(session);
-    OpContext context = CaptureContext(kind_);
-    FollowNativeLoop(session, arguments_, &context);
+    OpContext context = CaptureContext(kind_, *thread_);
+    // Only the Python package says that a thread trains.
+    if (!thread_->trains && context.phase != pb::BACKWARD)
+      FollowNativeLoop(session, arguments_, &context);
     if (type == OpInfo::Type::kAllocation) {
       return TraceAllocation(session, context);
     }
-    if (!TraceCompute(session, context, /*first_try=*/true)) {
-      TraceCompute(session, context, /*first_try=*/false);
-    }
+    for (bool first_try = true; !TraceCompute(session, context, first_try);)
+      first_try = false;
   }
 
  private:
@@ -52,8 +53,8 @@ class Call {
     outcome_ = run_(fixer);
   }
 
-  void TraceView(Session& session) {
-    NoteAutogradNode(*kind_);
+  [[gnu::noinline]] void TraceView(Session& session) {
+    NoteAutogradNode(*kind_, *thread_);
     // record_stream(): freeing the tensor will use that stream.
     if (arguments_.size() == 2 && arguments_[1].isStream() &&
         IsExternal(arguments_[1].toStream()) && AllPlain()) {
@@ -84,7 +85,8 @@ class Call {
     }
   }
 
-  void TraceAllocation(Session& session, const OpContext& context) {
+  [[gnu::noinline]] void TraceAllocation(Session& session,
+                                         const OpContext& context) {
     try {
       Run();
     } catch (const std::exception& error) {
@@ -110,9 +112,11 @@ class Call {
                     .activity = thread_->activity,
                     .promoted = fixer != nullptr,
                     .may_copy = first_try};
-    const absl::Cleanup discard = [&] { tracer.Discard(call); };
+    const absl::Cleanup discard = [&] {
+      if (call.op) tracer.Discard(call);
+    };
     session.Begin(call);
-    RaiseIfDue(tracer);
+    if (tracer.incident_due()) RaiseIfAllowed(tracer);
 
     try {
       const bool may_assert = call.op && kind_->asserts != Asserts::kNever;
@@ -143,7 +147,7 @@ class Call {
     return true;
   }
 
-  bool AllPlain() const {
+  [[gnu::noinline]] bool AllPlain() const {
     const std::vector<at::Tensor> tensors = TensorsOf(arguments_);
     return std::all_of(tensors.begin(), tensors.end(), IsPlain);
   }
@@ -152,9 +156,9 @@ class Call {
   // __torch_dispatch__ might take it for the op's own error, as would the code
   // that opens a compiled graph. And a collective
   // that is not joined leaves the other ranks hanging.
-  void RaiseIfDue(Tracer& tracer) {
-    if (!tracer.incident_due() || !(thread_->trains || InBackward()) ||
-        InTorchDispatch() || thread_->graph || tracer.IsPaused() ||
+  [[gnu::cold]] void RaiseIfAllowed(Tracer& tracer) {
+    if (!(thread_->trains || InBackward()) || InTorchDispatch() ||
+        thread_->graph || tracer.IsPaused() ||
         kind_->info.type() == OpInfo::Type::kCollective ||
         std::uncaught_exceptions() > 0) {
       return;

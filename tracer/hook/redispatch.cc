@@ -4,6 +4,8 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <pthread.h>
 
+#include <optional>
+
 #include "absl/strings/match.h"
 #include "tracer/base/cpython.h"
 #include "tracer/hook/active_session.h"
@@ -14,12 +16,13 @@ namespace {
 // Gloo finishes a collective on threads of its own, whose ops are inner calls
 // of that collective. The program's callbacks run there too, but in Python.
 bool FinishesCollective() {
-  thread_local const bool is_gloo_thread = [] {
+  constinit thread_local std::optional<bool> is_gloo_thread;
+  if (!is_gloo_thread) [[unlikely]] {
     char name[16] = {};
     pthread_getname_np(pthread_self(), name, sizeof(name));
-    return absl::StartsWith(name, "pt_gloo");
-  }();
-  return is_gloo_thread && !ThreadRunsPython();
+    is_gloo_thread = absl::StartsWith(name, "pt_gloo");
+  }
+  return *is_gloo_thread && !ThreadRunsPython();
 }
 
 // torch.tensor() fills an empty tensor with no op, so its ops would seem to

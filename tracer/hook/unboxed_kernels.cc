@@ -1,6 +1,15 @@
 #include "tracer/hook/unboxed_kernels.h"
 
 #include <ATen/SequenceNumber.h>
+#include <ATen/ops/_amp_foreach_non_finite_check_and_unscale_ops.h>
+#include <ATen/ops/_foreach_add_ops.h>
+#include <ATen/ops/_foreach_addcdiv_ops.h>
+#include <ATen/ops/_foreach_addcmul_ops.h>
+#include <ATen/ops/_foreach_div_ops.h>
+#include <ATen/ops/_foreach_mul_ops.h>
+#include <ATen/ops/_foreach_norm_ops.h>
+#include <ATen/ops/_foreach_sqrt_ops.h>
+#include <ATen/ops/_fused_adamw_ops.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_reshape_alias_ops.h>
 #include <ATen/ops/_softmax_ops.h>
@@ -24,6 +33,7 @@
 #include <ATen/ops/fill_ops.h>
 #include <ATen/ops/gelu_backward_ops.h>
 #include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/index_ops.h>
 #include <ATen/ops/mean_ops.h>
 #include <ATen/ops/mul_ops.h>
 #include <ATen/ops/native_dropout_backward_ops.h>
@@ -36,66 +46,31 @@
 #include <ATen/ops/select_ops.h>
 #include <ATen/ops/slice_ops.h>
 #include <ATen/ops/split_ops.h>
+#include <ATen/ops/stack_ops.h>
 #include <ATen/ops/transpose_ops.h>
+#include <ATen/ops/unbind_ops.h>
 #include <ATen/ops/unsqueeze_ops.h>
 #include <ATen/ops/view_ops.h>
 #include <ATen/ops/where_ops.h>
 #include <ATen/ops/zero_ops.h>
+#include <ATen/ops/zeros_ops.h>
 
 #include <atomic>
 #include <memory>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "tracer/base/op_cache.h"
+#include "tracer/hook/borrowed_values.h"
 #include "tracer/hook/op_call.h"
 
 namespace nanhound {
 namespace {
-
-// Boxed values that take no reference to their tensors, which must outlive
-// them. A list of tensors does take references.
-template <size_t kMost>
-class BorrowedValues {
- public:
-  BorrowedValues() {}  // NOLINT(modernize-use-equals-default): it has a union.
-  BorrowedValues(const BorrowedValues&) = delete;
-  BorrowedValues& operator=(const BorrowedValues&) = delete;
-  ~BorrowedValues() {
-    for (size_t i = 0; i < size_; ++i) {
-      if (!values_[i].isTensor()) values_[i].~IValue();
-    }
-  }
-
-  // NOLINTNEXTLINE(modernize-return-braced-init-list): braces make a list.
-  Arguments all() const { return Arguments(&values_[0], size_); }
-
-  template <typename Value>
-  void Add(const Value& value) {
-    new (values_ + size_) c10::IValue(value);
-    ++size_;
-  }
-  void Add(const at::Tensor& tensor) {
-    new (values_ + size_++)
-        c10::IValue(c10::MaybeOwnedTraits<at::Tensor>::createBorrow(tensor));
-  }
-  void Add(const std::optional<at::Tensor>& tensor) {
-    tensor ? Add(*tensor) : Add(std::nullopt);
-  }
-  template <typename... Values>
-  void Add(const std::tuple<Values...>& values) {
-    std::apply([&](const auto&... value) { (Add(value), ...); }, values);
-  }
-
- private:
-  union {
-    c10::IValue values_[kMost];
-  };
-  size_t size_ = 0;
-};
 
 template <typename Result>
 constexpr size_t kResultCount = 1;
@@ -122,7 +97,7 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
     ThreadState& thread = ThisThread();
     if (IsInnerCall(thread)) return PassOn(keys, args...);
     const OpTraits& kind = Kind();
-    return kind.info.type() == OpInfo::Type::kView && !kind.reads_out
+    return is_view_.load(std::memory_order_relaxed)
                ? RunView(kind, thread, keys, args...)
                : Trace(kind, thread, keys, args...);
   }
@@ -133,7 +108,9 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
   const OpTraits& Kind() {
     if (const OpTraits* known = kind_.load(std::memory_order_acquire))
       return *known;
-    return *(kind_ = &TraitsOf(op_));
+    const OpTraits& kind = TraitsOf(op_);
+    is_view_ = kind.info.type() == OpInfo::Type::kView && !kind.reads_out;
+    return *(kind_ = &kind);
   }
 
   [[gnu::noinline]] Result PassOn(c10::DispatchKeySet keys,
@@ -141,12 +118,17 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
     return next_.Call<Result, Args...>(op_, keys, args...);
   }
 
+  [[gnu::cold, gnu::noinline]] Result RunBoxed(c10::DispatchKeySet keys,
+                                               const Args&... args) const {
+    return BoxedKernelFor(next_).call<Result, Args...>(op_, keys, args...);
+  }
+
   // Half of a model's ops are views, and most of those need no session.
   Result RunView(const OpTraits& kind, ThreadState& thread,
                  c10::DispatchKeySet keys, const Args&... args) const {
     if (!keys.has_backend(c10::BackendComponent::MetaBit)) CountView(thread);
     if (at::sequence_number::peek() != thread.nodes_seen && SessionFor(keys))
-      NoteAutogradNode(kind);
+      NoteAutogradNode(kind, thread);
     try {
       const RunningOp running(&thread, kUnloggedOp);
       return PassOn(keys, args...);
@@ -173,23 +155,30 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
     if (kind.info.type() == OpInfo::Type::kComposite)
       return PassOn(keys, args...);
     // A fix changes the dtypes of arguments, which takes a stack.
-    if (session->tracer().fixer() != nullptr)
-      return BoxedKernelFor(next_).call<Result, Args...>(op_, keys, args...);
+    if (session->tracer().fixer() != nullptr) return RunBoxed(keys, args...);
     BorrowedValues<sizeof...(Args)> arguments;
     (arguments.Add(args), ...);
-    // The tuple lets it be a reference.
-    std::optional<std::tuple<Result>> result;
-    BorrowedValues<kResultCount<Result>> results;
-    TraceCall(*session, kind, arguments.all(), thread, [&](FixApplier*) {
-      results.Add(std::get<0>(result.emplace(PassOn(keys, args...))));
-      return OpOutcome{results.all()};
-    });
-    return std::get<0>(*std::move(result));
+    if constexpr (std::is_void_v<Result>) {
+      TraceCall(*session, kind, arguments.all(), thread, [&](FixApplier*) {
+        PassOn(keys, args...);
+        return OpOutcome();
+      });
+    } else {
+      // The tuple lets it be a reference.
+      std::optional<std::tuple<Result>> result;
+      BorrowedValues<kResultCount<Result>> results;
+      TraceCall(*session, kind, arguments.all(), thread, [&](FixApplier*) {
+        results.Add(std::get<0>(result.emplace(PassOn(keys, args...))));
+        return OpOutcome{results.all()};
+      });
+      return std::get<0>(*std::move(result));
+    }
   }
 
   const c10::TypedOperatorHandle<Result(Args...)> op_;
   const NextKernel next_;
   std::atomic<const OpTraits*> kind_ = nullptr;
+  std::atomic<bool> is_view_ = false;
 };
 
 // Ops that agree in this have the same signature in C++, with few exceptions.
@@ -198,8 +187,9 @@ std::string TypesOf(const c10::FunctionSchema& schema) {
   for (const auto* values : {&schema.arguments(), &schema.returns()}) {
     for (const c10::Argument& value : *values) {
       const std::string type = value.real_type()->str();
-      // C++ has several types for each of these.
+      // C++ has several types for each of these, but not in optimizers' ops.
       if (values == &schema.arguments() &&
+          !absl::StartsWith(schema.name(), "aten::_foreach_") &&
           (type == "Tensor[]" || type == "bool[]")) {
         return c10::toString(schema.operator_name());
       }
@@ -233,6 +223,12 @@ std::optional<c10::KernelFunction> UnboxedKernelFor(
   // addr_out is not here for speed: addr_ calls it, and it tells that call by
   // the addresses of its arguments, which boxing changes.
   static const KernelsByTypes& kernels = *KernelsLike<
+      ops::_amp_foreach_non_finite_check_and_unscale_, ops::_foreach_add__List,
+      ops::_foreach_add__Scalar, ops::_foreach_add__Tensor,
+      ops::_foreach_addcdiv__ScalarList, ops::_foreach_addcmul__Scalar,
+      ops::_foreach_div__ScalarList, ops::_foreach_mul__Tensor,
+      ops::_foreach_norm_Scalar, ops::_foreach_sqrt, ops::_fused_adamw_,
+      ops::index_Tensor, ops::stack, ops::unbind_int, ops::zeros,
       ops::_local_scalar_dense, ops::_reshape_alias, ops::_softmax,
       ops::_to_copy, ops::add_Tensor, ops::add__Tensor, ops::addmm,
       ops::addr_out, ops::as_strided, ops::as_strided_, ops::cat, ops::clamp,

@@ -1,7 +1,6 @@
-// Boxing a call costs about as much as all else that `watch` does for it: a
-// stack is allocated, and each reference to a tensor that Python holds takes
-// the GIL. So ops with a common signature get a kernel that takes the arguments
-// as they are, and only lends them to TraceCall().
+// Boxing a call allocates a stack, and each reference to a tensor that Python
+// holds takes the GIL. So ops with a common signature get a kernel that takes
+// the arguments as they are, and only lends them to TraceCall().
 #ifndef NANHOUND_TRACER_HOOK_UNBOXED_KERNELS_H_
 #define NANHOUND_TRACER_HOOK_UNBOXED_KERNELS_H_
 

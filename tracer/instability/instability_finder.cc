@@ -54,11 +54,10 @@ void InstabilityFinder::NoteLoss(const OpContext& context,
   update_meter_.NoteLoss();
   SampleLosses samples = std::exchange(sample_losses_, {});
   if (passes_.size() == kMostPasses || !IsReadable(loss)) return;
-  // A scan gives only magnitudes.
-  readings_.Add({loss, loss.clamp_max(0)},
-                [this, index = passes_.size()](absl::Span<const double> read) {
-                  passes_[index].loss = read[1] > 0 ? -read[1] : read[0];
-                });
+  readings_.AddValue(
+      loss, [this, index = passes_.size()](absl::Span<const double> read) {
+        passes_[index].loss = read[0];
+      });
   passes_.push_back({context, std::nan(""), std::move(samples)});
 }
 
@@ -149,6 +148,9 @@ void InstabilityFinder::MeasureUpdate(const Update& update) {
 
 void InstabilityFinder::KeepStep(Draft step) {
   --jumps_to_keep_;
+  // The optimizer is about to overwrite them.
+  for (at::Tensor& blob : step.blobs)
+    blob = blob.to(at::kCPU, /*non_blocking=*/false, /*copy=*/true);
   step.finding.mutable_instability()->set_saved_step(step_);
   objectives_.front().step = std::move(step);
 }

@@ -41,14 +41,6 @@ void MonitoredSession::Guarded(absl::FunctionRef<void()> action) {
   looking_for_batch_ = finder_.sample_losses().is_looking_for_batch();
 }
 
-void MonitoredSession::IfCapturing(
-    absl::FunctionRef<void(StepCapture&)> action) {
-  if (!capturing_) return;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (capture_) action(*capture_);
-  });
-}
-
 void MonitoredSession::Begin(TracedCall& call) {
   IfCapturing([&](StepCapture& capture) { capture.Begin(call); });
   inner_->Begin(call);
@@ -57,7 +49,11 @@ void MonitoredSession::Begin(TracedCall& call) {
 void MonitoredSession::End(TracedCall& call, Arguments results) {
   IfCapturing([&](StepCapture& capture) { capture.End(call, results); });
   inner_->End(call, results);
-  if (call.context.phase == pb::FORWARD) MeasureOp(call, results);
+  if (call.context.phase == pb::FORWARD &&
+      (sampled_ || tracer_.has_batches() ||
+       call.activity == Activity::kScalingLoss)) {
+    MeasureOp(call, results);
+  }
 }
 
 void MonitoredSession::MeasureOp(const TracedCall& call, Arguments results) {

@@ -35,7 +35,9 @@ class MonitoredSession final : public Session {
   bool ReleaseForRetry(TracedCall& call) override;
   void NoteAllocation(const OpContext& context, Arguments results) override;
   GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
-  void EndGraph(Arguments results) override { inner_->EndGraph(results); }
+  void EndGraph(absl::Span<const at::Tensor> results) override {
+    inner_->EndGraph(results);
+  }
   void NoteCapture() override { inner_->NoteCapture(); }
   void NoteReplay() override { GiveUpOnSavingSteps("CUDA graphs"); }
   void TraceFromHere() override { inner_->TraceFromHere(); }
@@ -66,8 +68,14 @@ class MonitoredSession final : public Session {
   // Runs `action` under the lock, with its ops unseen, unless tracing is
   // paused. It swallows what that throws.
   void Guarded(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
-  void IfCapturing(absl::FunctionRef<void(StepCapture&)> action)
-      ABSL_LOCKS_EXCLUDED(mutex_);
+  template <typename Action>
+  void IfCapturing(const Action& action) ABSL_LOCKS_EXCLUDED(mutex_) {
+    if (!capturing_) [[likely]]
+      return;
+    Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      if (capture_) action(*capture_);
+    });
+  }
   void MeasureOp(const TracedCall& call, Arguments results)
       ABSL_LOCKS_EXCLUDED(mutex_);
   void GiveUpOnSavingSteps(const std::string& unseen_code)

@@ -19,6 +19,17 @@ double LargestOf(const Census& census) {
   return census.clean() || census.max_abs > 0 ? census.max_abs : std::nan("");
 }
 
+// A scan gives only magnitudes. But in a format with no sign, a float's last
+// byte is at least 2 if the float is negative.
+ScanItem SignOf(const ScanItem& single, int64_t bytes) {
+  return {static_cast<const char*>(single.data) + bytes - 1,
+          Format::kFloat8E8M0FNU};
+}
+
+bool IsNegative(const Census& sign) {
+  return !sign.clean() || sign.max_abs >= 2;
+}
+
 }  // namespace
 
 bool IsReadable(const at::Tensor& tensor) {
@@ -39,36 +50,51 @@ void Readings::AddRequest(absl::Span<const at::Tensor> tensors,
 
 absl::Status Readings::Queue(absl::Span<const at::Tensor> tensors,
                              Request* request) {
+  if (tensors.empty()) return absl::OkStatus();
   const DefaultStreamScope no_external_stream;
   std::vector<ScanItem> items;
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    const std::optional<Region> region = TracedRegionOf(tensors[i]);
-    if (!region) return absl::InternalError("a tensor cannot be scanned");
-    items.push_back(
-        ScanItemOf(static_cast<const char*>(StorageOf(tensors[i]).data()) +
-                       region->extent.begin,
-                   *region));
-    items.back().wants_squares = request->of_norms;
-    const c10::Device device = tensors[i].device();
-    if (i + 1 < tensors.size() && tensors[i + 1].device() == device) continue;
+  c10::Device device = c10::kCPU;
+  const auto submit = [&]() -> absl::Status {
+    if (items.empty()) return absl::OkStatus();
     NANHOUND_ASSIGN_OR_RETURN(Scanner * scanner, scanners_.For(device));
     NANHOUND_ASSIGN_OR_RETURN(request->scans.emplace_back(),
                               scanner->Scan(items, CurrentStream(device)));
     items.clear();
+    return absl::OkStatus();
+  };
+  for (const at::Tensor& given : tensors) {
+    const at::Tensor values = SparseValuesOf(given);
+    const at::Tensor& tensor = values.defined() ? values : given;
+    request->readable.push_back(IsReadable(tensor));
+    if (!request->readable.back()) continue;
+    if (tensor.device() != device) NANHOUND_RETURN_IF_ERROR(submit());
+    device = tensor.device();
+    items.push_back(ScanItemOf(StorageOf(tensor),
+                               TracedRegionOf(tensor).value_or(Region())));
+    items.back().wants_squares = request->quantity == Quantity::kNorm;
+    if (request->quantity == Quantity::kValue)
+      items.push_back(SignOf(items.back(), tensor.element_size()));
   }
-  return absl::OkStatus();
+  return submit();
 }
 
 absl::Status Readings::Wait() {
   absl::Status status = std::exchange(status_, absl::OkStatus());
-  std::vector<double> values;
   for (const Request& request : std::exchange(requests_, {})) {
-    values.clear();
+    std::vector<Census> censuses;
     for (const std::unique_ptr<PendingScan>& scan : request.scans) {
       NANHOUND_RETURN_IF_ERROR(scan->Wait(kScanPatience));
-      for (const Census& census : scan->answer()) {
-        values.push_back(request.of_norms ? NormOf(census) : LargestOf(census));
-      }
+      censuses.insert(censuses.end(), scan->answer().begin(),
+                      scan->answer().end());
+    }
+    std::vector<double> values(request.readable.size());
+    auto next = censuses.begin();
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!request.readable[i]) continue;
+      values[i] = request.quantity == Quantity::kNorm ? NormOf(*next++)
+                                                      : LargestOf(*next++);
+      if (request.quantity == Quantity::kValue && IsNegative(*next++))
+        values[i] = -values[i];
     }
     request.use(values);
   }

@@ -26,15 +26,19 @@ class Readings {
 
   explicit Readings(int cpu_delay_polls) : scanners_(cpu_delay_polls) {}
 
-  // The tensors must be readable, and are not held. While it is full, or after
-  // a failure, `use` is dropped. It gets the largest finite magnitudes, or NaN
-  // where there is none.
+  // The tensors are not held. One that is not readable counts as 0, and a
+  // sparse one as its values. While it is full, or after a failure, `use` is
+  // dropped. It gets the largest finite magnitudes, or NaN where there is none.
   void Add(absl::Span<const at::Tensor> tensors, Use use) {
-    AddRequest(tensors, {.use = std::move(use)});
+    AddRequest(tensors, {std::move(use), Quantity::kLargest});
   }
   // The same, but it gets the norms, or NaN where one is not finite.
   void AddNorms(absl::Span<const at::Tensor> tensors, Use use) {
-    AddRequest(tensors, {.use = std::move(use), .of_norms = true});
+    AddRequest(tensors, {std::move(use), Quantity::kNorm});
+  }
+  // The same for a tensor of one element, with its sign.
+  void AddValue(const at::Tensor& tensor, Use use) {
+    AddRequest({&tensor, 1}, {std::move(use), Quantity::kValue});
   }
   // Then only what every step needs should be added.
   bool IsHalfFull() const;
@@ -42,10 +46,12 @@ class Readings {
   absl::Status Wait();
 
  private:
+  enum class Quantity { kLargest, kNorm, kValue };
   struct Request {
-    std::vector<std::unique_ptr<PendingScan>> scans;
     Use use;
-    bool of_norms = false;
+    Quantity quantity = Quantity::kLargest;
+    std::vector<bool> readable;
+    std::vector<std::unique_ptr<PendingScan>> scans;
   };
 
   void AddRequest(absl::Span<const at::Tensor> tensors, Request request);

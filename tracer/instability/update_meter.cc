@@ -5,9 +5,12 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <memory>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
+#include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
 namespace {
@@ -77,36 +80,31 @@ void UpdateMeter::ReadRate(const Update& update, const SeriesKey& key,
 void UpdateMeter::ReadGradients(const Update& update, const SeriesKey& key,
                                 const OpContext& context, bool for_total,
                                 const std::vector<std::string>& modules) {
-  std::vector<double> known;
-  std::vector<at::Tensor> unknown;
-  std::vector<std::string> owners;
-  for (size_t i = 0; i < update.gradients.size(); ++i) {
-    const at::Tensor& whole = update.gradients[i];
-    at::Tensor gradient =
-        whole.defined() && whole.is_sparse() ? whole._values() : whole;
-    if (!IsReadable(gradient)) continue;
-    if (i < update.gradient_norms.size()) {
-      known.push_back(update.gradient_norms[i]);
-    } else {
-      unknown.push_back(std::move(gradient));
-    }
-    if (!modules.empty()) owners.push_back(modules[i]);
+  const size_t count = update.gradients.size();
+  if (absl::c_none_of(update.gradients, [](const at::Tensor& gradient) {
+        return IsReadable(gradient) || IsReadable(SparseValuesOf(gradient));
+      })) {
+    return;
   }
-  const size_t count = known.size() + unknown.size();
-  if (count == 0) return;
-  if (IsReadable(update.gradient_scale))
-    unknown.push_back(update.gradient_scale);
-  readings_->AddNorms(unknown, [=, norms = std::move(known),
-                                history = history_](
-                                   absl::Span<const double> read) mutable {
-    norms.insert(norms.end(), read.begin(), read.end());
-    const absl::Span<const double> values = norms;
-    const double scale = values.size() > count ? values.back() : 1;
+  const auto norms =
+      std::make_shared<std::vector<double>>(update.gradient_norms);
+  if (norms->empty()) {
+    readings_->AddNorms(update.gradients,
+                        [norms](absl::Span<const double> read) {
+                          norms->assign(read.begin(), read.end());
+                        });
+  }
+  const size_t scales = IsReadable(update.gradient_scale) ? 1 : 0;
+  readings_->Add({&update.gradient_scale, scales}, [=, history = history_](
+                                                       absl::Span<const double>
+                                                           read) {
+    norms->resize(count);
+    const double scale = read.empty() ? 1 : read[0];
     double squares = 0;
-    for (const double norm : values.first(count)) squares += norm * norm;
+    for (const double norm : *norms) squares += norm * norm;
     if (for_total)
       history->Add(key, {context.step, std::sqrt(squares) / scale}, context);
-    for (const auto& [module, sum] : SquaresByModule(owners, values)) {
+    for (const auto& [module, sum] : SquaresByModule(modules, *norms)) {
       history->Add({pb::Series::GRADIENT, 0, module},
                    {context.step, std::sqrt(sum) / scale});
     }

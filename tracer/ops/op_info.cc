@@ -95,6 +95,7 @@ OpInfo::OpInfo(const c10::OperatorHandle& op)
   training_ = Find("training") ? Find("training") : Find("train");
   dropout_ = Find("dropout_p") ? Find("dropout_p") : Find("dropout");
   if (Has(OpFact::kSkipsSelfAtBetaZero)) beta_ = Find("beta");
+  access_varies_ = beta_ || Has(OpFact::kWritesOnlyInTraining);
   // Other libraries' fused attention follows aten's in what it returns.
   has_scratch_ = Has(OpFact::kReturnsScratch) ||
                  (!is_aten_ && absl::StrContains(stem_, "_attention") &&
@@ -121,7 +122,7 @@ Access OpInfo::UsualAccessTo(size_t argument) const {
   return access;
 }
 
-Access OpInfo::AccessTo(size_t argument, Arguments arguments) const {
+Access OpInfo::VaryingAccessTo(size_t argument, Arguments arguments) const {
   Access access = access_[argument];
   if (argument == 0 && beta_ && IsZero(arguments[*beta_])) access.reads = false;
   if (access.writes && access.reads && training_ &&
@@ -131,8 +132,8 @@ Access OpInfo::AccessTo(size_t argument, Arguments arguments) const {
   return access;
 }
 
-bool OpInfo::IsRandom(Arguments arguments) const {
-  return is_seeded_ && !(dropout_ && IsZero(arguments[*dropout_])) &&
+bool OpInfo::Draws(Arguments arguments) const {
+  return !(dropout_ && IsZero(arguments[*dropout_])) &&
          !(training_ && IsFalse(arguments[*training_]));
 }
 

@@ -75,8 +75,13 @@ class OpInfo {
   }
 
   // These hold for one call. `arguments` are all of the op's, in order.
-  Access AccessTo(size_t argument, Arguments arguments) const;
-  bool IsRandom(Arguments arguments) const;
+  Access AccessTo(size_t argument, Arguments arguments) const {
+    return access_varies_ ? VaryingAccessTo(argument, arguments)
+                          : access_[argument];
+  }
+  bool IsRandom(Arguments arguments) const {
+    return is_seeded_ && Draws(arguments);
+  }
 
   // The position of the argument with this name.
   std::optional<size_t> Find(absl::string_view argument) const;
@@ -86,10 +91,18 @@ class OpInfo {
 
  private:
   Access UsualAccessTo(size_t argument) const;
+  Access VaryingAccessTo(size_t argument, Arguments arguments) const;
+  bool Draws(Arguments arguments) const;
 
   c10::FunctionSchema schema_;
   std::string stem_;
   OpRow row_;
+  std::optional<IndexedRows> indexed_rows_;
+  std::optional<size_t> training_;
+  std::optional<size_t> beta_;
+  std::optional<size_t> dropout_;
+  // What is read at every call lies together, and next to OpTraits's.
+  std::vector<Access> access_;
   Type type_;
   bool is_aten_;
   bool is_pointwise_ = false;
@@ -97,11 +110,7 @@ class OpInfo {
   bool is_seeded_;
   bool may_write_ = false;
   bool has_scratch_ = false;
-  std::vector<Access> access_;
-  std::optional<IndexedRows> indexed_rows_;
-  std::optional<size_t> training_;
-  std::optional<size_t> beta_;
-  std::optional<size_t> dropout_;
+  bool access_varies_ = false;
 };
 
 // Whether a trace counts it as a tensor, rather than as None or a number.

@@ -3,6 +3,7 @@
 #include <ATen/core/dispatch/Dispatcher.h>
 
 #include "absl/hash/hash.h"
+#include "absl/strings/match.h"
 #include "proto/names.h"
 #include "proto/op_safety.h"
 
@@ -26,9 +27,7 @@ std::optional<size_t> ReductionOf(const OpInfo& info) {
 
 OpTraits::OpTraits(const c10::OperatorHandle& op)
     : info(op),
-      family(absl::HashOf(OpFamily(info.name()))),
       asserts(HowItAsserts(info)),
-      pass_rule(info),
       copies(info.Has(OpFact::kCopies)),
       taints_integers(copies || info.Has(OpFact::kFactorises)),
       moves_data(copies || info.Has(OpFact::kRearranges)),
@@ -38,8 +37,6 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
       adds(moves_data || info.Has(OpFact::kAdds)),
       outgrows_fp64(info.Has(OpFact::kGrowsFast)),
       has_poles(!info.is_aten() || info.Has(OpFact::kHasPoles)),
-      mask(MaskOf(info)),
-      reduction(ReductionOf(info)),
       repeatable(info.is_aten() &&
                  (info.is_pointwise() || info.Has(OpFact::kRepeatable))),
       may_rerun(!info.Has(OpFact::kOnlyChecks) && !RefusalToRun(info.name())),
@@ -48,8 +45,13 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
       scrubs(info.Has(OpFact::kScrubs)),
       reads_out(info.Has(OpFact::kReadsOut)),
       is_graph(info.name() == kGraphOp),
+      is_triton(absl::StartsWith(info.name(), kTritonOpPrefix)),
       casts(copies && info.Find("dtype") == 1U),
       examines(scrubs || unscales || casts || info.Has(OpFact::kTestsForThem) ||
-               info.Has(OpFact::kCompares)) {}
+               info.Has(OpFact::kCompares)),
+      family(absl::HashOf(OpFamily(info.name()))),
+      pass_rule(info),
+      mask(MaskOf(info)),
+      reduction(ReductionOf(info)) {}
 
 }  // namespace nanhound

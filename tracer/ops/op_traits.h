@@ -12,17 +12,17 @@
 
 namespace nanhound {
 
-// The Python package defines this op. See hook/compiled_graphs.h.
+// The Python package defines these. See hook/compiled_graphs.h and
+// hook/triton_launch.h.
 inline constexpr char kGraphOp[] = "nanhound::compiled_graph";
+inline constexpr char kTritonOpPrefix[] = "triton_kernel::";
 
 // One per overload. Immutable. OpFact describes the facts of the same names.
 struct OpTraits {
   explicit OpTraits(const c10::OperatorHandle& op);
 
   OpInfo info;
-  uint64_t family;  // The same for `add`, `add_` and their overloads.
   Asserts asserts;
-  WitnessRule pass_rule;
   bool copies;
   bool taints_integers;  // A NaN in its input spoils its integer outputs.
   bool moves_data;       // It copies or rearranges.
@@ -32,9 +32,6 @@ struct OpTraits {
   bool adds;
   bool outgrows_fp64;
   bool has_poles;  // Assumed of every op outside aten.
-  // Fused attention's mask argument, whose infinities it never passes on.
-  std::optional<size_t> mask;
-  std::optional<size_t> reduction;  // A loss function's argument of that name.
   bool repeatable;
   bool may_rerun;  // Running it again in the process changes only tensors.
   bool unscales;
@@ -42,9 +39,17 @@ struct OpTraits {
   bool scrubs;
   bool reads_out;
   bool is_graph;  // It stands for a call of a compiled graph.
-  bool casts;     // It copies into the dtype that its second argument names.
+  // It stands for a launch of a Triton kernel. It may write only a part of a
+  // tensor, so it counts as reading that too, unless no op has written it yet.
+  bool is_triton;
+  bool casts;  // It copies into the dtype that its second argument names.
   // It may be how the program looks for non-finite values, or loses them.
   bool examines;
+  uint64_t family;  // The same for `add`, `add_` and their overloads.
+  WitnessRule pass_rule;
+  // Fused attention's mask argument, whose infinities it never passes on.
+  std::optional<size_t> mask;
+  std::optional<size_t> reduction;  // A loss function's argument of that name.
 };
 
 }  // namespace nanhound

@@ -62,6 +62,8 @@ bool DiffersOnlyInForm(const at::Tensor& wide, const at::Tensor& plain) {
 bool Succeeds(Promoter::Call call, Stack* stack) {
   try {
     call(stack);
+  } catch (const c10::OutOfMemoryError&) {
+    throw;  // It says nothing of the op's dtypes.
   } catch (const std::exception&) {
     return false;
   }
@@ -235,16 +237,16 @@ bool Promoter::UpdatesShadow(const OpInfo& op, Arguments arguments) {
 at::Tensor Promoter::Widen(const at::Tensor& tensor) {
   if (!IsLow(tensor)) return tensor;
   at::Tensor wide = tensor.to(at::kFloat);
-  if (const at::Tensor shadow = ShadowOf(tensor); shadow.defined()) {
-    const at::Tensor rounded = shadow.to(tensor.scalar_type()).to(at::kFloat);
-    at::Tensor counts = rounded.eq(wide);
-    // Most fp8 dtypes have no infinity, and round what they cannot hold to NaN.
-    if (c10::isFloat8Type(tensor.scalar_type())) {
-      counts.logical_or_(rounded.isnan().logical_and_(wide.isnan()));
-    }
-    wide.copy_(at::where(counts, shadow, wide));
-  }
-  return wide;
+  const at::Tensor shadow = ShadowOf(tensor);
+  if (!shadow.defined()) return wide;
+  at::Tensor rounded = shadow.to(tensor.scalar_type());
+  if (!c10::isFloat8Type(tensor.scalar_type()))
+    return at::where_out(wide, rounded.eq(tensor), shadow, wide);
+  // Most fp8 dtypes have no infinity, and round what they cannot hold to NaN.
+  rounded = rounded.to(at::kFloat);
+  const at::Tensor counts =
+      rounded.eq(wide).logical_or_(rounded.isnan().logical_and_(wide.isnan()));
+  return at::where_out(wide, counts, shadow, wide);
 }
 
 void Promoter::Store(const at::Tensor& wide, const at::Tensor& visible) {

@@ -60,6 +60,10 @@ class Promoter {
   // Writes the fp32 tensor `wide` into `visible` and its shadow.
   void Store(const at::Tensor& wide, const at::Tensor& visible);
 
+  bool HasShadow(const at::Tensor& tensor) {
+    return ShadowOf(tensor).defined();
+  }
+
  private:
   struct Shadow {
     c10::weak_intrusive_ptr<c10::StorageImpl> owner;

@@ -179,7 +179,8 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   const auto tensor = Restore(output);
   if (!tensor.ok()) return;
   FindBadElements(birth, output, *tensor, diagnosis);
-  if (op.compiled_graph) return BlameOutside(birth, std::nullopt, diagnosis);
+  if (op.compiled_graph || op.kind()->is_triton)
+    return BlameOutside(birth, std::nullopt, diagnosis);
   const OpAroundElement around = Around(op, output, diagnosis->element);
   if (WasWrittenOutside(birth, op, around, diagnosis) || !diagnosis->element)
     return;
@@ -235,6 +236,8 @@ pb::Kind KindByName(const Birth& birth) {
 BirthKind Diagnose(const Birth& birth) {
   BirthKind diagnosis{.kind = KindByName(birth)};
   const Shared<Op> op = birth.op.lock();
+  if (birth.entry == ValueSource::kComputed && birth.context.own.op->is_triton)
+    BlameOutside(birth, std::nullopt, &diagnosis);
   if (!op) return diagnosis;
   try {
     if (birth.entry == ValueSource::kComputed) {

@@ -33,7 +33,7 @@ void DropComputedData(Op& op) {
 }  // namespace
 
 bool CanReplay(const Op& op) {
-  return !op.partly_traced &&
+  return !op.partly_traced && !op.kind()->is_triton &&
          (!op.random || op.kind()->info.Has(OpFact::kReturnsDropoutMask));
 }
 

@@ -93,6 +93,11 @@ bool DeliversCollective(const Op& op, const Value* target) {
          source->sources.empty();
 }
 
+bool IsUnwritten(const StorageState& state) {
+  return state.writes().size() == 1 &&
+         state.writes()[0]->entry == ValueSource::kUninitialised;
+}
+
 bool MayCarryChain(const Value& value) {
   if (value.state == State::kKnown) return value.dirty();
   return value.entry != ValueSource::kUnseen || !value.sources.empty();
@@ -187,7 +192,10 @@ void Recorder::AddInput(Op& op, const at::Tensor& tensor, size_t slot,
   if (!region) return;
   StorageState& state = storages_->Of(StorageOf(tensor));
   Locate(tensor, state, *region, operand);
-  if (!reads) return;
+  if (!reads ||
+      (op.kind() && op.kind()->is_triton && slot == 0 && IsUnwritten(state))) {
+    return;
+  }
   if (op.guard_only) {
     operand.value =
         NewValue(*std::move(region), ValueSource::kUnseen, op.context);

@@ -92,6 +92,10 @@ void ScanQueue::Request(const Operand& operand, Scannable elements) {
     batch = requested_.insert(batch, Batch{operand.device, operand.stream});
   }
   const bool is_part = operand.value->other_rows != nullptr;
+  // It may be a weight's gradient, whose norm the history wants.
+  elements.item.wants_squares = operand.value->has_squares =
+      operand.value->gradient && !operand.value->read && !is_part &&
+      operand.dtype == at::kFloat;
   coverage_->scanned_bytes +=
       is_part ? elements.owner.nbytes() : operand.bytes();
   batch->items.push_back(std::move(elements.item));

@@ -21,18 +21,13 @@ constexpr std::pair<const char*, InterpreterFrames> kByVersion[] = {
     {"3.15.", {-1, 72, 8, 0, 56}},
 };
 
-const InterpreterFrames* FindFrames() {
+}  // namespace
+
+const InterpreterFrames* InterpreterFrames::OfThisPython() {
   for (const auto& [version, frames] : kByVersion) {
     if (absl::StartsWith(Py_GetVersion(), version)) return &frames;
   }
   return nullptr;
-}
-
-}  // namespace
-
-const InterpreterFrames* InterpreterFrames::OfThisPython() {
-  static const InterpreterFrames* const frames = FindFrames();
-  return frames;
 }
 
 }  // namespace nanhound

@@ -3,19 +3,20 @@
 #include <dlfcn.h>
 #include <torch/csrc/profiler/unwind/unwind.h>
 
+#include <array>
 #include <atomic>
 #include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/flat_hash_set.h"
-#include "absl/container/inlined_vector.h"
+#include "absl/functional/function_ref.h"
 #include "absl/hash/hash.h"
-#include "absl/numeric/int128.h"
 #include "absl/strings/match.h"
 #include "proto/base/text.h"
 #include "tracer/base/cpython.h"
 #include "tracer/base/locks.h"
+#include "tracer/base/quick_hash.h"
 #include "tracer/site/interpreter_frames.h"
 #include "tracer/site/site_table.h"
 
@@ -30,21 +31,15 @@ std::atomic<uintptr_t> engine_entry = 0;
 std::atomic<uintptr_t> module_call_code = 0;
 std::atomic<uint64_t> module_call_epoch = 0;
 
-// The frames from a module call outwards, which stay as they are until that
-// module is left.
-struct OuterFrames {
-  void* module_call = nullptr;  // Null until a stack has been taken inside it.
-  uint64_t key = 0;
-};
-struct ModuleCalls {
-  std::vector<OuterFrames> entered;  // Outermost first.
-  uint64_t epoch = 0;
-};
+// A stack is nearly always followed by the same one as last time. So by its id,
+// this has the id of that one, below the upper bits of its key.
+constexpr uint64_t kIdBits = (1 << 20) - 1;
+std::array<std::atomic<uint64_t>, 1 << 14> successors;
 
-ModuleCalls& ThreadsModuleCalls() {
-  thread_local ModuleCalls calls;
-  if (calls.epoch != module_call_epoch) calls = {.epoch = module_call_epoch};
-  return calls;
+void Refresh(StackMemory& memory) {
+  const uint64_t epoch = module_call_epoch.load(std::memory_order_relaxed);
+  if (memory.epoch != epoch) [[unlikely]]
+    memory = {.epoch = epoch};
 }
 
 std::string TextAttribute(void* object, const char* name) {
@@ -58,12 +53,6 @@ std::string TextAttribute(void* object, const char* name) {
 
 uintptr_t AddressOf(void* code) { return reinterpret_cast<uintptr_t>(code); }
 
-// It runs for each frame of each op, where absl::HashOf is too slow.
-uint64_t Mix(uint64_t key, uint64_t word) {
-  const absl::uint128 product = absl::uint128(key + word) * 0x9e3779b97f4a7c15;
-  return absl::Uint128High64(product) ^ absl::Uint128Low64(product);
-}
-
 // Calls `visit(frame, code, key)`, innermost first, while it returns true.
 template <typename Visit>
 void WalkPythonFrames(Visit&& visit) {
@@ -74,7 +63,7 @@ void WalkPythonFrames(Visit&& visit) {
     void* code = PyFrame_GetCode(frame);
     const bool goes_on =
         depth < kMaxFrames &&
-        visit(frame, code, Mix(Mix(0, AddressOf(code)), position(frame)));
+        visit(frame, code, Mix(0, AddressOf(code), position(frame)));
     void* caller = goes_on ? PyFrame_GetBack(frame) : nullptr;
     Py_DecRef(code);
     Py_DecRef(frame);
@@ -89,41 +78,51 @@ void Pin(void* code) {
   if (pinned.insert(code).second) Py_IncRef(code);
 }
 
+// For a version of Python whose frames cannot be read where they lie.
+[[gnu::noinline]] void WalkWithGil(
+    absl::FunctionRef<bool(void*, uintptr_t, uint64_t)> visit) {
+  const PythonScope python;
+  WalkPythonFrames([&](void* frame, void* code, uint64_t frame_key) {
+    return visit(frame, AddressOf(code), frame_key);
+  });
+}
+
 // 0 for a stack with no frames. `thread` is the caller's PyThreadState.
-uint64_t PythonStackKey(void* thread, bool in_backward) {
-  std::vector<OuterFrames>& entered = ThreadsModuleCalls().entered;
+uint64_t PythonStackKey(StackMemory& memory, void* thread, bool in_backward) {
+  Refresh(memory);
+  const uintptr_t last_code = in_backward ? engine_entry.load() : 0;
+  const uintptr_t call_code = module_call_code;
   // Each part runs from a module call up to the next one outwards.
-  absl::InlinedVector<OuterFrames, 8> parts(1);
+  std::array<StackMemory::OuterFrames, StackMemory::kDeepest> parts;
+  parts[0] = {};
+  uint32_t last = 0;
+  const auto saved = [&](uint32_t part) {
+    const uint32_t index = memory.depth - part;
+    return index < memory.entered.size() ? &memory.entered[index] : nullptr;
+  };
   uint64_t key = 0;
   int depth = 0;
   const auto visit = [&](void* frame, uintptr_t code, uint64_t position) {
-    if (++depth > kMaxFrames || (in_backward && code == engine_entry))
-      return false;
-    if (code == module_call_code) {
-      if (parts.size() <= entered.size() &&
-          entered[entered.size() - parts.size()].module_call == frame) {
-        key = entered[entered.size() - parts.size()].key;
+    if (++depth > kMaxFrames || code == last_code) return false;
+    if (code == call_code && last + 1 < parts.size()) {
+      if (const auto* outer = saved(last + 1);
+          outer != nullptr && outer->module_call == frame) {
+        key = outer->key;
         return false;
       }
-      parts.push_back({frame});
+      parts[++last] = {frame, 0};
     }
-    parts.back().key = Mix(parts.back().key, Mix(Mix(0, code), position));
+    parts[last].key = Mix(parts[last].key, code, position);
     return true;
   };
-  if (const InterpreterFrames* frames = InterpreterFrames::OfThisPython()) {
-    frames->Walk(thread, visit);
-  } else {
-    const PythonScope python;
-    WalkPythonFrames([&](void* frame, void* code, uint64_t frame_key) {
-      return visit(frame, AddressOf(code), frame_key);
-    });
+  static const InterpreterFrames* const frames =
+      InterpreterFrames::OfThisPython();
+  frames != nullptr ? frames->Walk(thread, visit) : WalkWithGil(visit);
+  for (; last > 0; --last) {
+    key = Mix(parts[last].key, 0, key);
+    if (auto* outer = saved(last)) *outer = {parts[last].module_call, key};
   }
-  for (size_t part = parts.size() - 1; part > 0; --part) {
-    key = Mix(parts[part].key, key);
-    if (part <= entered.size())
-      entered[entered.size() - part] = {parts[part].module_call, key};
-  }
-  return key == 0 ? parts[0].key : Mix(parts[0].key, key);
+  return key == 0 ? parts[0].key : Mix(parts[0].key, 0, key);
 }
 
 pb::Frame DescribePythonFrame(void* frame, void* code) {
@@ -138,7 +137,8 @@ pb::Frame DescribePythonFrame(void* frame, void* code) {
   return result;
 }
 
-uint32_t AddPythonStack(uint64_t stack_key, bool in_backward) {
+[[gnu::noinline]] uint32_t AddPythonStack(uint64_t stack_key,
+                                          bool in_backward) {
   const PythonScope python;
   SiteTable& table = SiteTable::Get();
   std::vector<SiteTable::NewFrame> frames;
@@ -186,7 +186,7 @@ NativeFrame Describe(void* address) {
   return result;
 }
 
-uint32_t CaptureNativeStack(bool in_backward) {
+[[gnu::noinline]] uint32_t CaptureNativeStack(bool in_backward) {
   static auto& mutex = *new PlainMutex;
   static auto& known = *new absl::flat_hash_map<void*, NativeFrame>;
   const std::vector<void*> addresses = torch::unwind::unwind();
@@ -218,22 +218,37 @@ void SetModuleCallCode(void* code) {
   module_call_code = AddressOf(code);
 }
 
-void EnterModuleCall() { ThreadsModuleCalls().entered.emplace_back(); }
+void EnterModuleCall(StackMemory& memory) {
+  Refresh(memory);
+  if (memory.depth < memory.entered.size()) memory.entered[memory.depth] = {};
+  ++memory.depth;
+}
 
-void LeaveModuleCall() {
-  std::vector<OuterFrames>& entered = ThreadsModuleCalls().entered;
-  if (!entered.empty()) entered.pop_back();
+void LeaveModuleCall(StackMemory& memory) {
+  Refresh(memory);
+  if (memory.depth > 0) --memory.depth;
 }
 
 void ForgetModuleCalls() { ++module_call_epoch; }
 
-uint32_t CaptureStack(bool in_backward) {
+uint32_t CaptureStack(StackMemory& memory, bool in_backward) {
   if (!ProcessRunsPython()) return CaptureNativeStack(in_backward);
   void* thread = PyGILState_GetThisThreadState();
-  const uint64_t key = thread ? PythonStackKey(thread, in_backward) : 0;
+  const uint64_t key = thread ? PythonStackKey(memory, thread, in_backward) : 0;
   if (key == 0) return 0;
-  const uint32_t id = SiteTable::Get().FindStack(key);
-  return id != 0 ? id : AddPythonStack(key, in_backward);
+  if (key == memory.last_key) return memory.last_id;
+  std::atomic<uint64_t>& next = successors[memory.last_id % successors.size()];
+  const uint64_t guess = next.load(std::memory_order_relaxed);
+  uint32_t id = guess & kIdBits;
+  if ((guess ^ key) > kIdBits) [[unlikely]] {
+    id = SiteTable::Get().FindStack(key);
+    // The table may not keep the key, which then may come to stand for another.
+    if (id == 0) return AddPythonStack(key, in_backward);
+    if (id <= kIdBits)
+      next.store((key & ~kIdBits) | id, std::memory_order_relaxed);
+  }
+  memory.last_key = key;
+  return memory.last_id = id;
 }
 
 }  // namespace nanhound

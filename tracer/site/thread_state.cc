@@ -8,12 +8,13 @@
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
-#include <vector>
+#include <typeinfo>
 
-#include "tracer/base/locks.h"
+#include "absl/strings/match.h"
+#include "tracer/base/pool.h"
 #include "tracer/site/site_table.h"
-#include "tracer/site/stack_capture.h"
 
 // ATen/autocast_mode.h would bring in every operator's header.
 namespace at::autocast {
@@ -26,40 +27,47 @@ namespace {
 
 // A backward op has no Python stack, so it is reported at the line of the
 // forward op that made its autograd node. This remembers those of recent nodes,
-// by the number that their thread gave them.
+// by the number that their thread gave them. It takes no lock: two threads that
+// meet in one slot can at worst give a node the other's line.
 class NodeSites {
  public:
   void Put(uint64_t thread, uint64_t node, const OpSite& site) {
-    const Lock lock(TableMutex());
     const uint64_t key = Key(thread, node);
-    slots_[key % kSlots] = {key, site};
+    Slot& slot = slots_[key % kSlots];
+    slot.key.store(key, std::memory_order_relaxed);
+    slot.op.store(site.op, std::memory_order_release);
+    slot.stack.store(site.stack, std::memory_order_relaxed);
+    slot.module.store(site.module, std::memory_order_relaxed);
+    PrefetchAfter(&slot);
   }
 
-  OpSite Find(uint64_t thread, uint64_t node) {
-    const Lock lock(TableMutex());
+  OpSite Find(uint64_t thread, uint64_t node) const {
     const uint64_t key = Key(thread, node);
+    // The backward pass goes the other way.
+    __builtin_prefetch(&slots_[(key - kSlotsAhead) % kSlots]);
     const Slot& slot = slots_[key % kSlots];
-    return slot.key == key ? slot.site : OpSite();
+    return slot.key == key ? OpSite{slot.op, slot.stack, slot.module}
+                           : OpSite();
   }
 
  private:
   static constexpr uint64_t kSlots = 1 << 18;
+  static constexpr uint64_t kSlotsAhead = 5;
   struct Slot {
-    uint64_t key = 0;
-    OpSite site;
+    std::atomic<uint64_t> key;
+    std::atomic<const OpTraits*> op;
+    std::atomic<uint32_t> stack;
+    std::atomic<uint32_t> module;
   };
 
   static uint64_t Key(uint64_t thread, uint64_t node) {
     return thread * 0x9e3779b97f4a7c15 + node;
   }
 
-  std::vector<Slot> slots_ ABSL_GUARDED_BY(TableMutex()){kSlots};
+  std::array<Slot, kSlots> slots_;
 };
 
-NodeSites& Nodes() {
-  static NodeSites& nodes = *new NodeSites;
-  return nodes;
-}
+constinit NodeSites node_sites;
 
 std::atomic<uint32_t> backward_call = 0;
 
@@ -69,24 +77,33 @@ bool JustMadeNode(ThreadState& thread) {
   return std::exchange(thread.nodes_seen, nodes) != nodes;
 }
 
-void RememberNode(const ThreadState& thread, const OpSite& site) {
-  Nodes().Put(at::RecordFunction::currentThreadId(), thread.nodes_seen - 1,
-              site);
+void RememberNode(ThreadState& thread, const OpSite& site) {
+  if (thread.autograd_id == 0)
+    thread.autograd_id = at::RecordFunction::currentThreadId();
+  node_sites.Put(thread.autograd_id, thread.nodes_seen - 1, site);
 }
 
-void AddAutogradNode(OpContext* context) {
-  struct LastNode {
-    const void* address = nullptr;
-    uint64_t number = 0;
-    uint32_t name = 0;
-    OpSite forward;
-  };
-  thread_local LastNode last;
+// Asking a node for its name is slow, and for torch's own the type settles it.
+uint32_t NameOf(const torch::autograd::Node& node) {
+  using Known = std::pair<const std::type_info*, uint32_t>;
+  constinit thread_local std::array<Known, 127> by_type = {};
+  const std::type_info& type = typeid(node);
+  Known& known = by_type[reinterpret_cast<uintptr_t>(&type) % by_type.size()];
+  if (known.first == &type) return known.second;
+  const uint32_t name = SiteTable::Get().InternName(node.name());
+  if (absl::StartsWith(type.name(), "N5torch8autograd9generated") ||
+      absl::EndsWith(type.name(), "AccumulateGradE")) {
+    known = {&type, name};
+  }
+  return name;
+}
+
+void AddAutogradNode(ThreadState& thread, OpContext* context) {
+  auto& last = thread.node;
   if (const auto node = torch::autograd::get_current_node()) {
     if (last.address != node.get() || last.number != node->sequence_nr()) {
-      last = {node.get(), node->sequence_nr(),
-              SiteTable::Get().InternName(node->name()),
-              Nodes().Find(node->thread_id(), node->sequence_nr())};
+      last = {node.get(), node->sequence_nr(), NameOf(*node),
+              node_sites.Find(node->thread_id(), node->sequence_nr())};
     }
     context->node = last.name;
     context->forward = last.forward;
@@ -130,20 +147,20 @@ void NoteAutocastBlock() {
       AutocastIsOn() ? disabled & ~AutocastBlock() : disabled | AutocastBlock();
 }
 
-OpContext CaptureContext(const OpTraits* op) {
-  ThreadState& thread = ThisThread();
+OpContext CaptureContext(const OpTraits* op, ThreadState& thread) {
   if (thread.graph && thread.graph->node) {
     OpContext context = *thread.graph->node;
     context.own.op = op;
     return context;
   }
   const bool backward = InBackward();
-  OpContext context{.own = {op, CaptureStack(backward), thread.module},
-                    .autocast = UnderAutocast(thread),
-                    .call = thread.module == 0 ? 0 : thread.call};
+  OpContext context{
+      .own = {op, CaptureStack(thread.stacks, backward), thread.module},
+      .autocast = UnderAutocast(thread),
+      .call = thread.module == 0 ? 0 : thread.call};
   if (backward) {
     context.phase = pb::BACKWARD;
-    AddAutogradNode(&context);
+    AddAutogradNode(thread, &context);
     if (context.own.stack == 0) context.own.module = 0;
   } else if (InOptimizer(thread)) {
     context.phase = pb::OPTIMIZER;
@@ -156,12 +173,14 @@ OpContext CaptureContext(const OpTraits* op) {
   return context;
 }
 
-void NoteAutogradNode(const OpTraits& op) {
-  ThreadState& thread = ThisThread();
+void NoteAutogradNode(const OpTraits& op, ThreadState& thread) {
   if (!JustMadeNode(thread)) return;
-  RememberNode(thread, {&op, CaptureStack(InBackward()), thread.module});
+  RememberNode(thread,
+               {&op, CaptureStack(thread.stacks, InBackward()), thread.module});
 }
 
-void NoteBackwardCall() { backward_call = CaptureStack(/*in_backward=*/false); }
+void NoteBackwardCall() {
+  backward_call = CaptureStack(ThisThread().stacks, /*in_backward=*/false);
+}
 
 }  // namespace nanhound

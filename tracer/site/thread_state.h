@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "tracer/site/op_context.h"
+#include "tracer/site/stack_capture.h"
 
 namespace nanhound {
 
@@ -42,14 +43,24 @@ struct ThreadState {
   bool trains = false;
   bool in_tracer = false;       // The tracer's own code is running.
   bool in_watcher = false;      // Or the Watcher's, which may call the tracer.
+  bool makes_graphs = false;    // It trains, though it may call no module.
   uint8_t uncounted_views = 0;  // The next traced op counts them.
   uint64_t running_op = 0;      // The sequence number of the op being run.
   uint64_t nodes_seen = 0;      // Autograd's count of nodes, at the last op.
+  uint64_t autograd_id = 0;     // Autograd's number for it; 0 until needed.
+  // The node that it last ran in a backward pass.
+  struct {
+    const void* address = nullptr;
+    uint64_t number = 0;
+    uint32_t name = 0;
+    OpSite forward;
+  } node;
   std::optional<GraphCall> graph;
+  StackMemory stacks;
 };
 
 inline ThreadState& ThisThread() {
-  thread_local ThreadState state;
+  constinit thread_local ThreadState state;
   return state;
 }
 
@@ -78,11 +89,12 @@ void NoteAutocastBlock();
 
 // The context of an op that is about to run; `op` is null for a mere check. It
 // may take the GIL. The step is left at 0.
-OpContext CaptureContext(const OpTraits* op);
+OpContext CaptureContext(const OpTraits* op,
+                         ThreadState& thread = ThisThread());
 
 // For an op that needs no context of its own: notes it, if it has just made an
 // autograd node, so that the node's ops can name their forward line.
-void NoteAutogradNode(const OpTraits& op);
+void NoteAutogradNode(const OpTraits& op, ThreadState& thread);
 
 // Backward ops with no forward op, such as accumulations, get this line.
 void NoteBackwardCall();

@@ -20,38 +20,33 @@ constexpr size_t kMaxFailedChecks = 4096;
 absl::Status StepChecks::Queue(const OpContext& context,
                                absl::Span<const at::Tensor> tensors, Role role,
                                uint32_t entry) {
+  if (tensors.empty()) return absl::OkStatus();
   const DefaultStreamScope no_external_stream;
   Ready();
-  Batch batch;
-  std::vector<ScanItem> items;
+  Batch batch{context, role, entry};
   const auto submit = [&]() -> absl::Status {
-    if (items.empty()) return absl::OkStatus();
-    const c10::Device device = batch.subjects.front().device;
-    NANHOUND_ASSIGN_OR_RETURN(Scanner * scanner, scanners_->For(device));
-    NANHOUND_ASSIGN_OR_RETURN(batch.scan,
-                              scanner->Scan(items, CurrentStream(device)));
-    in_flight_.push_back(std::exchange(batch, {}));
-    items.clear();
+    if (items_.empty()) return absl::OkStatus();
+    NANHOUND_ASSIGN_OR_RETURN(Scanner * scanner, scanners_->For(batch.device));
+    NANHOUND_ASSIGN_OR_RETURN(
+        batch.scan, scanner->Scan(items_, CurrentStream(batch.device)));
+    in_flight_.push_back(std::exchange(batch, {context, role, entry}));
+    items_.clear();
     return absl::OkStatus();
   };
-  items.reserve(tensors.size());
+  items_.clear();
   batch.subjects.reserve(tensors.size());
   for (uint32_t i = 0; i < tensors.size(); ++i) {
-    const at::Tensor tensor =
-        tensors[i].is_sparse() ? tensors[i]._values() : tensors[i];
+    const at::Tensor values = SparseValuesOf(tensors[i]);
+    const at::Tensor& tensor = values.defined() ? values : tensors[i];
     const std::optional<Region> region = TracedRegionOf(tensor);
     if (!region || !FormatOf(tensor.scalar_type())) continue;
-    if (!items.empty() && tensor.device() != batch.subjects.front().device) {
-      NANHOUND_RETURN_IF_ERROR(submit());
-    }
+    if (tensor.device() != batch.device) NANHOUND_RETURN_IF_ERROR(submit());
+    batch.device = tensor.device();
     const c10::Storage& storage = StorageOf(tensor);
-    items.push_back(ScanItemOf(
-        static_cast<const char*>(storage.data()) + region->extent.begin,
-        *region));
-    items.back().wants_squares = role.gradient;
-    batch.subjects.push_back({context, role, entry, i,
-                              storage.getWeakStorageImpl(), region->extent,
-                              tensor.device(), tensor.scalar_type()});
+    items_.push_back(ScanItemOf(storage, *region));
+    items_.back().wants_squares = role.gradient;
+    batch.subjects.push_back({storage.getWeakStorageImpl(), region->extent, i,
+                              tensor.scalar_type()});
   }
   return submit();
 }
@@ -59,21 +54,24 @@ absl::Status StepChecks::Queue(const OpContext& context,
 void StepChecks::TakeOldest() {
   Batch& batch = in_flight_.front();
   const std::vector<Census>& answer = batch.scan->answer();
+  if (batch.role.gradient)
+    verdict_.gradient_norms.resize(batch.subjects.back().index + 1);
   for (size_t i = 0; i < answer.size(); ++i) {
-    FailedCheck& subject = batch.subjects[i];
-    if (subject.role.gradient) {
+    Subject& subject = batch.subjects[i];
+    if (batch.role.gradient) {
       verdict_.largest_gradient =
           std::max(verdict_.largest_gradient, answer[i].max_abs);
-      verdict_.gradient_norms.resize(subject.index + 1);
-      verdict_.gradient_norms.back() = NormOf(answer[i]);
+      verdict_.gradient_norms[subject.index] = NormOf(answer[i]);
     }
     // A model's output may well hold a mask.
-    const bool passes = subject.role.type == pb::Damage::MODULE_OUTPUT
+    const bool passes = batch.role.type == pb::Damage::MODULE_OUTPUT
                             ? answer[i].nan == 0
                             : answer[i].clean();
     if (passes || verdict_.failed.size() >= kMaxFailedChecks) continue;
-    subject.census = answer[i];
-    verdict_.failed.push_back(std::move(subject));
+    verdict_.failed.push_back({batch.context, batch.role, batch.entry,
+                               subject.index, std::move(subject.storage),
+                               subject.extent, batch.device, subject.dtype,
+                               answer[i]});
   }
   in_flight_.pop_front();
 }
@@ -85,9 +83,7 @@ bool StepChecks::Ready() {
 
 void StepChecks::ForgetEntries() {
   for (FailedCheck& check : verdict_.failed) check.entry = kNone;
-  for (Batch& batch : in_flight_) {
-    for (FailedCheck& subject : batch.subjects) subject.entry = kNone;
-  }
+  for (Batch& batch : in_flight_) batch.entry = kNone;
 }
 
 absl::StatusOr<StepChecks::Verdict> StepChecks::Wait() {
@@ -115,11 +111,19 @@ uint64_t SignatureOf(absl::Span<const FailedCheck> failed) {
   return signature;
 }
 
-absl::StatusOr<Census> CensusOf(const at::Tensor& tensor, Scanners* scanners) {
+absl::StatusOr<std::vector<FailedCheck>> FailuresOf(
+    absl::Span<const at::Tensor> tensors, Scanners* scanners) {
   StepChecks checks(scanners);
-  NANHOUND_RETURN_IF_ERROR(checks.Queue({}, {tensor}, {}));
-  NANHOUND_ASSIGN_OR_RETURN(const StepChecks::Verdict verdict, checks.Wait());
-  return verdict.failed.empty() ? Census() : verdict.failed.front().census;
+  NANHOUND_RETURN_IF_ERROR(checks.Queue({}, tensors, {}));
+  NANHOUND_ASSIGN_OR_RETURN(StepChecks::Verdict verdict, checks.Wait());
+  return std::move(verdict.failed);
+}
+
+absl::StatusOr<Census> CensusOf(const at::Tensor& tensor, Scanners* scanners) {
+  if (!FormatOf(tensor.scalar_type())) return Census();
+  NANHOUND_ASSIGN_OR_RETURN(const std::vector<FailedCheck> failed,
+                            FailuresOf({&tensor, 1}, scanners));
+  return failed.empty() ? Census() : failed.front().census;
 }
 
 }  // namespace nanhound

@@ -56,8 +56,19 @@ class StepChecks {
   absl::StatusOr<Verdict> Wait();
 
  private:
+  // What a FailedCheck has of its own, apart from those queued with it.
+  struct Subject {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    Extent extent;
+    uint32_t index;
+    c10::ScalarType dtype;
+  };
   struct Batch {
-    std::vector<FailedCheck> subjects;
+    OpContext context;
+    Role role;
+    uint32_t entry = kNone;
+    c10::Device device = c10::kCPU;
+    std::vector<Subject> subjects;
     std::unique_ptr<PendingScan> scan;
   };
 
@@ -66,12 +77,16 @@ class StepChecks {
   Scanners* const scanners_;
   std::deque<Batch> in_flight_;
   Verdict verdict_;
+  std::vector<ScanItem> items_;  // Only for its memory.
 };
 
 // 0 if none failed, and 1 if they hold only -inf besides finite values. Else it
 // tells apart which of the tensors hold what.
 uint64_t SignatureOf(absl::Span<const FailedCheck> failed);
 
+// Of these tensors alone. It waits for the device.
+absl::StatusOr<std::vector<FailedCheck>> FailuresOf(
+    absl::Span<const at::Tensor> tensors, Scanners* scanners);
 // Of one tensor, of any dtype; all zero if that is finite. It waits for the
 // device.
 absl::StatusOr<Census> CensusOf(const at::Tensor& tensor, Scanners* scanners);

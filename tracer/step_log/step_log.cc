@@ -1,5 +1,6 @@
 #include "tracer/step_log/step_log.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -9,18 +10,25 @@
 namespace nanhound {
 namespace {
 
+// Where shapes or scalars change at each step, the table of calls grows. It is
+// emptied once it has this many more than a few steps could use.
+constexpr size_t kSpareCalls = 8192;
+constexpr size_t kStepsOfCalls = 4;
+
 // FSDP frees a storage under its tensors.
 bool HasElements(const at::Tensor& plain) {
   return plain.numel() > 0 && StorageOf(plain).nbytes() > 0;
 }
 
-// Calls `visit(tensor, slot, access)` for each plain argument with elements.
+// Calls `visit(tensor, slot, access)` for each plain argument with elements
+// whose access has that flag.
 template <typename Visit>
-void ForEachUse(const TracedCall& call, Visit&& visit) {
+void ForEachUse(const TracedCall& call, bool Access::*flag, Visit&& visit) {
   for (size_t slot = 0; slot < call.arguments.size(); ++slot) {
+    const Access access = call.kind().info.AccessTo(slot, call.arguments);
+    if (!(access.*flag)) continue;
     ForEachTensor(call.arguments[slot], [&](const at::Tensor& tensor, int) {
-      if (!IsPlain(tensor) || !HasElements(tensor)) return;
-      visit(tensor, slot, call.kind().info.AccessTo(slot, call.arguments));
+      if (IsPlain(tensor) && HasElements(tensor)) visit(tensor, slot, access);
     });
   }
 }
@@ -31,11 +39,10 @@ bool IsInteger(c10::ScalarType dtype) {
 
 }  // namespace
 
-StepLog::StepLog(StepStorages::Host* host, Scanners* scanners)
-    : placeholder_(at::Tensor(at::detail::make_tensor<c10::TensorImpl>(
-          c10::DispatchKeySet(c10::DispatchKey::CPU),
-          caffe2::TypeMeta::Make<float>(), c10::Device(c10::kCPU)))),
-      storages_(host, scanners) {}
+bool StepLog::IsUnwritten(const at::Tensor& tensor) const {
+  const StorageId id = storages_.Find(StorageOf(tensor));
+  return id != kNone && storages_[id].unwritten;
+}
 
 void StepLog::BeforeWrites(const TracedCall& call) {
   const OpTraits& kind = call.kind();
@@ -44,192 +51,233 @@ void StepLog::BeforeWrites(const TracedCall& call) {
   absl::flat_hash_set<const c10::StorageImpl*> read;
   const auto is_read = [&](const at::Tensor& written) {
     if (read.empty()) {
-      ForEachUse(call, [&](const at::Tensor& tensor, size_t, Access access) {
-        if (access.reads) read.insert(StorageOf(tensor).unsafeGetStorageImpl());
+      ForEachUse(call, &Access::reads, [&](const at::Tensor& tensor, auto...) {
+        read.insert(StorageOf(tensor).unsafeGetStorageImpl());
       });
     }
     return read.contains(StorageOf(written).unsafeGetStorageImpl());
   };
-  ForEachUse(call, [&](const at::Tensor& tensor, size_t slot, Access access) {
-    if (!access.writes) return;
+  const auto save = [&](const at::Tensor& tensor, size_t slot, Access access) {
     const StorageId id = storages_.Find(StorageOf(tensor));
-    if (id != kNone && !storages_[id].input && !storages_[id].unwritten) return;
+    // What the step made itself needs no copy.
+    if (id != kNone && !storages_[id].input &&
+        (!storages_[id].unwritten || kind.is_triton)) {
+      return;
+    }
     const bool has_rows = slot == 0 && call.arguments[0].isTensor();
     storages_.BeforeWrite(
         tensor, access.reads || is_read(tensor), accumulates,
         has_rows ? Selection::OfRowsWrittenBy(kind.info, call.arguments)
                  : nullptr);
-  });
+  };
+  ForEachUse(call, &Access::writes, save);
   storages_.SubmitCopies();
 }
 
-void StepLog::Begin(LogEntry entry) {
-  entry.values = values_.size();
-  entry.arguments = entry.results = tensors_.size();
-  entries_.push_back(entry);
+inline void StepLog::Begin(const LogEntry& entry) {
+  key_ = KeyOf(entry);
+  uses_.clear();
 }
 
 void StepLog::Abandon() {
-  values_.resize(entries_.back().values);
-  tensors_.resize(entries_.back().arguments);
-  entries_.pop_back();
+  while (!objects_.empty() && objects_.back().entry == size_)
+    objects_.pop_back();
 }
 
-LoggedTensor& StepLog::AddLayout(const at::Tensor& tensor) {
-  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
-  const c10::IntArrayRef sizes = impl.sizes();
-  const c10::IntArrayRef strides = impl.strides();
-  tensors_.push_back({.offset = impl.storage_offset(),
-                      .dims = static_cast<uint32_t>(dims_.size()),
-                      .device = impl.device(),
-                      .dtype = tensor.scalar_type(),
-                      .rank = static_cast<uint8_t>(sizes.size()),
-                      .conjugate = impl.is_conj(),
-                      .negative = impl.is_neg()});
-  for (const int64_t size : sizes) dims_.push_back(size);
-  for (const int64_t stride : strides) dims_.push_back(stride);
-  return tensors_.back();
-}
-
-bool StepLog::AddArgument(const at::Tensor& tensor, Access access,
-                          const OpInfo* op, size_t slot) {
-  if (!IsPlain(tensor)) return false;
-  LoggedTensor& logged = AddLayout(tensor);
-  if (!HasElements(tensor)) return true;
-  if (access.reads) {
-    const auto place = storages_.Read(tensor, op, slot);
-    if (!place) return false;
-    logged.storage = place->storage;
-    logged.offset = place->offset;
-  } else if (access.writes) {
-    logged.storage = storages_.Written(tensor);
+inline void StepLog::Commit(const LogEntry& entry, Arguments arguments,
+                            size_t results) {
+  if (size_ == entries_.size()) entries_.emplace_back();
+  Entry& added = entries_[size_];
+  if (added.key != key_ || added.call == kNone) [[unlikely]] {
+    const uint32_t known = calls_.Find(key_);
+    added.call = known != kNone
+                     ? known
+                     : calls_.Add(key_, entry, arguments, uses_, results);
+    added.key = key_;
   }
-  logged.written = access.writes;
+  added.storages = storage_ids_.size();
+  added.module_call = entry.context.call;
+  for (const TensorUse& use : uses_) storage_ids_.push_back(use.storage);
+  ++size_;
+  PrefetchAfter(&added);
+  PrefetchAfter(storage_ids_.data() + storage_ids_.size());
+}
+
+inline bool StepLog::AddArgument(const at::Tensor& tensor, Access access,
+                                 const OpTraits* kind, size_t slot) {
+  if (!IsPlain(tensor)) return false;
+  TensorUse use{tensor.unsafeGetTensorImpl(), tensor.storage_offset()};
+  if (HasElements(tensor)) {
+    if (access.writes && kind->is_triton && IsUnwritten(tensor))
+      access.reads = false;
+    if (access.reads) {
+      const auto place =
+          storages_.Read(tensor, kind ? &kind->info : nullptr, slot);
+      if (!place) return false;
+      use.storage = place->storage;
+      use.offset = place->offset;
+    } else if (access.writes) {
+      use.storage = storages_.Written(tensor);
+    }
+    use.written = access.writes;
+  }
+  key_ = Mix(key_, use);
+  uses_.push_back(use);
   return true;
 }
 
-bool StepLog::AddArguments(const TracedCall& call, bool has_run) {
-  const OpInfo& info = call.kind().info;
-  bool whole = true;
-  for (size_t slot = 0; whole && slot < call.arguments.size(); ++slot) {
-    const c10::IValue& argument = call.arguments[slot];
-    const auto add = [&](const at::Tensor& tensor) {
-      Access access = info.AccessTo(slot, call.arguments);
-      access.writes &= has_run;
-      whole = whole && AddArgument(tensor, access, &info, slot);
-    };
-    if (argument.isTensor() && IsRealTensor(argument.toTensor())) {
-      add(argument.toTensor());
-      values_.push_back(placeholder_);
-    } else if (IsListOfTensors(argument)) {
-      values_.push_back(MapTensors(argument, [&](const at::Tensor& tensor) {
-        add(tensor);
-        return placeholder_.toTensor();
-      }));
-    } else {
-      // A collective cannot be run again without its process group.
-      whole =
-          IsSafeToKeep(argument) || info.type() == OpInfo::Type::kCollective;
-      values_.push_back(argument);
-    }
-  }
-  entries_.back().results = tensors_.size();
-  return whole;
+bool StepLog::AddList(const c10::IValue& list, Access access,
+                      const OpTraits& kind, size_t slot) {
+  const c10::ArrayRef<c10::IValue> items = list.toListRef();
+  key_ = Mix(key_, items.size());
+  return absl::c_all_of(items, [&](const c10::IValue& item) {
+    if (item.isTensor() && IsRealTensor(item.toTensor()))
+      return AddArgument(item.toTensor(), access, &kind, slot);
+    return item.isList() ? AddList(item, access, kind, slot)
+                         : MixScalar(item, &key_);
+  });
 }
 
-void StepLog::AddOp(const TracedCall& call, Arguments results) {
+inline bool StepLog::AddArguments(const TracedCall& call, bool has_run) {
+  const OpTraits& kind = call.kind();
+  const auto access_to = [&](size_t slot) {
+    Access access = kind.info.AccessTo(slot, call.arguments);
+    access.writes &= has_run;
+    return access;
+  };
+  for (uint32_t slot = 0; slot < call.arguments.size(); ++slot) {
+    const c10::IValue& argument = call.arguments[slot];
+    if (argument.isTensor() && IsRealTensor(argument.toTensor())) {
+      if (!AddArgument(argument.toTensor(), access_to(slot), &kind, slot))
+        return false;
+    } else if (argument.isList()) {
+      if (!AddList(argument, access_to(slot), kind, slot)) return false;
+    } else if (!MixScalar(argument, &key_)) [[unlikely]] {
+      // A collective cannot be run again without its process group.
+      if (!IsSafeToKeep(argument) &&
+          kind.info.type() != OpInfo::Type::kCollective) {
+        return false;
+      }
+      key_ = Mix(key_, kNone);
+      objects_.push_back({size_, slot, argument});
+    }
+  }
+  return true;
+}
+
+inline void StepLog::AddResult(const at::Tensor& tensor) {
+  TensorUse use{tensor.unsafeGetTensorImpl(), tensor.storage_offset()};
+  if (HasElements(tensor)) {
+    const size_t known = storages_.size();
+    use.storage = storages_.Made(tensor);
+    use.written = use.storage >= known;
+  }
+  key_ = Mix(key_, use);
+  uses_.push_back(use);
+}
+
+inline void StepLog::NoteWrites(const OpTraits& kind, size_t arguments) {
+  const auto taints = [&](const TensorUse& in) {
+    if (in.storage == kNone) return false;
+    return c10::isFloatingType(in.tensor->dtype().toScalarType())
+               ? kind.taints_integers
+               : storages_[in.storage].from_float;
+  };
+  for (const TensorUse& output : uses_) {
+    if (!output.written) continue;
+    LoggedStorage& storage = storages_[output.storage];
+    storage.last_writer = size_ - 1;
+    storage.dtype = output.tensor->dtype().toScalarType();
+    if (IsInteger(storage.dtype) && !kind.info.is_foreach()) [[unlikely]] {
+      storage.from_float |=
+          std::any_of(uses_.begin(), uses_.begin() + arguments, taints);
+    }
+  }
+}
+
+absl::Span<const TensorUse> StepLog::AddOp(const TracedCall& call,
+                                           Arguments results) {
   const OpTraits& kind = call.kind();
   const bool collective = kind.info.type() == OpInfo::Type::kCollective;
   // The two ends of a send and a receive may wait for each other in any order.
-  const bool between_two = collective && (kind.info.Has(OpFact::kOnlySends) ||
-                                          kind.info.Has(OpFact::kOverwrites));
-  if (collective ? between_two : !kind.may_rerun) return LeaveOut(call);
-  Begin({.context = call.context,
-         .activity = call.activity,
-         .promoted = call.promoted});
-  bool whole = AddArguments(call, /*has_run=*/true);
-  for (size_t i = 0; !collective && i < results.size(); ++i) {
-    ForEachTensor(results[i], [&](const at::Tensor& tensor, int) {
+  bool whole = collective ? !kind.info.Has(OpFact::kOnlySends) &&
+                                !kind.info.Has(OpFact::kOverwrites)
+                          : kind.may_rerun;
+  if (collective) results = {};
+  const LogEntry entry{.context = call.context,
+                       .activity = call.activity,
+                       .promoted = call.promoted};
+  Begin(entry);
+  whole = whole && AddArguments(call, /*has_run=*/true);
+  for (const c10::IValue& result : results) {
+    ForEachTensor(result, [&](const at::Tensor& tensor, int) {
       whole = whole && IsPlain(tensor);
     });
   }
-  if (!whole) {
+  if (!whole) [[unlikely]] {
     Abandon();
-    return LeaveOut(call);
+    LeaveOut(call);
+    return {};
   }
-  if (!collective) AddResults(results);
-  if (call.generator_state.defined())
-    values_.emplace_back(call.generator_state);
-  NoteWrites(kind);
+  const size_t arguments = uses_.size();
+  for (const c10::IValue& result : results) {
+    ForEachTensor(result,
+                  [&](const at::Tensor& tensor, int) { AddResult(tensor); });
+  }
+  if (call.generator_state.defined()) [[unlikely]]
+    objects_.push_back({size_, kNone, call.generator_state});
+  Commit(entry, call.arguments, uses_.size() - arguments);
+  NoteWrites(kind, arguments);
   storages_.Tidy();
+  return {uses_.data(), arguments};
 }
 
-void StepLog::AddGraphResults(Arguments results) {
-  if (entries_.empty() || entries_.back().type != LogEntry::Type::kOp) return;
-  const OpTraits& kind = *entries_.back().context.own.op;
-  const std::vector<at::Tensor> tensors = TensorsOf(results);
-  if (!kind.is_graph || !absl::c_all_of(tensors, IsPlain)) return;
+void StepLog::AddGraphResults(absl::Span<const at::Tensor> results) {
+  if (size_ == 0) return;
+  Entry& last = entries_[size_ - 1];
+  const CallTable::Call& call = calls_[last.call];
+  if (call.entry.type != LogEntry::Type::kOp || call.end != call.results)
+    return;
+  const OpTraits& kind = *call.entry.context.own.op;
+  if (!kind.is_graph || !absl::c_all_of(results, IsPlain)) return;
   // A CUDA graph gives the same storages at each call, with new contents.
   std::vector<bool> is_argument(storages_.size());
-  for (const LoggedTensor& argument : ArgumentsOf(size() - 1)) {
-    if (argument.storage != kNone) is_argument[argument.storage] = true;
+  for (size_t i = last.storages; i < storage_ids_.size(); ++i) {
+    if (storage_ids_[i] != kNone) is_argument[storage_ids_[i]] = true;
   }
-  for (const at::Tensor& result : tensors) {
+  for (const at::Tensor& result : results) {
     const StorageId id = storages_.Find(StorageOf(result));
     if (id != kNone && !is_argument[id]) storages_.Forget(StorageOf(result));
   }
-  AddResults(results);
-  NoteWrites(kind);
-}
-
-void StepLog::AddResults(Arguments results) {
-  for (const c10::IValue& result : results) {
-    ForEachTensor(result, [&](const at::Tensor& tensor, int) {
-      LoggedTensor& logged = AddLayout(tensor);
-      if (!HasElements(tensor)) return;
-      const size_t known = storages_.size();
-      logged.storage = storages_.Made(tensor);
-      logged.written = logged.storage >= known;
-    });
-  }
-}
-
-void StepLog::NoteWrites(const OpTraits& kind) {
-  const uint32_t entry = size() - 1;
-  const absl::Span<const LoggedTensor> arguments = ArgumentsOf(entry);
-  for (size_t i = entries_.back().arguments; i < tensors_.size(); ++i) {
-    const LoggedTensor& output = tensors_[i];
-    if (!output.written) continue;
-    LoggedStorage& storage = storages_[output.storage];
-    storage.last_writer = entry;
-    storage.dtype = output.dtype;
-    if (!IsInteger(output.dtype) || kind.info.is_foreach()) continue;
-    storage.from_float |=
-        absl::c_any_of(arguments, [&](const LoggedTensor& in) {
-          if (in.storage == kNone) return false;
-          return c10::isFloatingType(in.dtype)
-                     ? kind.taints_integers
-                     : storages_[in.storage].from_float;
-        });
-  }
+  key_ = last.key;
+  uses_.clear();
+  for (const at::Tensor& result : results) AddResult(result);
+  const uint32_t known = calls_.Find(key_);
+  last.call =
+      known != kNone ? known : calls_.AddWithResults(key_, last.call, uses_);
+  last.key = key_;
+  for (const TensorUse& use : uses_) storage_ids_.push_back(use.storage);
+  NoteWrites(kind, /*arguments=*/0);
 }
 
 void StepLog::LeaveOut(const TracedCall& call) {
   if (!call.kind().info.may_write()) return;
-  ForEachUse(call, [&](const at::Tensor& tensor, size_t, Access access) {
-    if (access.writes) storages_.Detach(StorageOf(tensor));
+  ForEachUse(call, &Access::writes, [&](const at::Tensor& tensor, auto...) {
+    storages_.Detach(StorageOf(tensor));
   });
 }
 
 bool StepLog::AddFailedOp(const TracedCall& call, const std::string& message) {
-  Begin({.context = call.context,
-         .type = LogEntry::Type::kFailedOp,
-         .autocast_enabled = call.autocast_enabled});
+  const LogEntry entry{.context = call.context,
+                       .type = LogEntry::Type::kFailedOp,
+                       .autocast_enabled = call.autocast_enabled};
+  Begin(entry);
   if (call.arguments.empty() || !AddArguments(call, /*has_run=*/false)) {
     Abandon();
     return false;
   }
-  values_.emplace_back(message);
+  objects_.push_back({size_, kNone, message});
+  Commit(entry, call.arguments, /*results=*/0);
   return true;
 }
 
@@ -246,15 +294,13 @@ void StepLog::AddAllocation(const OpContext& context, Arguments results) {
 
 uint32_t StepLog::AddCheck(const OpContext& context, const at::Tensor& tensor,
                            Role role, const at::Tensor& replaced) {
-  Begin({.context = context, .role = role, .type = LogEntry::Type::kCheck});
-  if (!AddArgument(tensor, {}, nullptr, 0)) {
-    Abandon();
-    return kNone;
-  }
-  if (replaced.defined() && IsPlain(replaced))
-    AddArgument(replaced, {}, nullptr, 0);
-  entries_.back().results = tensors_.size();
-  return size() - 1;
+  const LogEntry entry{
+      .context = context, .role = role, .type = LogEntry::Type::kCheck};
+  Begin(entry);
+  if (!AddArgument(tensor, {}, nullptr, 0)) return kNone;
+  if (replaced.defined()) AddArgument(replaced, {}, nullptr, 0);
+  Commit(entry, {}, /*results=*/0);
+  return size_ - 1;
 }
 
 void StepLog::AddRole(const at::Tensor& tensor, Role role) {
@@ -262,16 +308,20 @@ void StepLog::AddRole(const at::Tensor& tensor, Role role) {
   // The tracer knows the roles of the inputs, as it has seen their storages.
   const StorageId id = storages_.Find(StorageOf(tensor));
   if (id == kNone || storages_[id].input || storages_[id].unwritten) return;
-  Begin({.role = role, .type = LogEntry::Type::kRole});
+  const LogEntry entry{.role = role, .type = LogEntry::Type::kRole};
+  Begin(entry);
   AddArgument(tensor, {}, nullptr, 0);
-  entries_.back().results = tensors_.size();
+  Commit(entry, {}, /*results=*/0);
 }
 
 void StepLog::Clear() {
-  entries_.clear();
-  values_.clear();
-  tensors_.clear();
-  dims_.clear();
+  if (calls_.size() > kStepsOfCalls * entries_.size() + kSpareCalls) {
+    calls_.Clear();
+    entries_.clear();
+  }
+  size_ = 0;
+  storage_ids_.clear();
+  objects_.clear();
   allocations_.clear();
   storages_.Clear();
 }
@@ -282,43 +332,58 @@ bool StepLog::IsFromFloat(const at::Tensor& tensor) const {
   return id != kNone && storages_[id].from_float;
 }
 
-absl::Span<const LoggedTensor> StepLog::ArgumentsOf(uint32_t entry) const {
-  const LogEntry& logged = entries_[entry];
-  return {tensors_.data() + logged.arguments,
-          logged.results - logged.arguments};
+LogEntry StepLog::operator[](uint32_t entry) const {
+  LogEntry logged = calls_[entries_[entry].call].entry;
+  logged.context.call = entries_[entry].module_call;
+  return logged;
 }
 
-absl::Span<const LoggedTensor> StepLog::ResultsOf(uint32_t entry) const {
-  const size_t end =
-      entry + 1 < size() ? entries_[entry + 1].arguments : tensors_.size();
-  return {tensors_.data() + entries_[entry].results,
-          end - entries_[entry].results};
+LoggedTensors StepLog::TensorsBetween(uint32_t entry, uint32_t begin,
+                                      uint32_t end) const {
+  const Entry& logged = entries_[entry];
+  LoggedTensors tensors;
+  for (uint32_t i = begin; i < end; ++i) {
+    tensors.emplace_back(calls_.tensor(i)).storage =
+        storage_ids_[logged.storages + i - calls_[logged.call].arguments];
+  }
+  return tensors;
+}
+
+LoggedTensors StepLog::ArgumentsOf(uint32_t entry) const {
+  const CallTable::Call& call = calls_[entries_[entry].call];
+  return TensorsBetween(entry, call.arguments, call.results);
+}
+
+LoggedTensors StepLog::ResultsOf(uint32_t entry) const {
+  const CallTable::Call& call = calls_[entries_[entry].call];
+  return TensorsBetween(entry, call.results, call.end);
+}
+
+c10::IValue StepLog::ObjectOf(uint32_t entry, uint32_t slot) const {
+  const auto found =
+      absl::c_partition_point(objects_, [&](const Object& object) {
+        return std::pair(object.entry, object.slot) < std::pair(entry, slot);
+      });
+  return found != objects_.end() && found->entry == entry && found->slot == slot
+             ? found->value
+             : c10::IValue();
 }
 
 Stack StepLog::StackOf(
     uint32_t entry,
     absl::FunctionRef<at::Tensor(const LoggedTensor&)> tensor) const {
-  const LogEntry& logged = entries_[entry];
-  const LoggedTensor* next = tensors_.data() + logged.arguments;
-  Stack stack(logged.context.own.op->info.schema().arguments().size());
-  for (size_t i = 0; i < stack.size(); ++i) {
-    const c10::IValue& value = values_[logged.values + i];
-    stack[i] =
-        value.isTensor() || IsListOfTensors(value)
-            ? MapTensors(value,
-                         [&](const at::Tensor&) { return tensor(*next++); })
-            : value;
+  const CallTable::Call& call = calls_[entries_[entry].call];
+  const LoggedTensors tensors = ArgumentsOf(entry);
+  const LoggedTensor* next = tensors.data();
+  Stack stack(call.entry.context.own.op->info.schema().arguments().size());
+  for (uint32_t slot = 0; slot < stack.size(); ++slot) {
+    const c10::IValue& value = calls_.value(call.values + slot);
+    stack[slot] = value.isNone() ? ObjectOf(entry, slot)
+                                 : MapTensors(value, [&](const at::Tensor&) {
+                                     return tensor(*next++);
+                                   });
   }
   return stack;
-}
-
-c10::IValue StepLog::ExtraOf(uint32_t entry) const {
-  const LogEntry& logged = entries_[entry];
-  const size_t at =
-      logged.values + logged.context.own.op->info.schema().arguments().size();
-  const size_t end =
-      entry + 1 < size() ? entries_[entry + 1].values : values_.size();
-  return at < end ? values_[at] : c10::IValue();
 }
 
 }  // namespace nanhound

@@ -16,8 +16,7 @@ namespace {
 constexpr int64_t kBudgetPerSmallStorage = 64;
 constexpr int64_t kLargestBatchToCopy = 1 << 20;
 constexpr size_t kMaxGathers = 4096;
-constexpr size_t kStoragesUntilLikelyDead = 6;
-constexpr size_t kLeastOpsBetweenShrinks = 256;
+constexpr int64_t kLargestStatistic = 64 << 10;
 
 Extent ExtentOfAll(const c10::Storage& storage) {
   return {0, static_cast<int64_t>(storage.nbytes())};
@@ -40,41 +39,31 @@ at::Tensor BytesOf(const c10::Storage& storage) {
 
 }  // namespace
 
-StorageId StepStorages::Find(const c10::Storage& storage) const {
-  const auto found = ids_.find(storage.unsafeGetStorageImpl());
-  return found == ids_.end() ? kNone : found->second;
-}
-
 bool StepStorages::CannotHold(const c10::Storage& storage) const {
   return IsBorrowed(storage) || host_->MustNotHold(storage);
 }
 
 // A weak reference keeps malloc from using a dead storage's bytes again while
 // they are in the cache, and that slows every allocation of a tensor.
-void StepStorages::ForgetIfDead(LoggedStorage& logged) {
+void StepStorages::NoteUse(StorageId id) {
+  LoggedStorage& earlier =
+      storages_[std::exchange(recent_[uses_++ % recent_.size()], id)];
   // Whoever else refers to it may know it by its address.
-  if (logged.detached || !logged.owner.expired() ||
-      logged.owner.weak_use_count() != 1) {
+  if (!earlier.owner.expired() || earlier.owner.weak_use_count() != 1 ||
+      earlier.detached) {
     return;
   }
-  ids_.erase(logged.owner._unsafe_get_target());
-  logged.owner.reset();
+  ids_.erase(earlier.owner._unsafe_get_target());
+  earlier.owner.reset();
 }
 
 StorageId StepStorages::Add(const c10::Storage& storage) {
   BudgetOn(storage.device());
-  if (storages_.size() >= kStoragesUntilLikelyDead)
-    ForgetIfDead(storages_[storages_.size() - kStoragesUntilLikelyDead]);
   storages_.push_back({.owner = storage.getWeakStorageImpl(),
                        .bytes = static_cast<int64_t>(storage.nbytes()),
                        .device = storage.device()});
+  PrefetchAfter(&storages_.back());
   return storages_.size() - 1;
-}
-
-int64_t StepStorages::BudgetOn(c10::Device device) {
-  int64_t& budget = budgets_[SlotOf(device)];
-  if (budget == 0) budget = std::max<int64_t>(host_->BudgetOn(device), 1);
-  return budget;
 }
 
 void StepStorages::Keep(StorageId id, const c10::Storage& storage) {
@@ -92,18 +81,14 @@ void StepStorages::Keep(StorageId id, const c10::Storage& storage) {
   }
 }
 
-std::optional<StepStorages::Place> StepStorages::Read(const at::Tensor& tensor,
-                                                      const OpInfo* op,
-                                                      size_t slot) {
+std::optional<StepStorages::Place> StepStorages::ReadFirst(
+    const at::Tensor& tensor, StorageId id, const OpInfo* op, size_t slot) {
   const c10::Storage& storage = StorageOf(tensor);
-  StorageId id = Find(storage);
-  if (id == kNone || storages_[id].unwritten) {
-    if (!only_refers_ && CannotHold(storage))
-      return ReadBorrowed(tensor, id, op, slot);
-    if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
-    Keep(id, storage);
-  }
-  if (storages_[id].input) storages_[id].input->read = true;
+  if (!only_refers_ && CannotHold(storage))
+    return ReadBorrowed(tensor, id, op, slot);
+  if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+  Keep(id, storage);
+  storages_[id].input->read = true;
   return Place{id, tensor.storage_offset()};
 }
 
@@ -143,10 +128,34 @@ std::optional<StepStorages::Place> StepStorages::ReadBorrowed(
   return Place{known, tensor.storage_offset()};
 }
 
+// A model may have hundreds, and a launch for each would cost more than logging
+// its ops does. So all are copied as the first is about to change.
+void StepStorages::CopyStatistics() {
+  for (Statistic& statistic : std::exchange(statistics_, {})) {
+    const c10::Storage storage(statistic.owner.lock());
+    if (!storage || Find(storage) != kNone || CannotHold(storage)) continue;
+    const StorageId id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+    Keep(id, storage);
+    StepInput& input = *storages_[id].input;
+    input.read = true;
+    if (statistic.copy.unique() &&
+        statistic.copy.device() == storage.device() &&
+        statistic.copy.nbytes() == storage.nbytes()) {
+      input.copy = std::move(statistic.copy);
+    }
+    CopyWhole(storages_[id], storage);
+    input.may_be_statistic = true;
+  }
+}
+
 void StepStorages::BeforeWrite(const at::Tensor& tensor, bool reads,
                                bool accumulates,
                                std::shared_ptr<const Selection> rows) {
   const c10::Storage& storage = StorageOf(tensor);
+  if (!statistics_.empty() && statistics_[0].owner._unsafe_get_target() ==
+                                  storage.unsafeGetStorageImpl()) {
+    CopyStatistics();
+  }
   StorageId id = Find(storage);
   if (reads && (id == kNone || storages_[id].unwritten)) {
     if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
@@ -157,7 +166,11 @@ void StepStorages::BeforeWrite(const at::Tensor& tensor, bool reads,
   LoggedStorage& logged = storages_[id];
   StepInput& input = *logged.input;
   input.read |= reads;
+  input.is_statistic |= input.may_be_statistic;
   if (!input.read || !(input.held || input.borrowed)) return;
+  input.is_statistic =
+      logged.bytes <= kLargestStatistic &&
+      host_->RoleOf(storage, ExtentOfAll(storage)).type == pb::Damage::BUFFER;
   const std::optional<Region> region = TracedRegionOf(tensor);
   if (!region) return;
   if (!rows) rows = std::make_shared<Selection>(*region);
@@ -200,7 +213,8 @@ bool StepStorages::QueueCopy(LoggedStorage& logged, const c10::Storage& storage,
                              const Extent& extent) {
   if (!Charge(logged, extent.bytes())) return false;
   try {
-    logged.input->copy = NewStorage(logged.device, extent.bytes());
+    if (!logged.input->copy)
+      logged.input->copy = NewStorage(logged.device, extent.bytes());
   } catch (const std::exception&) {
     Lose(logged);
     return false;
@@ -260,7 +274,10 @@ StorageId StepStorages::Made(const at::Tensor& tensor) {
   const c10::Storage& storage = StorageOf(tensor);
   const auto [entry, added] =
       ids_.try_emplace(storage.unsafeGetStorageImpl(), storages_.size());
-  return added ? Add(storage) : entry->second;
+  if (!added) return entry->second;
+  const StorageId id = Add(storage);
+  NoteUse(id);
+  return id;
 }
 
 void StepStorages::Allocated(const at::Tensor& tensor, uint32_t allocation,
@@ -317,19 +334,10 @@ void StepStorages::Lose(LoggedStorage& logged) {
   input = {.read = true, .only_a_target = input.only_a_target};
 }
 
-void StepStorages::Tidy() {
-  ++ops_since_shrink_;
-  // A look at every input must cost far less than the ops since the last did.
-  if (held_since_shrink_ > 0.25 ||
-      ops_since_shrink_ >=
-          std::max(kLeastOpsBetweenShrinks, 4 * inputs_.size())) {
-    Shrink(1);
-  }
-}
-
 bool StepStorages::Shrink(double share) {
   held_since_shrink_ = 0;
   ops_since_shrink_ = 0;
+  if (share < 1) statistics_.clear();
   std::array<int64_t, kDeviceSlots> kept = {};
   bool freed = false;
   for (auto id = inputs_.rbegin(); id != inputs_.rend(); ++id) {
@@ -370,7 +378,16 @@ void StepStorages::LoseAll() {
 }
 
 void StepStorages::Clear() {
+  if (storages_.empty()) return;
+  std::vector<Statistic> statistics;
+  for (const StorageId id : inputs_) {
+    LoggedStorage& logged = storages_[id];
+    if (logged.input && logged.input->is_statistic && logged.input->copy)
+      statistics.push_back({logged.owner, std::move(logged.input->copy)});
+  }
+  if (!statistics.empty()) statistics_ = std::move(statistics);
   storages_.clear();
+  recent_ = {};
   // Unlike clear(), this keeps the table's memory.
   ids_.erase(ids_.begin(), ids_.end());
   inputs_.clear();

@@ -6,6 +6,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <memory>
@@ -18,6 +19,7 @@
 #include "tracer/tape/borrowed_memory.h"
 #include "tracer/tape/selection.h"
 #include "tracer/tape/tape.h"
+#include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
 
@@ -45,6 +47,9 @@ struct StepInput {
   int64_t written_bytes = 0;
   // It is only written or added to, so zeros can stand in if it is lost.
   bool only_a_target = false;
+  // A small buffer that this step has overwritten, or that the last one did.
+  bool is_statistic = false;
+  bool may_be_statistic = false;
 };
 
 struct LoggedStorage {
@@ -104,7 +109,17 @@ class StepStorages {
   // An op has run, and has read the tensor as its argument `slot`. Nothing if
   // the tensor is too large to copy and may be gone at any time.
   std::optional<Place> Read(const at::Tensor& tensor, const OpInfo* op,
-                            size_t slot);
+                            size_t slot) {
+    const StorageId id = Find(StorageOf(tensor));
+    if (id == kNone || storages_[id].unwritten) [[unlikely]]
+      return ReadFirst(tensor, id, op, slot);
+    if (StepInput* input = storages_[id].input.get()) {
+      input->read = true;
+    } else {
+      NoteUse(id);
+    }
+    return Place{id, tensor.storage_offset()};
+  }
   StorageId Written(const at::Tensor& tensor);
   // For a result, which may lie in a storage that is known already.
   StorageId Made(const at::Tensor& tensor);
@@ -114,7 +129,10 @@ class StepStorages {
   // The same, but it has changed already, so an input that it held is lost.
   void Forget(const c10::Storage& storage);
 
-  StorageId Find(const c10::Storage& storage) const;
+  StorageId Find(const c10::Storage& storage) const {
+    const auto found = ids_.find(storage.unsafeGetStorageImpl());
+    return found == ids_.end() ? kNone : found->second;
+  }
   size_t size() const { return storages_.size(); }
   LoggedStorage& operator[](StorageId id) { return storages_[id]; }
   const LoggedStorage& operator[](StorageId id) const { return storages_[id]; }
@@ -130,9 +148,19 @@ class StepStorages {
   // Just before the ops run.
   void KeepInputs();
 
-  int64_t BudgetOn(c10::Device device);
+  int64_t BudgetOn(c10::Device device) {
+    int64_t& budget = budgets_[SlotOf(device)];
+    if (budget == 0) budget = std::max<int64_t>(host_->BudgetOn(device), 1);
+    return budget;
+  }
   // Call it after each op. It keeps the table within its budget.
-  void Tidy();
+  void Tidy() {
+    // A look at every input must cost far less than the ops since the last did.
+    if (held_since_shrink_ > 0.25 ||
+        ++ops_since_shrink_ >= kLeastOpsBetweenShrinks + 8 * inputs_.size()) {
+      Shrink(1);
+    }
+  }
   // Loses inputs, oldest first, until it keeps alive no more than this share of
   // the budget. True if that freed any memory.
   bool Shrink(double share);
@@ -141,14 +169,28 @@ class StepStorages {
   void Clear();
 
  private:
+  static constexpr size_t kLeastOpsBetweenShrinks = 256;
+  // A storage dies soon after its last use, if it is going to.
+  static constexpr size_t kUsesUntilLikelyDead = 8;
+
+  // A statistic of the last step, and the memory that its copy had.
+  struct Statistic {
+    c10::weak_intrusive_ptr<c10::StorageImpl> owner;
+    c10::Storage copy;
+  };
+
   bool CannotHold(const c10::Storage& storage) const;
   StorageId Add(const c10::Storage& storage);
-  void ForgetIfDead(LoggedStorage& logged);
+  void NoteUse(StorageId id);
+  std::optional<Place> ReadFirst(const at::Tensor& tensor, StorageId id,
+                                 const OpInfo* op, size_t slot);
+  void CopyStatistics();
   void Keep(StorageId id, const c10::Storage& storage);
   std::optional<Place> ReadBorrowed(const at::Tensor& tensor, StorageId known,
                                     const OpInfo* op, size_t slot);
   bool Charge(LoggedStorage& logged, int64_t bytes);
   void CopyWhole(LoggedStorage& logged, const c10::Storage& storage);
+  // It allocates the copy, unless the input has one.
   bool QueueCopy(LoggedStorage& logged, const c10::Storage& storage,
                  const Extent& extent);
   void Lose(LoggedStorage& logged);
@@ -158,10 +200,13 @@ class StepStorages {
   std::vector<LoggedStorage> storages_;
   absl::flat_hash_map<const c10::StorageImpl*, StorageId> ids_;
   std::vector<StorageId> inputs_;
-  std::array<int64_t, kDeviceSlots> budgets_ = {};
-  std::array<int64_t, kDeviceSlots> copied_bytes_ = {};
+  std::array<StorageId, kUsesUntilLikelyDead> recent_ = {};
+  size_t uses_ = 0;
   double held_since_shrink_ = 0;  // In budgets.
   size_t ops_since_shrink_ = 0;
+  std::array<int64_t, kDeviceSlots> budgets_ = {};
+  std::array<int64_t, kDeviceSlots> copied_bytes_ = {};
+  std::vector<Statistic> statistics_;  // In the order they were written.
   std::vector<CopyItem> copies_;
   c10::Device device_of_copies_ = c10::kCPU;
   bool only_refers_ = false;

@@ -53,6 +53,11 @@ inline ScanItem ScanItemOf(const void* data, const Region& region) {
   return item;
 }
 
+inline ScanItem ScanItemOf(const c10::Storage& storage, const Region& region) {
+  return ScanItemOf(
+      static_cast<const char*>(storage.data()) + region.extent.begin, region);
+}
+
 // For the memory of a dense tensor, read as floats of `dtype`.
 inline ScanItem ScanItemOf(const at::Tensor& dense, c10::ScalarType dtype) {
   return ScanItemOf(dense.const_data_ptr(),

@@ -59,10 +59,11 @@ struct Value {
   ValueSource entry = ValueSource::kComputed;
   State state = State::kLazy;
   bool is_float = false;
-  bool measured = false;  // It was scanned, so max_abs is right too.
-  bool unknown = false;   // It was lost before it could be scanned.
-  bool judged = false;    // `taint` is final.
-  bool read = false;      // By an op that has run.
+  bool measured = false;     // It was scanned, so max_abs is right too.
+  bool has_squares = false;  // And so is the sum of its squares.
+  bool unknown = false;      // It was lost before it could be scanned.
+  bool judged = false;       // `taint` is final.
+  bool read = false;         // By an op that has run.
   // Its sources hold all its bytes, and can be trusted.
   bool covered_by_writes = false;
   bool from_float = false;     // An integer that descends from a cast float.

@@ -1,6 +1,6 @@
 #include "tracer/tape/tensor_facts.h"
 
-#include "tracer/base/device.h"
+#include <ATen/SparseTensorImpl.h>
 
 namespace nanhound {
 namespace {
@@ -52,6 +52,13 @@ size_t HolderCount(const c10::StorageImpl& storage) {
          (wrapped ? 1 : 0);
 }
 
+at::Tensor SparseValuesOf(const at::Tensor& tensor) {
+  if (!tensor.is_sparse()) return {};
+  const auto* sparse =
+      dynamic_cast<const at::SparseTensorImpl*>(tensor.unsafeGetTensorImpl());
+  return sparse != nullptr ? sparse->values() : at::Tensor();
+}
+
 bool IsListOfTensors(const c10::IValue& value) {
   if (!value.isList()) return false;
   const auto items = value.toListRef();
@@ -66,16 +73,6 @@ bool IsSafeToKeep(const c10::IValue& value) {
   return value.isNone() || value.isInt() || value.isBool() ||
          value.isDouble() || value.isTensor() || value.isDevice() ||
          value.isString() || value.isComplexDouble() || value.isGenerator();
-}
-
-bool IsPlain(const at::Tensor& tensor) {
-  using Key = c10::DispatchKey;
-  constexpr c10::DispatchKeySet kWrappers(
-      {Key::Python, Key::Functionalize, Key::ZeroTensor, Key::Batched,
-       Key::FuncTorchBatched, Key::FuncTorchGradWrapper});
-  const c10::DispatchKeySet keys = tensor.key_set();
-  return keys.has(Key::Dense) && !keys.has_any(kWrappers) &&
-         tensor.has_storage() && CanScan(tensor.device());
 }
 
 std::optional<Region> TracedRegionOf(const at::Tensor& tensor) {

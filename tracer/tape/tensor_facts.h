@@ -7,17 +7,29 @@
 
 #include <optional>
 
+#include "tracer/base/device.h"
 #include "tracer/base/region.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {
 
 // Whether its elements lie in a storage that can be scanned.
-bool IsPlain(const at::Tensor& tensor);
+inline bool IsPlain(const at::Tensor& tensor) {
+  using Key = c10::DispatchKey;
+  constexpr c10::DispatchKeySet kWrappers(
+      {Key::Python, Key::Functionalize, Key::ZeroTensor, Key::Batched,
+       Key::FuncTorchBatched, Key::FuncTorchGradWrapper});
+  const c10::DispatchKeySet keys = tensor.key_set();
+  return keys.has(Key::Dense) && !keys.has_any(kWrappers) &&
+         tensor.has_storage() && CanScan(tensor.device());
+}
 
 inline const c10::Storage& StorageOf(const at::Tensor& plain) {
   return plain.unsafeGetTensorImpl()->unsafe_storage();
 }
+
+// Undefined unless it is an ordinary sparse tensor. It runs no op.
+at::Tensor SparseValuesOf(const at::Tensor& tensor);
 
 // Whether its memory can change or vanish with no op, as NumPy's can. One that
 // has moved into shared memory has lost only its allocator.

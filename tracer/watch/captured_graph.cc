@@ -45,7 +45,7 @@ void CapturedGraph::Guarded(Tracer& tracer, absl::FunctionRef<void()> action) {
 }
 
 bool CapturedGraph::IsCaptured(Arguments arguments, Arguments results) const {
-  if (device_.is_cuda() && !IsCapturing(CurrentStream(device_))) return false;
+  if (device_.is_cuda() && !IsCapturingOn(device_)) return false;
   const auto is_on_device = [&](const at::Tensor& tensor) {
     return tensor.device() == device_;
   };
@@ -98,7 +98,7 @@ void CapturedGraph::FindWritten(Tracer& tracer) {
     }
   }
   for (const uint32_t entry : checks_) {
-    const LoggedTensor& logged = log_.ArgumentsOf(entry)[0];
+    const LoggedTensor logged = log_.ArgumentsOf(entry)[0];
     const c10::Storage storage = logged.storage == kNone
                                      ? c10::Storage()
                                      : log_.storages()[logged.storage].Live();
@@ -144,15 +144,12 @@ uint64_t CapturedGraph::CheckReplay(Session& session) {
   Guarded(tracer, [&] {
     const OwnOps own;
     const std::vector<at::Tensor>& tensors = replay_.scanned;
-    StepChecks checks(&AllGraphs().scanners);
-    const absl::Status queued = checks.Queue({}, tensors, {});
-    absl::StatusOr<StepChecks::Verdict> verdict = checks.Wait();
-    if (!queued.ok() || !verdict.ok()) {
+    auto failed = FailuresOf(tensors, &AllGraphs().scanners);
+    if (!failed.ok()) {
       tracer.CheckGpu();
-      return tracer.Fault(Gap::kScanNotQueued,
-                          (queued.ok() ? verdict.status() : queued).message());
+      return tracer.Fault(Gap::kScanNotQueued, failed.status().message());
     }
-    replay_.failed = std::move(verdict->failed);
+    replay_.failed = *std::move(failed);
     for (FailedCheck& check : replay_.failed)
       check.role = tracer.RoleOf(StorageOf(tensors[check.index]), check.extent);
     weights_spoilt_ &= SpoiltWeight() != nullptr;

@@ -118,7 +118,7 @@ class Rerunner {
     if (logged.type == LogEntry::Type::kFailedOp) return RepeatFailure(entry);
     if (halted_) return false;
     if (logged.type == LogEntry::Type::kOp) return RunOp(entry);
-    const absl::Span<const LoggedTensor> tensors = log_.ArgumentsOf(entry);
+    const LoggedTensors tensors = log_.ArgumentsOf(entry);
     const at::Tensor tensor = memory_.Get(tensors[0]);
     if (!tensor.defined()) return false;
     if (logged.type == LogEntry::Type::kRole) {
@@ -185,7 +185,7 @@ class Rerunner {
     if (is_graph && log_.ResultsOf(entry).empty()) return true;
 
     const std::vector<at::Tensor> results = TensorsOf(stack);
-    const absl::Span<const LoggedTensor> logged = log_.ResultsOf(entry);
+    const LoggedTensors logged = log_.ResultsOf(entry);
     bool same = results.size() == logged.size();
     for (size_t i = 0; same && i < results.size(); ++i) {
       same = memory_.Put(logged[i], results[i]);

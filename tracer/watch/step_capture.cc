@@ -37,7 +37,11 @@ void StepCapture::Begin(TracedCall& call) {
 void StepCapture::End(const TracedCall& call, Arguments results) {
   Try([&] {
     const uint32_t before = log_.size();
-    log_.AddOp(call, results);
+    if (call.kind().is_triton) {
+      log_.LeaveOut(call);
+    } else {
+      log_.AddOp(call, results);
+    }
     left_out_ += log_.size() == before && call.kind().may_rerun ? 1 : 0;
     if (log_.size() > kMaxOpsOfSlice)
       GiveUp(absl::StrCat("it has over ", kMaxOpsOfSlice, " ops"));
@@ -61,6 +65,14 @@ void StepCapture::AddGradients(const Update& update) {
   });
 }
 
+void StepCapture::NoteKernelError(const at::Tensor& result,
+                                  const std::string& kernel, double error) {
+  Try([&] {
+    const uint32_t entry = log_.AddCheck({}, result, {}, {});
+    if (entry != kNone) kernel_errors_[entry] = {kernel, error};
+  });
+}
+
 void StepCapture::LetGo(const c10::Storage& storage) {
   Try([&] { log_.storages().Detach(storage); });
 }
@@ -73,12 +85,13 @@ Draft StepCapture::Encode(int64_t most_bytes) {
   if (!obstacle_.empty()) return UnsavedStep(obstacle_);
   // The inputs may have been written on any stream.
   tracer_->CheckGpu();
-  Draft draft = EncodeStep(log_, *this, most_bytes);
+  Draft draft = EncodeStep(log_, *this, most_bytes, kernel_errors_);
   if (left_out_ > 0 && !draft.finding.slice().ops().empty()) {
     draft.finding.mutable_slice()->add_cuts(
         absl::StrCat(left_out_,
-                     " ops, such as those on sparse tensors, cannot be run "
-                     "again. Their results are the same in every precision."));
+                     " ops, such as Triton kernels and those on sparse "
+                     "tensors, cannot be run again. "
+                     "Their results are the same in every precision."));
   }
   return draft;
 }

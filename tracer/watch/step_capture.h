@@ -12,6 +12,7 @@
 #include "tracer/session.h"
 #include "tracer/step_log/step_log.h"
 #include "tracer/tracer.h"
+#include "tracer/watch/step_encoder.h"
 
 namespace nanhound {
 
@@ -28,6 +29,8 @@ class StepCapture final : private StepStorages::Host {
   void NoteAllocation(const OpContext& context, Arguments results);
   void Check(const OpContext& context, const at::Tensor& tensor, Role role);
   void AddGradients(const Update& update);
+  void NoteKernelError(const at::Tensor& result, const std::string& kernel,
+                       double error);
   void LetGo(const c10::Storage& storage);
   void NoteUnseenCode(const std::string& what);
   // Lets go of all that it holds. False if it had given up already.
@@ -50,6 +53,7 @@ class StepCapture final : private StepStorages::Host {
   const double share_;
   Scanners scanners_{0};
   StepLog log_;
+  KernelErrors kernel_errors_;
   uint64_t left_out_ = 0;
   std::string obstacle_;  // Why it cannot be saved.
 };

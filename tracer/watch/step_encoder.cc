@@ -24,8 +24,12 @@ using Subject = pb::Slice::Subject;
 
 class StepEncoder {
  public:
-  StepEncoder(const StepLog& log, StepStorages::Host& host)
-      : log_(log), host_(host), storages_(log.storages().size()) {}
+  StepEncoder(const StepLog& log, StepStorages::Host& host,
+              const KernelErrors& kernel_errors)
+      : log_(log),
+        host_(host),
+        kernel_errors_(kernel_errors),
+        storages_(log.storages().size()) {}
 
   absl::StatusOr<Draft> Encode(int64_t most_bytes) && {
     for (uint32_t entry = 0; entry < log_.size(); ++entry) {
@@ -43,6 +47,8 @@ class StepEncoder {
       if (logged.type != LogEntry::Type::kOp) continue;
       if (logged.context.own.op->is_graph)
         return absl::FailedPreconditionError(kHasCompiledGraph);
+      if (logged.context.own.op->is_triton)
+        return absl::FailedPreconditionError("it launches a Triton kernel");
       const OpInfo& info = logged.context.own.op->info;
       if (info.type() != OpInfo::Type::kCollective) {
         NANHOUND_RETURN_IF_ERROR(AddOp(entry));
@@ -145,9 +151,7 @@ class StepEncoder {
     const int64_t offset = used.begin / element_bytes;
     const int64_t count =
         std::min<int64_t>(used.end, before.nbytes()) / element_bytes - offset;
-    draft_.blobs.push_back(
-        at::empty({count}, storage.dtype)
-            .copy_(ViewOf(before, storage.dtype, {count}, {1}, offset)));
+    draft_.blobs.push_back(ViewOf(before, storage.dtype, {count}, {1}, offset));
     pb::Tensor& load = *op.add_loads();
     load.set_dtype(DtypeName(storage.dtype));
     load.add_sizes(count);
@@ -201,7 +205,7 @@ class StepEncoder {
     for (const LoggedTensor& result : log_.ResultsOf(entry))
       add_output(result, index++, false);
 
-    const absl::Span<const LoggedTensor> tensors = log_.ArgumentsOf(entry);
+    const LoggedTensors tensors = log_.ArgumentsOf(entry);
     absl::Status status;
     index = 0;
     const auto fill = [&](pb::Argument& argument) {
@@ -229,8 +233,8 @@ class StepEncoder {
   }
 
   void AddSubject(uint32_t entry) {
-    const Role& role = log_[entry].role;
-    const LoggedTensor& tensor = log_.ArgumentsOf(entry)[0];
+    const Role role = log_[entry].role;
+    const LoggedTensor tensor = log_.ArgumentsOf(entry)[0];
     if (tensor.storage == kNone || !c10::isFloatingType(tensor.dtype)) return;
     const std::optional<uint32_t> writer =
         storages_[tensor.storage].last_writer;
@@ -241,10 +245,17 @@ class StepEncoder {
                                                      : Subject::OUTPUT);
     *subject.mutable_tensor() = Describe(tensor);
     subject.set_op(*writer);
+    if (const auto found = kernel_errors_.find(entry);
+        found != kernel_errors_.end()) {
+      subject.set_type(Subject::COMPILED_RESULT);
+      subject.set_name(ValidUtf8(found->second.first));
+      subject.set_kernel_error(found->second.second);
+    }
   }
 
   const StepLog& log_;
   StepStorages::Host& host_;
+  const KernelErrors& kernel_errors_;
   const at::Tensor placeholder_ = at::empty({0});
   std::vector<Storage> storages_;
   absl::flat_hash_set<uint64_t> sites_;
@@ -254,9 +265,10 @@ class StepEncoder {
 }  // namespace
 
 Draft EncodeStep(const StepLog& log, StepStorages::Host& host,
-                 int64_t most_bytes) {
+                 int64_t most_bytes, const KernelErrors& kernel_errors) {
   try {
-    absl::StatusOr<Draft> draft = StepEncoder(log, host).Encode(most_bytes);
+    absl::StatusOr<Draft> draft =
+        StepEncoder(log, host, kernel_errors).Encode(most_bytes);
     return draft.ok() ? *std::move(draft)
                       : UnsavedStep(draft.status().message());
   } catch (const std::exception& error) {

@@ -49,6 +49,13 @@ void StepSaver::Check(const OpContext& context, const at::Tensor& tensor,
       [&](StepCapture& capture) { capture.Check(context, tensor, role); });
 }
 
+void StepSaver::NoteKernelError(const at::Tensor& result,
+                                const std::string& kernel, double error) {
+  IfLogging([&](StepCapture& capture) {
+    capture.NoteKernelError(result, kernel, error);
+  });
+}
+
 bool StepSaver::BeforeUpdate(Update& update) {
   IfLogging([&](StepCapture& capture) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     capture.AddGradients(update);

@@ -33,6 +33,9 @@ class StepSaver final : public Session {
   GraphMode BeginGraph(TracedCall& /*call*/, int64_t /*bytes*/) override {
     return GraphMode::kLogged;
   }
+  bool IsStepSaved() const override { return logging_; }
+  void NoteKernelError(const at::Tensor& result, const std::string& kernel,
+                       double error) override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override {

@@ -45,8 +45,7 @@ void ReportUnexplained(const FailedCheck& check, int64_t step,
         "writes tensors with no op, such as NumPy or an extension. If it "
         "recurs on this device alone, suspect the hardware.");
   }
-  const OpContext& context =
-      entry == kNone ? check.context : log[entry].context;
+  const OpContext context = entry == kNone ? check.context : log[entry].context;
   *finding.mutable_site() = FullSite(context);
   for (pb::Frame& frame : SiteTable::Get().Frames(context.own.stack)) {
     SiteTable::Get().AddText(&frame);

@@ -1,11 +1,9 @@
 #include "tracer/watch/watcher.h"
 
 #include <algorithm>
-#include <exception>
 #include <utility>
 
 #include "absl/algorithm/container.h"
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "tracer/site/launch_log.h"
 #include "tracer/tape/tensor_facts.h"
@@ -45,24 +43,7 @@ int64_t Watcher::BudgetOn(c10::Device device) {
 
 void Watcher::Guarded(absl::FunctionRef<void()> action) {
   const PlainOps plain;
-  Locked(action);
-}
-
-void Watcher::Locked(absl::FunctionRef<void()> action) {
-  ThreadState& thread = ThisThread();
-  // A finaliser that nanhound set off, or a custom op in a rerun.
-  if (thread.in_watcher || thread.in_tracer) return;
-  const Lock lock(mutex_);
-  if (tracer_->ended()) return;
-  thread.in_watcher = true;
-  const absl::Cleanup leave = [&] { thread.in_watcher = false; };
-  const RunningOp unseen(&thread, kUnloggedOp);
-  try {
-    action();
-  } catch (const std::exception& error) {
-    tracer_->Fault(Gap::kFaultInTracer, error.what());
-    ClearLog();
-  }
+  Locked(ThisThread(), action);
 }
 
 void Watcher::Queue(StepChecks& checks, const OpContext& context,

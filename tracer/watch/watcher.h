@@ -8,11 +8,13 @@
 
 #include <atomic>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/functional/function_ref.h"
 #include "proto/options.pb.h"
 #include "tracer/base/locks.h"
@@ -36,7 +38,7 @@ class Watcher final : public Session, private StepStorages::Host {
   bool ReleaseForRetry(TracedCall& call) override;
   void NoteAllocation(const OpContext& context, Arguments results) override;
   GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
-  void EndGraph(Arguments results) override;
+  void EndGraph(absl::Span<const at::Tensor> results) override;
   void NoteCapture() override;
   void TraceFromHere() override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
@@ -87,10 +89,27 @@ class Watcher final : public Session, private StepStorages::Host {
   // ended. It swallows what that throws.
   void Guarded(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
   // The same, for an action that runs no op.
-  void Locked(absl::FunctionRef<void()> action) ABSL_LOCKS_EXCLUDED(mutex_);
+  template <typename Action>
+  void Locked(ThreadState& thread, const Action& action)
+      ABSL_LOCKS_EXCLUDED(mutex_) {
+    // A finaliser that nanhound set off, or a custom op in a rerun.
+    if (thread.in_watcher || thread.in_tracer) return;
+    const Lock lock(mutex_);
+    if (tracer_->ended()) return;
+    thread.in_watcher = true;
+    const absl::Cleanup leave = [&] { thread.in_watcher = false; };
+    const RunningOp unseen(&thread, kUnloggedOp);
+    try {
+      action();
+    } catch (const std::exception& error) {
+      tracer_->Fault(Gap::kFaultInTracer, error.what());
+      ClearLog();
+    }
+  }
 
   // In watcher_ops.cc.
-  bool Logs(const OpContext& context) const;
+  bool Logs(const OpContext& context,
+            const ThreadState& thread = ThisThread()) const;
   void Prepare(TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Follow(const TracedCall& call) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool IsLong() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -118,8 +137,9 @@ class Watcher final : public Session, private StepStorages::Host {
   void NameByStorage(FailedCheck& check);
   void NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  std::vector<at::Tensor> Changing(absl::Span<const at::Tensor> parameters)
-      const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void QueueChanging(StepChecks& checks,
+                     absl::Span<const at::Tensor> parameters)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   // In watcher.cc.
   void Queue(StepChecks& checks, const OpContext& context,

@@ -21,9 +21,6 @@ constexpr uint64_t kOpsOfInferenceStretch = 1024;
 // The log is emptied wherever it reaches this, to bound the host's memory.
 constexpr uint32_t kMaxLogEntries = 262144;
 
-// Such a thread trains, though it may call no module.
-thread_local bool thread_makes_graphs = false;
-
 bool MakesGraph(const TracedCall& call) {
   if (call.kind().is_graph) return call.context.in_graph;
   return call.context.phase == pb::FORWARD && c10::GradMode::is_enabled() &&
@@ -42,19 +39,20 @@ bool IsOnGpu(Arguments arguments) {
 
 }  // namespace
 
-bool Watcher::Logs(const OpContext& context) const {
+bool Watcher::Logs(const OpContext& context, const ThreadState& thread) const {
   if (context.phase == pb::BACKWARD) return true;
   // An optimizer overwrites too much for a copy of it to be kept.
   if (context.phase == pb::OPTIMIZER && updating_) return false;
   // What a thread that only loads data makes is an input of the step.
-  return ThisThread().trains || thread_makes_graphs || !ProcessRunsPython();
+  return thread.trains || thread.makes_graphs || !ProcessRunsPython();
 }
 
 void Watcher::Begin(TracedCall& call) {
   const OpTraits& kind = call.kind();
-  const bool plain = !kind.info.may_write() &&
-                     kind.asserts == Asserts::kNever &&
-                     !kind.info.IsRandom(call.arguments);
+  const bool plain =
+      !kind.info.may_write() &&
+      (kind.asserts == Asserts::kNever || kind.asserts == Asserts::kPerhaps) &&
+      !kind.info.IsRandom(call.arguments);
   // Inference goes on in the same stretch as long as it is in a module.
   const bool may_end =
       stretch_may_end_ && (call.context.own.module == 0 || ends_in_module_);
@@ -90,7 +88,7 @@ void Watcher::Prepare(TracedCall& call) {
   if (call.kind().info.may_write()) BeforeWrites(call);
 }
 
-bool Watcher::IsLong() const {
+inline bool Watcher::IsLong() const {
   return tracer_->ops() - stretch_.first_op >= (tracing_ || has_trained_
                                                     ? kOpsOfLongStretch
                                                     : kOpsOfInferenceStretch);
@@ -112,7 +110,7 @@ bool Watcher::BeginsStretch(const TracedCall& call) {
 
 bool Watcher::IsBoundToAssert(TracedCall& call) {
   const Asserts asserts = call.kind().asserts;
-  if (!IsOnGpu(call.arguments)) return false;
+  if (asserts == Asserts::kPerhaps || !IsOnGpu(call.arguments)) return false;
   const std::vector<at::Tensor> tensors = TensorsOf(call.arguments);
   if (asserts == Asserts::kOnIndices) {
     return tracer_->Guard(
@@ -121,7 +119,6 @@ bool Watcher::IsBoundToAssert(TracedCall& call) {
           return log_.IsFromFloat(in);
         }));
   }
-  if (asserts != Asserts::kOnValues) return false;
   // An op that overwrites its first argument asserts on the others.
   const size_t unread =
       call.kind().info.AccessTo(0, call.arguments).reads ? 0 : 1;
@@ -162,19 +159,21 @@ void Watcher::End(TracedCall& call, Arguments results) {
   const bool traced = call.op && !call.op->guard_only;
   if (call.op) tracer_->End(call, results);
   if (updating_ && call.context.phase == pb::OPTIMIZER) return;
-  const bool makes_graph = MakesGraph(call);
-  if (makes_graph) thread_makes_graphs = true;
-  Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const bool logs = Logs(call.context);
-    stretch_.has_graph |= makes_graph;
-    stretch_.after_backward &= !makes_graph;
+  ThreadState& thread = ThisThread();
+  Locked(thread, [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    const bool is_known =
+        thread.makes_graphs && stretch_.has_graph && !stretch_.after_backward;
+    if (!is_known && MakesGraph(call)) {
+      thread.makes_graphs = stretch_.has_graph = true;
+      stretch_.after_backward = false;
+    }
+    const bool logs = Logs(call.context, thread);
     if (logs) Follow(call);
     if (tracing_ || !unseen_code_.empty()) return;
     if (!logs || traced) return log_.LeaveOut(call);
-    const uint32_t entry = log_.size();
-    log_.AddOp(call, results);
-    if (!call.kind().info.may_write() || entry == log_.size()) return;
-    for (const LoggedTensor& argument : log_.ArgumentsOf(entry)) {
+    const absl::Span<const TensorUse> arguments = log_.AddOp(call, results);
+    if (!call.kind().info.may_write()) return;
+    for (const TensorUse& argument : arguments) {
       if (!argument.written) continue;
       // What the step made itself can be a weight only if the step built it.
       const LoggedStorage& storage = log_.storages()[argument.storage];
@@ -200,14 +199,14 @@ GraphMode Watcher::BeginGraph(TracedCall& call, int64_t bytes) {
   return traced ? tracer_->BeginGraph(call, bytes) : GraphMode::kLogged;
 }
 
-void Watcher::EndGraph(Arguments results) {
-  Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+void Watcher::EndGraph(absl::Span<const at::Tensor> results) {
+  Locked(ThisThread(), [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (std::exchange(graph_thread_, nullptr) == &ThisThread() && !updating_)
       log_.AddGraphResults(results);
   });
 }
 
-void Watcher::Follow(const TracedCall& call) {
+inline void Watcher::Follow(const TracedCall& call) {
   stretch_.has_backward |= call.context.phase == pb::BACKWARD;
   stretch_.after_backward |= call.context.phase == pb::BACKWARD;
   has_trained_ |= stretch_.has_backward;
@@ -250,7 +249,7 @@ bool Watcher::ReleaseForRetry(TracedCall& call) {
 void Watcher::NoteAllocation(const OpContext& context, Arguments results) {
   if (tracing_) return tracer_->NoteAllocation(context, results);
   if (!Logs(context)) return;
-  Locked([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+  Locked(ThisThread(), [&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (unseen_code_.empty()) log_.AddAllocation(context, results);
   });
 }

@@ -34,7 +34,7 @@ bool Examines(const TracedCall& call) {
 
 void Watcher::CheckExamined(const TracedCall& call) {
   const bool has_tensors = call.arguments[0].isTensor() || call.kind().unscales;
-  if (!has_tensors || !Logs(call.context) || updating_ || !Examines(call))
+  if (!has_tensors || updating_ || !Examines(call) || !Logs(call.context))
     return;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     QueueExamined(call.context, TensorsOf(call.arguments.slice(0, 1)));

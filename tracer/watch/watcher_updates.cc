@@ -93,22 +93,23 @@ void Watcher::NameByStorage(FailedCheck& check) {
   }
 }
 
-std::vector<at::Tensor> Watcher::Changing(
-    absl::Span<const at::Tensor> parameters) const {
-  std::vector<at::Tensor> changing;
-  changing.reserve(parameters.size());
-  for (size_t i = 0; i < std::min(parameters.size(), update_->changes.size());
-       ++i) {
-    if (update_->changes[i]) changing.push_back(parameters[i]);
+void Watcher::QueueChanging(StepChecks& checks,
+                            absl::Span<const at::Tensor> parameters) {
+  const std::vector<bool>& changes = update_->changes;
+  std::vector<at::Tensor> some;
+  if (absl::c_linear_search(changes, false)) {
+    for (size_t i = 0; i < std::min(parameters.size(), changes.size()); ++i) {
+      if (changes[i]) some.push_back(parameters[i]);
+    }
+    parameters = some;
   }
-  return changing;
+  Queue(checks, update_->context, parameters, {pb::Damage::PARAMETER});
 }
 
 // Such as a table of transitions with -inf for the forbidden ones.
 void Watcher::NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters) {
   StepChecks before(&scanners_);
-  Queue(before, update_->context, Changing(parameters),
-        {pb::Damage::PARAMETER});
+  QueueChanging(before, parameters);
   for (FailedCheck& check : Wait(before).failed) {
     NameByStorage(check);
     policy_.NoteHarmless(check);
@@ -121,9 +122,9 @@ void Watcher::AfterUpdate(absl::Span<const at::Tensor> parameters) {
     if (update_ && !paused) {
       if (tracing_) tracer_->AfterUpdate(parameters);
       if (update_->traced_alone) StartLogging();
-      const std::vector<at::Tensor> changed = Changing(parameters);
-      Queue(weight_checks_, update_->context, changed, {pb::Damage::PARAMETER});
-      weights_unjudged_ |= !changed.empty();
+      QueueChanging(weight_checks_, parameters);
+      weights_unjudged_ |=
+          !parameters.empty() && absl::c_linear_search(update_->changes, true);
     }
     update_.reset();
     updating_ = false;

@@ -284,3 +284,30 @@ def test_a_rerun_calls_a_custom_op_again(watch):
     with watch() as result:
         (counted_log(torch.zeros(2)) * torch.ones(2, requires_grad=True)).sum().backward()
     assert (only(result).op, calls) == ("nanhound_test::counted_log", [0, 0])
+
+
+def test_a_line_whose_shapes_and_numbers_change_is_rerun_with_the_latest(watch, device):
+    weight = nn.Parameter(torch.ones((), device=device))
+    optimizer = torch.optim.SGD([weight], lr=0)
+    # Enough distinct calls that the log forgets them on the way.
+    with watch() as result:
+        for step in range(300):
+            x = torch.ones(2 + step % 7, 3, device=device)[:, step % 3]
+            for part in range(40):
+                x = x.add(weight, alpha=step + part / 64) / 1024
+            descend((x * 0 + 250 - step).log().sum(), optimizer)
+            if step == 250:
+                break
+    assert gist(only(result)) == ("incident", "inf", "aten::log", "forward", 250)
+    assert only(result).inputs()["self"].tolist() == [0] * (2 + 250 % 7)
+
+
+def test_running_statistics_are_rerun_from_what_that_step_found(watch, device):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4, momentum=0.5)).to(device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with watch() as result:
+        for step in range(5):
+            output = model(torch.randn(8, 4, device=device))
+            descend(output.sum() + (model[2].running_var - 2 * (step == 4)).log().sum(), optimizer)
+    assert (gist(only(result)), result.run.raw["reruns"]) == (("incident", "nan", "aten::log", "forward", 4), 1)
+    assert same_bits(only(result).inputs()["self"], model[2].running_var.cpu() - 2)

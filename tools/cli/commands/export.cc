@@ -57,8 +57,12 @@ absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
     return absl::NotFoundError(
         absl::StrCat("finding ", flags.finding, " has no saved op to export"));
   }
+  // A kernel of the program's own can be launched only by the program's code.
+  const bool has_script =
+      !flags.tensors_only &&
+      (finding.has_compiled_graph() || !finding.outside_dispatcher());
   std::string script;
-  if (!flags.tensors_only) {
+  if (has_script) {
     NANHOUND_ASSIGN_OR_RETURN(
         script,
         finding.has_compiled_graph()
@@ -86,7 +90,7 @@ absl::StatusOr<int> ExportCommand(const ExportFlags& flags) {
                        folder / kOutputs));
   std::string message = absl::StrCat("wrote the tensors of ", op->site().op(),
                                      " to ", flags.folder);
-  if (!flags.tensors_only) {
+  if (has_script) {
     NANHOUND_RETURN_IF_ERROR(WritePrivateFile(folder / kScriptName, script));
     absl::StrAppend(&message, "; reproduce it with: python ",
                     ShellWord((folder / kScriptName).string()));

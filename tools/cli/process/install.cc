@@ -70,6 +70,9 @@ absl::StatusOr<Launch> ReplayLaunch(const std::vector<std::string>& arguments) {
                         build.folder / "nanhound-replay");
   launch.variables["LD_LIBRARY_PATH"] =
       Prepended(TorchLibraryPath(), "LD_LIBRARY_PATH");
+  // A whole step may fill the card, so no memory may be lost between blocks.
+  if (!arguments.empty() && arguments[0] != "replay")
+    launch.variables["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True";
   return launch;
 }
 

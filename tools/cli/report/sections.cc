@@ -250,7 +250,7 @@ Lines CutLines(const pb::Slice& slice) {
 Lines NextLines(const Run& run, const RunFinding& found, const Lines& paths) {
   const std::string target = FindingWords(FindingNumber(run, found), paths);
   const pb::Finding& finding = found.finding;
-  if (finding.has_compiled_graph())
+  if (finding.outside_dispatcher() && OriginOp(finding) != nullptr)
     return {"nanhound export -o FOLDER" + target};
   if (finding.outside_dispatcher()) {
     return {"nanhound run --eager -- COMMAND, if torch.compile made the kernel",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import functools
 import json
 import math
 from typing import Any
@@ -64,10 +65,15 @@ def _names(code: ast.AST) -> list[str]:
     return [node.id for node in ast.walk(code) if isinstance(node, ast.Name)]
 
 
+@functools.lru_cache(maxsize=1)
+def _parse(source: str) -> ast.Module:
+    return ast.parse(source)
+
+
 def kernel_that_wrote(source: str, index: int, is_input: bool) -> str:
     """Reads Inductor's code for a graph. `index` counts its results, or the inputs. Empty if the code does not say."""
     try:
-        module = ast.parse(source)
+        module = _parse(source)
     except SyntaxError:
         return ""
     calls = [node for node in ast.walk(module) if isinstance(node, ast.FunctionDef) and node.name == "call"]

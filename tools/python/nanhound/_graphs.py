@@ -8,26 +8,26 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from nanhound import _graph_message
+from nanhound import _graph_errors, _graph_message
 from nanhound._graph_nodes import GraphNodes, Site
 from nanhound._imports import after_import
 from nanhound._inspect import WeakIdentityMap, is_a
+from nanhound._known_calls import KnownCalls
 from nanhound._native import Library, encode
 from nanhound._openings import ONLY_MASKS, Openings
 from nanhound._optimizers import OptimizerHooks
 from nanhound._patching import guarded, replace, wrap
-from nanhound._tensors import handle, handles, plain
+from nanhound._tensors import are_ordinary, handle, handles, plain
 
 Original = Callable[..., Any]
 
-_MOST_KNOWN_CALLS = 4096
 _MOST_DESCRIPTIONS = 8  # For one call: one wrong kernel of a backward graph may spoil hundreds of results.
 _UNKNOWN_SITE: Site = (b"", b"", b"", b"a result", False)
 
@@ -40,6 +40,7 @@ class Mode(enum.IntEnum):
     TRACED = 2
     TOO_LARGE = 3
     RERUN = 4
+    SAVED = 5
 
 
 @dataclass(eq=False)
@@ -64,15 +65,18 @@ class _Positions:
     written: int  # How many of those there are.
     others: list[int]
     device: torch.device
+    gpu: int  # -1 for the host.
 
     @staticmethod
     def of(inputs: list[Any], overwritten: set[int]) -> _Positions:
         tensors = [index for index, value in enumerate(inputs) if is_a(value, torch.Tensor)]
+        device = next((inputs[index].device for index in tensors if inputs[index].is_cuda), torch.device("cpu"))
         return _Positions(
             sorted(tensors, key=lambda index: index not in overwritten),
             len(overwritten.intersection(tensors)),
             sorted(set(range(len(inputs))).difference(tensors)),
-            next((inputs[index].device for index in tensors if inputs[index].is_cuda), torch.device("cpu")),
+            device,
+            device.index if device.type == "cuda" else -1,
         )
 
 
@@ -96,6 +100,20 @@ def _generator(device: torch.device) -> torch.Generator:
     return torch.default_generator if device.type == "cpu" else torch.cuda.default_generators[device.index]
 
 
+def _with_copies(inputs: list[Any], positions: Container[int]) -> list[Any]:
+    """Inputs that share memory with one at those positions share its copy."""
+    at_risk = {
+        _storage(value): value for index, value in enumerate(inputs) if index in positions and is_a(value, torch.Tensor)
+    }
+    copies = {storage: tensor.untyped_storage().clone() for storage, tensor in at_risk.items()}
+    return [
+        value.new_empty(0).set_(copies[_storage(value)], value.storage_offset(), value.shape, value.stride())
+        if is_a(value, torch.Tensor) and _storage(value) in copies
+        else value
+        for value in inputs
+    ]
+
+
 class _Call:
     """One call of a graph whose results are checked. It holds only inputs that it writes, unless keep() is called."""
 
@@ -113,25 +131,20 @@ class _Call:
     def keep(self, inputs: list[Any]) -> None:
         """What is needed to open it."""
         self._generator_state = _generator(self.device).get_state() if self._graph.nodes.is_random else None
-        at_risk = {
-            _storage(value): value
-            for index, value in enumerate(inputs)
-            if is_a(value, torch.Tensor)
-            and (index in self._graph.overwritten or (self._graph.in_cuda_graph and not _is_weight(value)))
-        }
+        at_risk = set(self._graph.overwritten)
+        if self._graph.in_cuda_graph:
+            at_risk |= {at for at, value in enumerate(inputs) if is_a(value, torch.Tensor) and not _is_weight(value)}
         try:
-            copies = {storage: tensor.untyped_storage().clone() for storage, tensor in at_risk.items()}
+            kept = _with_copies(inputs, at_risk)
         except torch.OutOfMemoryError:
             return
-        kept = list(inputs)
-        for index, tensor in enumerate(inputs):
-            if is_a(tensor, torch.Tensor) and (copy := copies.get(_storage(tensor))) is not None:
-                kept[index] = tensor.new_empty(0).set_(copy, tensor.storage_offset(), tensor.shape, tensor.stride())
-                self._tracer.note_graph_write(handle(tensor), handle(kept[index]))
+        for tensor, copy in zip(inputs, kept, strict=True):
+            if copy is not tensor:
+                self._tracer.note_graph_write(handle(tensor), handle(copy))
         self._kept = kept
 
     @guarded
-    def check(self, outputs: Sequence[Any], mode: Mode) -> None:
+    def check(self, outputs: Sequence[Any], mode: int) -> None:
         # Results may lie in memory that an input was in.
         made = {
             index: output
@@ -206,10 +219,7 @@ class CompiledGraphs:
         self._tracer = tracer
         self._optimizers = optimizers
         self._graphs: WeakIdentityMap[object, _Graph | None] = WeakIdentityMap()
-        # The step log has only a number for each call. The oldest are forgotten.
-        self._numbers: dict[tuple[Any, ...], int] = {}
-        self._calls: dict[int, tuple[Any, ...]] = {}
-        self._last_number = 0
+        self._calls: KnownCalls[tuple[Any, ...]] = KnownCalls()
         self._library: Any = None
         self._thread = _ThreadFacts()
         self.end()
@@ -217,7 +227,7 @@ class CompiledGraphs:
 
     def begin(self, op_by_op: bool) -> None:
         self._active, self._op_by_op = True, op_by_op
-        self._numbers.clear()
+        self._compared: set[_Graph] = set()
         self._calls.clear()
 
     def end(self) -> None:
@@ -271,25 +281,25 @@ class CompiledGraphs:
         replace(compiler.CompiledFxGraph, "__call__", call)
 
     @guarded
-    def _enter(self, graph: _Graph | None, inputs: list[Any]) -> Mode:
+    def _enter(self, graph: _Graph | None, inputs: list[Any]) -> int:
         if graph is not None and graph.positions is None:
             graph.positions = _Positions.of(inputs, graph.overwritten)
         positions = graph.positions if graph else None
-        tensors = [inputs[index] for index in positions.tensors] if positions else []
-        others = tuple(inputs[index] for index in positions.others) if positions else ()
+        tensors = list(map(inputs.__getitem__, positions.tensors)) if positions else []
+        others = tuple(map(inputs.__getitem__, positions.others)) if positions else ()
         if graph is None or positions is None or not _can_repeat(tensors, others):
             remedy = b"a NaN in one is found where it comes out; --eager checks each op"
             self._tracer.miss(b"calls of graphs compiled by torch.compile that cannot be opened", remedy, 1)
             self._tracer.note_unseen_code(b"a compiled graph that cannot be run a second time")
             return Mode.UNSEEN
         listed = handles(tensors)
-        return Mode(
+        return int(
             self._tracer.enter_graph(
                 listed.buffer_info()[0],
                 positions.written,
                 len(tensors) - positions.written,
-                self._number((graph, others)),
-                positions.device.index if positions.device.type == "cuda" else -1,
+                self._calls.number((graph, others)),
+                positions.gpu,
                 graph.is_backward or graph.in_cuda_graph,
                 graph.nodes.is_random,
                 graph.makes_graph,
@@ -297,12 +307,17 @@ class CompiledGraphs:
             )
         )
 
-    def _run(self, graph: _Graph, inputs: list[Any], mode: Mode) -> Any:
+    def _run(self, graph: _Graph, inputs: list[Any], mode: int) -> Any:
         try:
             if self._op_by_op:
                 values = list(inputs)
                 inputs.clear()
-                return graph.nodes.run(self._tracer, values)
+                of_kernels = self._run_kernels_aside(graph, values) if mode == Mode.SAVED else None
+                written = [values[index] for index in sorted(graph.mutated)]
+                results = graph.nodes.run(self._tracer, values)
+                if of_kernels is not None:
+                    self._compare(graph, of_kernels, [*results, *written])
+                return results
             call = None if mode == Mode.LOGGED else self._begin_call(graph, inputs, mode)
             outputs = graph.kernels(inputs)
             if mode == Mode.LOGGED:
@@ -314,7 +329,33 @@ class CompiledGraphs:
             self._tracer.leave_graph()
 
     @guarded
-    def _begin_call(self, graph: _Graph, inputs: list[Any], mode: Mode) -> _Call:
+    def _run_kernels_aside(self, graph: _Graph, inputs: list[Any]) -> list[Any] | None:
+        """For a graph's first call: its results, and then the inputs that it writes, all in memory of their own."""
+        assert graph.positions is not None
+        if graph in self._compared:
+            return None
+        self._compared.add(graph)
+        copies = _with_copies(inputs, graph.overwritten)
+        written = [copies[index] for index in sorted(graph.mutated)]
+        generator = _generator(graph.positions.device)
+        state, self._thread.reruns = generator.get_state(), True
+        try:
+            return [*graph.kernels(copies), *written]
+        finally:
+            self._thread.reruns = False
+            generator.set_state(state)
+
+    @guarded
+    def _compare(self, graph: _Graph, of_kernels: list[Any], of_ops: list[Any]) -> None:
+        written = sorted(graph.mutated)
+        results = len(of_ops) - len(written)
+        for place, error in _graph_errors.errors(of_kernels, of_ops, graph.nodes.is_random).items():
+            index, is_input = (place, False) if place < results else (written[place - results], True)
+            kernel = _graph_message.kernel_that_wrote(graph.source, index, is_input)
+            self._tracer.note_kernel_error(handle(of_ops[place]), encode(kernel), error)
+
+    @guarded
+    def _begin_call(self, graph: _Graph, inputs: list[Any], mode: int) -> _Call:
         call = _Call(self._tracer, graph, inputs)
         if mode != Mode.TOO_LARGE:
             call.keep(inputs)
@@ -324,14 +365,6 @@ class CompiledGraphs:
     def _log_results(self, outputs: Sequence[Any]) -> None:
         listed = handles(_tensors(outputs))
         self._tracer.log_graph_results(*listed.buffer_info())
-
-    def _number(self, call: tuple[Any, ...]) -> int:
-        if call not in self._numbers:
-            if len(self._calls) == _MOST_KNOWN_CALLS:
-                del self._numbers[self._calls.pop(next(iter(self._calls)))]
-            self._last_number += 1
-            self._numbers[call], self._calls[self._last_number] = self._last_number, call
-        return self._numbers[call]
 
     def _rerun(self, written: list[Any], read: list[Any], number: int, _device: torch.device) -> list[torch.Tensor]:
         """The kernel of the op that stands for a call in the step log."""
@@ -348,9 +381,7 @@ class CompiledGraphs:
 
 
 def _can_repeat(tensors: list[Any], others: tuple[Any, ...]) -> bool:
-    are_plain = set(map(id, map(type, tensors))) <= {id(torch.Tensor), id(torch.nn.Parameter)} or all(
-        tensor is not None and plain(tensor) is tensor for tensor in tensors
-    )
+    are_plain = are_ordinary(tensors) or all(tensor is not None and plain(tensor) is tensor for tensor in tensors)
     return are_plain and all(value is None or type(value) in (int, float, bool) for value in others)
 
 

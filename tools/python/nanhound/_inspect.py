@@ -41,13 +41,12 @@ def _stored(value: object, name: str) -> Any:
 def attributes(value: object) -> dict[str, Any]:
     """The instance's own dictionary, not a copy; an empty one if it has none."""
     found = _stored(value, "__dict__")
-    return found if is_a(found, dict) else {}
+    return found if type(found) is dict or is_a(found, dict) else {}
 
 
 def attribute(value: object, name: str) -> Any:
     """What the instance stores under that name, or None."""
-    own = _stored(value, "__dict__")
-    found = dict.get(own if type(own) is dict else attributes(value), name)
+    found = dict.get(attributes(value), name)
     return _stored(value, name) if found is None else found
 
 

@@ -10,22 +10,7 @@ from nanhound._inspect import WeakIdentityMap
 from nanhound._native import Activity, Damage, Library
 from nanhound._patching import guarded
 from nanhound._steps import StepCounter
-from nanhound._tensors import (
-    first_parameter,
-    float_tensors,
-    gradient_handles,
-    handle,
-    is_single,
-    parameter_groups,
-    plain_float,
-    single_value,
-)
-
-
-def identity(optimizer: object) -> int:
-    """The same for an optimizer and its wrappers."""
-    parameter = first_parameter(optimizer)
-    return id(optimizer if parameter is None else parameter)
+from nanhound._tensors import Snapshot, float_tensors, handle, is_single, plain_float, single_value, with_gradients
 
 
 class TrainingLoop:
@@ -83,28 +68,21 @@ class TrainingLoop:
         if self._steps == 0:
             self._unannounced.set(optimizer, self._sessions_ended)
 
-    @guarded
-    def enter_step(self, optimizer: object) -> None:
-        key = identity(optimizer)
+    def enter_step(self, key: int) -> None:
+        """`key` is a Snapshot's identity."""
         if self._steps == 0:
-            sessions = {identity(known): session for known, session in self._unannounced.items()}
+            sessions = {Snapshot(known).identity: session for known, session in self._unannounced.items()}
             self._unannounced = WeakIdentityMap()
             if self._awaited_session is None:
                 self._awaited_session = sessions.get(key)
             self.counter.expect({known for known, session in sessions.items() if session == self._awaited_session})
         self.counter.enter(key)
 
-    @guarded
-    def leave_step(self, optimizer: object) -> None:
-        self.counter.leave(identity(optimizer))
-
     def optimizer_of(self, tensors: list[Any]) -> object:
         """The latest whose first parameter with a gradient is among the tensors; None if there is none."""
         ids = set(map(id, tensors))
         for optimizer, _ in reversed(self._optimizers.items()):
-            parameters, _ = gradient_handles(
-                [parameter for group in parameter_groups(optimizer) for parameter in group]
-            )
+            parameters, _ = with_gradients(Snapshot(optimizer).parameters)
             if parameters and id(parameters[0]) in ids:
                 return optimizer
         return None
@@ -129,7 +107,7 @@ class TrainingLoop:
             # Anything larger comes with a gradient, as in a pipeline stage, and is no loss.
             if is_single(tensor):
                 self._tracer.check(handle(tensor), Damage.LOSS, b"", None)
-                if not was_scaled:
+                if self._keep_last_loss and not was_scaled:
                     self._note_loss(tensor)
         self.raise_incident()
 
@@ -154,9 +132,9 @@ class TrainingLoop:
         if self.capturing:
             self._captured_steps += 1
             return
-        done = self._tracer.end_step()
+        answer = self._tracer.end_step()
         self._steps += 1
-        self.sampled = bool(self._tracer.is_step_sampled())
+        done, self.sampled = answer & 1, answer & 2 != 0
         self.raise_incident()
         if self._steps == self._max_steps or (done and self._owns_program):
             raise SystemExit(0)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from nanhound._inspect import WeakIdentityMap, class_attributes
-from nanhound._loop import TrainingLoop, identity
+from nanhound._loop import TrainingLoop
 from nanhound._names import Names
 from nanhound._native import Activity, Library
 from nanhound._optimizer_facts import steps_done
 from nanhound._patching import guarded, wrap
-from nanhound._tensors import addresses, parameter_groups
+from nanhound._tensors import Snapshot, addresses
 from nanhound._updates import Updates, is_torchs_own
 
 Original = Callable[..., Any]
@@ -34,12 +36,16 @@ def _inside_another_step() -> bool:
     return frame is not None
 
 
-def _addresses(optimizer: object) -> list[int]:
-    """Of the parameters; none for torch's own optimizers, which update them in place."""
-    home = class_attributes(type(optimizer)).get("__module__")
-    if type(home) is str and home.startswith("torch."):
-        return []
-    return [address for group in parameter_groups(optimizer) for address in addresses(group)]
+@dataclass(slots=True)
+class _Progress:
+    """Of one optimizer."""
+
+    # Torch's own update the parameters in place. Others may assign to `.data`.
+    may_move_parameters: bool
+    steps: int = 0
+    # From the start of its latest step.
+    identity: int = 0
+    addresses: list[int] | None = None
 
 
 def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], object]) -> Call:
@@ -75,17 +81,18 @@ class OptimizerHooks:
         def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
             if not loop.active:
                 return None
+            snapshot = Snapshot(optimizer)
             if _inside_another_step():
-                loop.counter.dismiss(identity(optimizer))
+                loop.counter.dismiss(snapshot.identity)
                 return None
-            is_first = self._enter(optimizer)
+            is_first = self._enter(snapshot)
             has_closure = any(map(callable, (*args[1:], *kwargs.values())))
             if not has_closure:
-                updates.before(optimizer, is_first)
+                updates.before(snapshot, is_first)
             tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
             if not has_closure or not is_torchs_own(optimizer):
                 return None
-            return _after_closure(args, kwargs, lambda: updates.before(optimizer, is_first))
+            return _after_closure(args, kwargs, functools.partial(updates.before, snapshot, is_first))
 
         @guarded
         def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
@@ -96,8 +103,7 @@ class OptimizerHooks:
         register_optimizer_step_post_hook(after)
 
     def begin(self) -> None:
-        self._steps: WeakIdentityMap[object, int] = WeakIdentityMap()
-        self._addresses_before_step: list[int] = []
+        self._progress: WeakIdentityMap[object, _Progress | None] = WeakIdentityMap()
 
     @guarded
     def enter_compiled(self, inputs: list[Any]) -> tuple[object, bool] | None:
@@ -106,29 +112,36 @@ class OptimizerHooks:
         Gives the optimizer, for leave(), and whether its step is to be skipped.
         """
         optimizer = self._loop.optimizer_of(inputs)
-        if optimizer is None or self._loop.counter.is_stepping(identity(optimizer)):
+        if optimizer is None or self._loop.counter.is_stepping((snapshot := Snapshot(optimizer)).identity):
             return None
-        skipped = self._updates.before(optimizer, self._enter(optimizer))
+        skipped = self._updates.before(snapshot, self._enter(snapshot))
         self._tracer.set_activity(Activity.OPTIMIZER)
         return optimizer, bool(skipped)
 
-    def _enter(self, optimizer: object) -> bool:
+    def _enter(self, snapshot: Snapshot) -> bool:
         """Returns whether it is the optimizer's first step."""
-        self._loop.enter_step(optimizer)
-        steps = self._steps.get(optimizer, 0)
-        if steps % _STEPS_BETWEEN_WATCHES == 0:
-            self._names.watch_parameters(optimizer)
-        self._addresses_before_step = _addresses(optimizer)
-        return steps == 0
+        self._loop.enter_step(snapshot.identity)
+        if (progress := self._progress.get(snapshot.optimizer, None)) is None:
+            home = class_attributes(type(snapshot.optimizer)).get("__module__")
+            progress = _Progress(may_move_parameters=not (type(home) is str and home.startswith("torch.")))
+            self._progress.set(snapshot.optimizer, progress)
+        progress.identity = snapshot.identity
+        if progress.steps % _STEPS_BETWEEN_WATCHES == 0:
+            self._names.watch_parameters(snapshot.optimizer)
+        if progress.may_move_parameters:
+            progress.addresses = addresses(snapshot.parameters)
+        return progress.steps == 0
 
     @guarded
     def leave(self, optimizer: object) -> None:
         self._tracer.set_activity(Activity.NONE)
-        if self._addresses_before_step != _addresses(optimizer):
+        # Tracing may have begun inside the step.
+        if (progress := self._progress.get(optimizer, None)) is None:
+            return
+        if progress.may_move_parameters and progress.addresses != addresses(Snapshot(optimizer).parameters):
             self._names.check_parameters(optimizer)
-        steps = self._steps.get(optimizer, 0)
-        self._steps.set(optimizer, steps + 1)
-        if steps % _STEPS_BETWEEN_WATCHES == 0:
-            self._names.watch_state(optimizer, is_new=steps == 0)
+        progress.steps += 1
+        if progress.steps % _STEPS_BETWEEN_WATCHES == 1:
+            self._names.watch_state(optimizer, is_new=progress.steps == 1)
         self._updates.after(optimizer)
-        self._loop.leave_step(optimizer)
+        self._loop.counter.leave(progress.identity)

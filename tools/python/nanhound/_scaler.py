@@ -10,6 +10,7 @@ from nanhound._inspect import WeakIdentityMap, attribute, class_attributes
 from nanhound._loop import TrainingLoop
 from nanhound._native import Activity
 from nanhound._patching import guarded, wrap
+from nanhound._tensors import Snapshot
 from nanhound._updates import Updates
 
 Original = Callable[..., Any]
@@ -49,12 +50,13 @@ class ScalerHooks:
             optimizer = args[0] if args else kwargs.get("optimizer")
             if not loop.active or optimizer is None or not _is_enabled(scaler):
                 return original(scaler, *args, **kwargs)
-            loop.enter_step(optimizer)
+            snapshot = Snapshot(optimizer)
+            loop.enter_step(snapshot.identity)
             loop.counter.await_scaler()
             result = self._updates.scaler_step(
-                optimizer, loop.doing, Activity.OPTIMIZER, original, scaler, *args, **kwargs
+                snapshot, loop.doing, Activity.OPTIMIZER, original, scaler, *args, **kwargs
             )
-            loop.leave_step(optimizer)
+            loop.counter.leave(snapshot.identity)
             return result
 
         def update(original: Original, /, *args: Any, **kwargs: Any) -> Any:

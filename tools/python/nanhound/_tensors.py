@@ -11,17 +11,25 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch._C import DisableTorchFunction, TensorBase
 from torch.jit._script import OrderedDictWrapper, OrderedModuleDict
+from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from nanhound._inspect import attribute, attributes, class_attributes, class_bases, entries, is_a, items
 
 _cdata = vars(TensorBase)["_cdata"].__get__
 _is_leaf = vars(TensorBase)["is_leaf"].__get__
-_grad = vars(TensorBase)["grad"]
+_get_grad = vars(TensorBase)["grad"].__get__
+_set_grad = vars(TensorBase)["grad"].__set__
 _dtype = vars(TensorBase)["dtype"].__get__
+_ORDINARY = frozenset(map(id, (torch.Tensor, nn.Parameter)))
+
+
+def are_ordinary(values: Iterable[Any]) -> bool:
+    """Whether each is a tensor or a parameter, and of no subclass."""
+    return _ORDINARY.issuperset(map(id, map(type, values)))
 
 
 def plain(value: Any) -> torch.Tensor | None:
@@ -55,31 +63,30 @@ def handles(tensors: Iterable[torch.Tensor]) -> array[int]:
         return array("Q", map(_cdata, tensors))
 
 
-def gradient_handles(values: list[Any]) -> tuple[list[Any], list[int]]:
-    """The parameters among the values that have a gradient, and the handles of those gradients."""
-    parameters, handles = [], []
+def with_gradients(values: list[Any]) -> tuple[list[Any], list[torch.Tensor]]:
+    """The parameters among the values that have a gradient, and those gradients as plain tensors."""
+    parameters, gradients = [], []
     with DisableTorchFunction():
         for value in values:
             # Asking any other tensor for its gradient gives a warning.
-            is_parameter = type(value) is nn.Parameter or (plain(value) is not None and _is_leaf(value))
-            gradient = _grad.__get__(value) if is_parameter else None
-            if type(gradient) is torch.Tensor or (gradient := plain(gradient)) is not None:
+            is_parameter = type(value) is Parameter or (plain(value) is not None and _is_leaf(value))
+            gradient = _get_grad(value) if is_parameter else None
+            if type(gradient) is Tensor or (gradient := plain(gradient)) is not None:
                 parameters.append(value)
-                handles.append(_cdata(gradient))
-    return parameters, handles
+                gradients.append(gradient)
+    return parameters, gradients
 
 
-def parameter_handles(parameters: list[Any]) -> list[int]:
-    """For those that gradient_handles() returned."""
-    with DisableTorchFunction():
-        return [_cdata(value if type(value) is nn.Parameter else plain(value)) for value in parameters]
+def plain_parameters(parameters: list[Any]) -> list[Any]:
+    """For those that with_gradients() returned."""
+    return parameters if are_ordinary(parameters) else list(map(plain, parameters))
 
 
 def clear_gradients(values: list[Any]) -> None:
     with DisableTorchFunction():
         for value in values:
             if is_a(value, torch.Tensor):
-                _grad.__set__(value, None)
+                _set_grad(value, None)
 
 
 def is_single(tensor: torch.Tensor) -> bool:
@@ -165,11 +172,17 @@ def parameters_in(groups: list[dict[str, Any]]) -> list[Any]:
     return parameters
 
 
-def first_parameter(optimizer: object) -> object:
-    for group in settings_groups(optimizer):
-        if parameters := items(dict.get(group, "params")):
-            return parameters[0]
-    return None
+class Snapshot:
+    """What the hooks around one step need to know of an optimizer. It keeps the optimizer alive."""
+
+    __slots__ = ("groups", "identity", "optimizer", "parameters")
+
+    def __init__(self, optimizer: object) -> None:
+        self.optimizer = optimizer
+        self.groups = settings_groups(optimizer)
+        self.parameters = parameters_in(self.groups)
+        # The same for an optimizer and its wrappers.
+        self.identity = id(self.parameters[0] if self.parameters else optimizer)
 
 
 def states(optimizer: object) -> dict[int, Any]:

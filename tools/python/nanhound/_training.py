@@ -30,6 +30,7 @@ from nanhound._tensors import (
     plain,
     plain_float,
 )
+from nanhound._triton import TritonLaunches
 from nanhound._updates import Updates
 
 Original = Callable[..., Any]
@@ -51,6 +52,7 @@ class TrainingHooks:
         self._optimizers = OptimizerHooks(tracer, self._loop, self._names, self._updates)
         self._graphs = CompiledGraphs(tracer, self._optimizers)
         self.cuda_graphs = CudaGraphs(tracer, self._loop)
+        self.triton_launches = TritonLaunches(tracer, self._loop)
         self._hook_modules()
         self._hook_backward()
         self._hook_reads()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +9,10 @@ from nanhound import _optimizer_facts as facts
 from nanhound import _peers
 from nanhound._buffers import SavedBuffers
 from nanhound._inspect import attribute, class_attributes, class_bases
-from nanhound._loop import TrainingLoop, identity
+from nanhound._loop import TrainingLoop
 from nanhound._native import Guard, Library
 from nanhound._patching import guarded
-from nanhound._tensors import (
-    clear_gradients,
-    gradient_handles,
-    handle,
-    parameter_handles,
-    parameters_in,
-    settings_groups,
-)
+from nanhound._tensors import Snapshot, clear_gradients, handles, plain_parameters, with_gradients
 
 # One backward pass may serve several optimizers. With more than this, each has a model of its own.
 _MOST_OPTIMIZERS = 32
@@ -35,10 +27,6 @@ def is_torchs_own(optimizer: object) -> bool:
     return (
         type(home) is str and home.startswith("torch.optim.") and not attribute(optimizer, "_optimizer_step_pre_hooks")
     )
-
-
-def _parameters(optimizer: object) -> list[Any]:
-    return parameters_in(settings_groups(optimizer))
 
 
 class Updates:
@@ -59,7 +47,7 @@ class Updates:
         self._buffers.forget()
         _peers.begin_session()
 
-    def scaler_step(self, optimizer: object, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def scaler_step(self, snapshot: Snapshot, step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `step`, which is a GradScaler's."""
         self._scaler_steps, self._stepped = True, False
         try:
@@ -67,28 +55,31 @@ class Updates:
         finally:
             self._scaler_steps = False
         if not self._stepped and not self._loop.capturing:
-            self._check(optimizer, Guard.SKIPPED, is_first=False)
+            guarded(self._check)(snapshot, Guard.SKIPPED, is_first=False)
             self._keep_buffers_good(skipped=True)
         return result
 
     @guarded
-    def before(self, optimizer: object, is_first: bool) -> bool:
+    def before(self, snapshot: Snapshot, is_first: bool) -> bool:
         """Returns whether it has taken the gradients away, so that the step is skipped."""
         self._stepped = True
         if self._loop.capturing:
             return False
         if self._scaler_steps:
-            self._keep_buffers_good(bool(self._check(optimizer, Guard.SCALER, is_first)))
+            self._keep_buffers_good(self._check(snapshot, Guard.SCALER, is_first))
             return False
-        bad = self._check(optimizer, Guard.NONE if is_torchs_own(optimizer) else Guard.UNKNOWN, is_first)
+        guard = Guard.NONE if is_torchs_own(snapshot.optimizer) else Guard.UNKNOWN
         if not self._skips:
+            self._check(snapshot, guard, is_first)
             return False
+        # The other ranks wait for this one's vote, even if its check fails.
+        bad = guarded(self._check)(snapshot, guard, is_first)
         agreed = _peers.any_step_is_bad(bool(bad))
         if agreed is None:
             remedy = b"the ranks did not all reach it in time, so each decided for itself"
             self._tracer.miss(b"votes on skipping an optimizer step", remedy, 1)
         if bad or agreed:
-            clear_gradients(_parameters(optimizer))
+            clear_gradients(snapshot.parameters)
             self._tracer.note_skipped_update()
         self._keep_buffers_good(bool(bad or agreed))
         return bool(bad or agreed)
@@ -102,26 +93,25 @@ class Updates:
         if self._loop.sampled:
             self._note_second_moments(optimizer)
         if self._watching or self._updating or self._loop.sampled:
-            handles = array("Q", parameter_handles(self._updating))
+            listed = handles(plain_parameters(self._updating))
+            self._tracer.after_update(*listed.buffer_info())
             self._updating = []
-            self._tracer.after_update(*handles.buffer_info())
 
-    @guarded
-    def _check(self, optimizer: object, guard: Guard, is_first: bool) -> bool:
-        groups = settings_groups(optimizer)
-        parameters, gradients = gradient_handles(parameters_in(groups))
-        others = self._other_gradients(optimizer) if self._watching else []
-        handles = array("Q", parameter_handles(parameters) + gradients + others)
+    def _check(self, snapshot: Snapshot, guard: Guard, is_first: bool) -> bool:
+        groups = snapshot.groups
+        parameters, gradients = with_gradients(snapshot.parameters)
+        others = self._other_gradients(snapshot) if self._watching else []
+        listed = handles(plain_parameters(parameters) + gradients + others)
         bad = self._tracer.before_update(
-            handles.buffer_info()[0],
+            listed.buffer_info()[0],
             len(gradients),
             len(others),
             guard,
             is_first,
             self._watching and facts.has_odd_settings(groups),
-            identity(optimizer),
+            snapshot.identity,
             *facts.highest_rate(groups),
-            facts.gradient_scale(optimizer) if guard == Guard.SCALER else None,
+            facts.gradient_scale(snapshot.optimizer) if guard == Guard.SCALER else None,
         )
         self._loop.raise_incident()
         if guard == Guard.UNKNOWN or (self._watching and guard != Guard.SKIPPED):
@@ -136,14 +126,14 @@ class Updates:
             correction = facts.bias_correction(optimizer)
         finally:
             self._tracer.hide_ops(False)
-        handles = array("Q", [handle(pair[side]) for side in (0, 1) for pair in pairs])
-        self._tracer.note_second_moments(handles.buffer_info()[0], len(pairs), correction)
+        listed = handles(pair[side] for side in (0, 1) for pair in pairs)
+        self._tracer.note_second_moments(listed.buffer_info()[0], len(pairs), correction)
 
-    def _other_gradients(self, optimizer: object) -> list[int]:
+    def _other_gradients(self, snapshot: Snapshot) -> list[Any]:
         """The step's log ends at the first update, so they have to be checked by then."""
         optimizers = self._loop.take_optimizers_after_backward(_MOST_OPTIMIZERS)
         if len(optimizers) < 2:
             return []
-        known = set(map(id, _parameters(optimizer)))
-        others = {id(p): p for other in optimizers for p in _parameters(other) if id(p) not in known}
-        return gradient_handles(list(others.values()))[1]
+        known = set(map(id, snapshot.parameters))
+        others = {id(p): p for other in optimizers for p in Snapshot(other).parameters if id(p) not in known}
+        return with_gradients(list(others.values()))[1]
