@@ -5,7 +5,6 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <limits>
 #include <memory>
 #include <string>
 #include <vector>
@@ -15,38 +14,11 @@
 #include "tracer/damage/program_error.h"
 #include "tracer/finding/trace_output.h"
 #include "tracer/record/traced_call.h"
+#include "tracer/update.h"
 
 namespace nanhound {
 
 class Tracer;
-
-// An optimizer's step that is about to begin. The values of the enum are those
-// of the Python package.
-struct Update {
-  enum class Guard {
-    kNone = 0,     // It uses the gradients as they are, as torch's all do.
-    kUnknown = 1,  // It may clean them, or refuse to step.
-    kScaler = 2,   // A GradScaler sees to it that only finite ones are used.
-    kSkipped = 3,  // That GradScaler has found that they are not.
-  };
-
-  // In parallel. Only the parameters that have a gradient.
-  absl::Span<const at::Tensor> parameters;
-  absl::Span<const at::Tensor> gradients;
-  // Those of the other optimizers, which the same backward pass may have made.
-  absl::Span<const at::Tensor> other_gradients;
-  Guard guard = Guard::kNone;
-  bool first = false;      // Of this optimizer.
-  bool odd = false;        // It has a setting that could make a NaN.
-  uint64_t optimizer = 0;  // The same for all that have the same parameters.
-  // The highest learning rate: the tensor if it is defined. NaN if unknown.
-  double rate = std::numeric_limits<double>::quiet_NaN();
-  at::Tensor rate_tensor;
-  // What a fused optimizer has yet to divide the gradients by, if anything.
-  at::Tensor gradient_scale;
-  // A session that scans the gradients leaves the norm of each here.
-  std::vector<double> gradient_norms;
-};
 
 // Adam's running means of the squared gradients, just after its step.
 struct SecondMoments {
@@ -65,6 +37,11 @@ enum class GraphMode {
   kTooLarge = 3,  // The same, but there is no room to keep its inputs for that.
   kRerun = 4,     // As kTraced, whatever it costs.
   kSaved = 5,     // It runs op by op, in a step that is saved for `compare`.
+};
+
+struct InputsToKeep {
+  int64_t bytes = 0;
+  bool all_copied = false;  // As a CUDA graph's are, which takes long.
 };
 
 // One traced stretch of a process. Thread-safe. No method throws or fails the
@@ -87,8 +64,8 @@ class Session {
   virtual void NoteAllocation(const OpContext& context, Arguments results) = 0;
 
   // Before a compiled graph, which `call` describes as an op. To open it later,
-  // `bytes` would have to stay alive.
-  virtual GraphMode BeginGraph(TracedCall& call, int64_t bytes) = 0;
+  // `kept` would have to stay alive.
+  virtual GraphMode BeginGraph(TracedCall& call, InputsToKeep kept) = 0;
   // After one that was kLogged.
   virtual void EndGraph(absl::Span<const at::Tensor> /*results*/) {}
   virtual bool IsStepSaved() const { return false; }
@@ -114,6 +91,9 @@ class Session {
                      Role role, const at::Tensor& replaced) = 0;
   // From now on, so is an op that makes `tensor` non-finite.
   virtual void SetRole(const at::Tensor& tensor, Role role) = 0;
+  // Always just before BeforeUpdate(). It queues the scans that that will wait
+  // for, so that the host's other work can overlap them.
+  virtual void ExpectUpdate(const Update& /*update*/) {}
   // It may wait for the device, so that an incident can be raised before the
   // weights change. True if the update is to be skipped.
   virtual bool BeforeUpdate(Update& update) = 0;

@@ -6,6 +6,7 @@
 #include <bit>
 #include <cstdlib>
 #include <exception>
+#include <limits>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -18,10 +19,14 @@
 #include "tracer/tape/scan_item.h"
 #include "tracer/tape/tensor_facts.h"
 
+std::atomic<bool> nanhound_incident_due = false;
+
 namespace nanhound {
 namespace {
 
 constexpr int kMaxFaults = 20;
+// Copying fewer weights than this costs a step next to nothing.
+constexpr int64_t kLeastBytesWorthSparing = 256 << 20;
 constexpr int64_t kWorkerWindowBytes = 32 << 20;
 // A killed program must leave a trace that says so. So a summary is written at
 // the first op, and each time the ops have grown by this factor.
@@ -43,15 +48,27 @@ bool WritesParameter(const Op& op, Arguments arguments) {
       });
 }
 
-// Empty unless the scans have given them all.
-std::vector<double> NormsOfInputs(const Op& check) {
-  std::vector<double> norms;
+// Empty where no scan has given it.
+std::vector<std::optional<double>> NormsOfInputs(const Op& check) {
+  std::vector<std::optional<double>> norms;
   for (const Operand& input : check.inputs) {
-    if (!input.value || !input.value->measured || !input.value->has_squares)
-      return {};
-    norms.push_back(NormOf(input.value->census));
+    const Value* value = input.value.get();
+    norms.push_back(value != nullptr && value->measured && value->has_squares
+                        ? std::optional(NormOf(value->census))
+                        : std::nullopt);
   }
   return norms;
+}
+
+// Infinite unless each was scanned, and is finite.
+double LargestOfInputs(const Op& check) {
+  double largest = 0;
+  for (const Operand& input : check.inputs) {
+    if (!input.value || !input.value->measured || input.value->dirty())
+      return std::numeric_limits<double>::infinity();
+    largest = std::max(largest, input.value->census.max_abs);
+  }
+  return largest;
 }
 
 bool SpeaksOfCuda(const std::string& message) {
@@ -92,7 +109,9 @@ Tracer::Tracer(const pb::Options& options,
       failures_(&scans_, &window_, &damage_, &findings_),
       samples_step_(history_.Samples(0, 0)),
       foreign_launches_before_(LaunchLog::Get().foreign_launches()),
-      wants_launches_(!options.watch()) {}
+      wants_launches_(!options.watch()) {
+  findings_.tape = &window_.settled();
+}
 
 void Tracer::Guarded(absl::FunctionRef<void()> action) {
   ThreadState& thread = ThisThread();
@@ -115,8 +134,8 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
       failures_.ReportLostDevice();
     }
     if (options_.save_every_op()) return;
-    incident_due_.store(findings_.has_incident_to_raise(),
-                        std::memory_order_relaxed);
+    nanhound_incident_due.store(findings_.has_incident_to_raise(),
+                                std::memory_order_relaxed);
     if (summarised_findings_ != findings_.findings()) {
       WriteSummary(/*finished=*/false);
     }
@@ -163,6 +182,8 @@ void Tracer::Begin(TracedCall& call) {
     window_.BeforeOp();
     Shared<Op> op = NewOp(call.context);
     op->promoted = call.promoted;
+    update_needs_no_copies_ &= call.context.phase == pb::OPTIMIZER;
+    op->needs_no_copies = update_needs_no_copies_;
     op->scales_loss = call.activity == Activity::kScalingLoss;
     op->seeds_backward = call.activity == Activity::kSeedingBackward &&
                          call.context.phase != pb::BACKWARD;
@@ -302,14 +323,13 @@ void Tracer::AppendCheck(Shared<Op> check) {
 }
 
 bool Tracer::BeforeUpdate(Update& update) {
-  const bool unguarded = update.guard == Update::Guard::kNone;
-  if (IsPaused() || !(unguarded || update.guard == Update::Guard::kUnknown)) {
-    return false;
-  }
-  const OpContext context = CaptureContext(nullptr);
+  if (IsPaused()) return false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    update_needs_no_copies_ = false;
+    const bool unguarded = update.guard == Update::Guard::kNone;
+    if (!unguarded && update.guard != Update::Guard::kUnknown) return;
     update_may_hide_writes_ = !unguarded;
-    const Shared<Op> check = NewOp(context);
+    const Shared<Op> check = NewOp(update.context);
     check->check = {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
                     /*gradient=*/true};
     for (size_t i = 0; i < update.gradients.size(); ++i) {
@@ -327,10 +347,14 @@ bool Tracer::BeforeUpdate(Update& update) {
                     });
     if (options_.keep_going() || is_futile) return;
     window_.Drain();
-    if (update.gradient_norms.empty() &&
-        check->inputs.size() == update.gradients.size()) {
+    if (check->inputs.size() != update.gradients.size()) return;
+    if (update.gradient_norms.empty())
       update.gradient_norms = NormsOfInputs(*check);
-    }
+    // A birth that is still followed may need the weights for its slice.
+    update_needs_no_copies_ =
+        unguarded && !damage_.HoldsSome() &&
+        BytesOfParameters(update) >= kLeastBytesWorthSparing &&
+        !CouldMakeFault(update, LargestOfInputs(*check));
   });
   return false;
 }

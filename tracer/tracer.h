@@ -23,6 +23,11 @@
 #include "tracer/record/window.h"
 #include "tracer/session.h"
 
+// Of the process's one tracer. The Python package reads it several times a
+// step.
+extern "C" __attribute__((visibility("default"))) std::atomic<bool>
+    nanhound_incident_due;
+
 namespace nanhound {
 
 // Follows each op on a tape, finds the damage and writes the trace. Both `run`
@@ -39,7 +44,7 @@ class Tracer final : public Session {
   void Fail(TracedCall& call, const std::string& message) override;
   bool ReleaseForRetry(TracedCall& call) override;
   void NoteAllocation(const OpContext& context, Arguments results) override;
-  GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
+  GraphMode BeginGraph(TracedCall& call, InputsToKeep kept) override;
   void NoteCapture() override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
@@ -92,8 +97,8 @@ class Tracer final : public Session {
   void SetSeries(std::vector<pb::Series> series);
   void Miss(Gap gap, absl::string_view cause);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
-  bool incident_due() const {
-    return incident_due_.load(std::memory_order_relaxed);
+  static bool incident_due() {
+    return nanhound_incident_due.load(std::memory_order_relaxed);
   }
   // The message of an incident that is now the caller's to raise.
   std::optional<std::string> TakeIncident();
@@ -123,6 +128,9 @@ class Tracer final : public Session {
     kSuspect,
   };
   void BeginStretch(Stretch stretch);
+  // Launches are logged from now on, in every stretch. Even while it logs none,
+  // CUPTI slows each launch, so it is not started before there is a reason.
+  void FollowLaunches(c10::Device gpu);
   // Waits for every verdict.
   void Drain();
   // The ops that come next will not be seen, so it forgets what it has held.
@@ -170,7 +178,6 @@ class Tracer final : public Session {
   std::atomic<bool> ended_ = false;
   std::atomic<bool> has_batches_ = false;
   std::atomic<bool> let_some_go_for_good_ = false;
-  std::atomic<bool> incident_due_ = false;
 
   // Members that hold ops come after the pool, the ledgers, the storages and
   // the scans, which must outlive them.
@@ -197,6 +204,8 @@ class Tracer final : public Session {
   uint64_t reruns_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t skipped_updates_ ABSL_GUARDED_BY(mutex_) = 0;
   bool wants_launches_ ABSL_GUARDED_BY(mutex_);  // And is not getting them.
+  bool follows_launches_ ABSL_GUARDED_BY(mutex_) = false;
+  bool update_needs_no_copies_ ABSL_GUARDED_BY(mutex_) = false;
   int faults_ ABSL_GUARDED_BY(mutex_) = 0;
   bool update_may_hide_writes_ ABSL_GUARDED_BY(mutex_) = false;
   bool worker_ ABSL_GUARDED_BY(mutex_) = false;

@@ -10,12 +10,13 @@ constexpr double kShareToKeep = 0.1;  // Of the device.
 
 }  // namespace
 
-GraphMode Tracer::BeginGraph(TracedCall& call, int64_t bytes) {
+GraphMode Tracer::BeginGraph(TracedCall& call, InputsToKeep kept) {
   for (const at::Tensor& written : TensorsOf(call.arguments.slice(0, 1))) {
     if (IsPlain(written)) LetGo(StorageOf(written), /*for_good=*/false);
   }
   const c10::Device device = call.arguments.back().toDevice();
-  return bytes == 0 || bytes <= RoomToKeep(device, /*at_each_step=*/false)
+  return kept.bytes == 0 ||
+                 kept.bytes <= RoomToKeep(device, /*at_each_step=*/false)
              ? GraphMode::kTraced
              : GraphMode::kTooLarge;
 }

@@ -20,7 +20,15 @@ void Tracer::BeginStretch(Stretch stretch) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     window_.SetFrugal(stretch == Stretch::kRoutine);
     reruns_ += stretch == Stretch::kRerun ? 1 : 0;
-    wants_launches_ = stretch == Stretch::kSuspect || samples_step_;
+    wants_launches_ = stretch == Stretch::kSuspect;
+  });
+}
+
+void Tracer::FollowLaunches(c10::Device gpu) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    if (std::exchange(follows_launches_, true)) return;
+    wants_launches_ = true;
+    UseGpu(gpu);
   });
 }
 
@@ -36,7 +44,7 @@ void Tracer::EndStretch() {
     window_.Release();
     storages_.ForgetValues();
     wants_launches_ = false;
-    PauseWatchingLaunches();
+    if (!follows_launches_) PauseWatchingLaunches();
   });
 }
 

@@ -147,11 +147,11 @@ def test_a_compiled_graphs_kernels_pass_if_they_only_round_less(tmp_path, device
 def test_a_wrong_compiled_kernel_stands_out(tmp_path, device, monkeypatch):
     from torch._inductor import config, lowering
 
-    monkeypatch.setattr(config, "force_disable_caches", True)
     monkeypatch.setitem(
         lowering.lowerings, torch.ops.aten.tanh.default, lowering.lowerings[torch.ops.aten.sinh.default]
     )
-    result = compare_compiled(tmp_path, device)
+    with config.patch(force_disable_caches=True):
+        result = compare_compiled(tmp_path, device)
     (site,) = result.sites
     assert (result.agrees, site["cause"], "fused" in site["op"]) == (False, "kernel", True), result.raw["kernels"]
 

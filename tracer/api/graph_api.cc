@@ -9,14 +9,16 @@ namespace nanhound {
 // It returns a GraphMode.
 NANHOUND_API int nanhound_enter_graph(void* const* tensors, int64_t written,
                                       int64_t read, int64_t call, int gpu,
-                                      int frees_inputs, int random,
-                                      int makes_graph, int op_by_op) {
+                                      int is_backward, int in_cuda_graph,
+                                      int random, int makes_graph,
+                                      int op_by_op) {
   GraphMode mode = GraphMode::kUnseen;
   WithSession([&](Session& session) {
-    mode = EnterGraph(session, {BorrowedTensors(tensors, written).all(),
-                                BorrowedTensors(tensors + written, read).all(),
-                                call, DeviceOf(gpu), frees_inputs != 0,
-                                random != 0, makes_graph != 0, op_by_op != 0});
+    mode = EnterGraph(session,
+                      {BorrowedTensors(tensors, written).all(),
+                       BorrowedTensors(tensors + written, read).all(), call,
+                       DeviceOf(gpu), is_backward != 0, in_cuda_graph != 0,
+                       random != 0, makes_graph != 0, op_by_op != 0});
   });
   return static_cast<int>(mode);
 }

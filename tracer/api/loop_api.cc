@@ -11,7 +11,10 @@ namespace {
 
 bool BeforeUpdate(Update update) {
   const std::shared_ptr<Session> session = ActiveSession();
-  return session && session->BeforeUpdate(update);
+  if (!session) return false;
+  update.context = CaptureContext(nullptr);
+  session->ExpectUpdate(update);
+  return session->BeforeUpdate(update);
 }
 
 Role RoleOf(int damage, const char* name) {

@@ -13,6 +13,7 @@
 #include "tracer/base/device.h"
 #include "tracer/base/log.h"
 #include "tracer/finding/failure_facts.h"
+#include "tracer/finding/launch_inputs.h"
 #include "tracer/finding/slice_selector.h"
 #include "tracer/provenance/bad_elements.h"
 #include "tracer/site/site_table.h"
@@ -135,24 +136,41 @@ Report FindingBuilder::Prepare(FindingRequest found) {
   }
   if (found.end.origin && found.end.origin->kind() != nullptr) {
     AddSlice(found, &report.draft);
+  } else {
+    AddInputsOfLaunch(found, &report.draft);
   }
   if (add_ignored) add_ignored(&finding);
   return report;
+}
+
+const char* FindingBuilder::WhyNoTensors(pb::Severity severity) const {
+  if (!save_tensors_) return "No tensors were saved, because of --no-tensors.";
+  const int64_t room =
+      severity == pb::INCIDENT ? kRoomForIncidents : kRoomForWarnings;
+  return std::cmp_greater(output_->blob_bytes(), room * slice_bytes_)
+             ? "No tensors were saved: earlier findings took the room."
+             : nullptr;
+}
+
+void FindingBuilder::AddInputsOfLaunch(const FindingRequest& found,
+                                       Draft* draft) {
+  if (!found.chain || !found.diagnosis || !found.diagnosis->launch ||
+      WhyNoTensors(found.severity) != nullptr) {
+    return;
+  }
+  const Birth& birth = *found.chain->birth;
+  if (const Shared<Op> op = birth.op.lock()) {
+    SaveInputsOfLaunch(
+        *found.diagnosis->launch, OperandOfBirth(birth, *op).storage, *tape,
+        slice_bytes_ - slice_bytes_ / kBudgetPerRecordByte, draft);
+  }
 }
 
 void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
   SliceRequest& request = found.end;
   const Op& origin = *request.origin;
   if (origin.kind()->info.type() == OpInfo::Type::kCollective) return;
-  const int64_t room =
-      found.severity == pb::INCIDENT ? kRoomForIncidents : kRoomForWarnings;
-  const char* why_no_tensors = nullptr;
-  if (!save_tensors_) {
-    why_no_tensors = "No tensors were saved, because of --no-tensors.";
-  } else if (output_->blob_bytes() >
-             static_cast<uint64_t>(room * slice_bytes_)) {
-    why_no_tensors = "No tensors were saved: earlier findings took the room.";
-  }
+  const char* why_no_tensors = WhyNoTensors(found.severity);
   if (why_no_tensors != nullptr) request.faulty = nullptr;
   const bool lost =
       std::any_of(origin.inputs.begin(), origin.inputs.end(),

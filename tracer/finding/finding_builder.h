@@ -4,6 +4,7 @@
 #define NANHOUND_TRACER_FINDING_FINDING_BUILDER_H_
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -58,6 +59,9 @@ class FindingBuilder {
   // Called for each finding, to list the harmless values that were seen.
   std::function<void(pb::Finding*)> add_ignored;
 
+  // The ops that have settled and are still held. Set it before any finding.
+  const std::deque<Shared<Op>>* tape = nullptr;
+
   // The message of an incident that has not been raised yet.
   std::optional<std::string> TakeIncident();
   bool has_incident_to_raise() const { return to_raise_.has_value(); }
@@ -71,7 +75,10 @@ class FindingBuilder {
   void AddRepeats(pb::Summary* summary) const;
 
  private:
+  // Null if tensors may be saved.
+  const char* WhyNoTensors(pb::Severity severity) const;
   void AddSlice(FindingRequest& found, Draft* draft);
+  void AddInputsOfLaunch(const FindingRequest& found, Draft* draft);
   bool IsHeld(pb::Severity severity, uint64_t site) const;
 
   const bool keep_going_;

@@ -88,12 +88,12 @@ std::string ParameterOf(const Op& op, int position) {
   return "";
 }
 
+}  // namespace
+
 const Operand& OperandOfBirth(const Birth& birth, const Op& op) {
   return birth.entry == ValueSource::kComputed ? op.outputs[birth.operand]
                                                : op.inputs[birth.operand];
 }
-
-}  // namespace
 
 void DescribeOrigin(const OpContext& context, c10::ScalarType dtype,
                     pb::Finding* finding) {
@@ -109,8 +109,8 @@ void DescribeOrigin(const OpContext& context, c10::ScalarType dtype,
 void DescribeBirth(FindingRequest& found, Batches& batches,
                    pb::Finding* finding) {
   const Birth& birth = *found.chain->birth;
-  const BirthKind diagnosis =
-      found.diagnosis ? *found.diagnosis : KindOf(birth);
+  if (!found.diagnosis) found.diagnosis = KindOf(birth);
+  const BirthKind& diagnosis = *found.diagnosis;
   OpContext context = birth.context;
   if (diagnosis.launch) {
     context = diagnosis.launch->context;

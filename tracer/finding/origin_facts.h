@@ -24,10 +24,13 @@ struct FindingRequest {
   EncodeOptions encoding;
 };
 
+// `op` is the birth's own.
+const Operand& OperandOfBirth(const Birth& birth, const Op& op);
+
 void DescribeOrigin(const OpContext& context, c10::ScalarType dtype,
                     pb::Finding* finding);
-// For a request with a chain. If the origin's op is still held, it also fills
-// in the rest of `found.end`. Slow, and waits for the device.
+// For a request with a chain. It also fills in the diagnosis, and the rest of
+// `found.end` if the origin's op is still held. Slow, and waits for the device.
 void DescribeBirth(FindingRequest& found, Batches& batches,
                    pb::Finding* finding);
 

@@ -81,9 +81,10 @@ OpContext ContextOf(const GraphNode& node, OpContext call) {
 int64_t BytesToKeep(const GraphArguments& arguments) {
   int64_t bytes = 0;
   for (const at::Tensor& tensor : arguments.written) bytes += tensor.nbytes();
+  // These free or overwrite all of their inputs but the weights.
+  if (!arguments.is_backward && !arguments.in_cuda_graph) return bytes;
   for (const at::Tensor& tensor : arguments.read) {
-    if (arguments.frees_inputs && !(tensor.requires_grad() && tensor.is_leaf()))
-      bytes += tensor.nbytes();
+    if (!(tensor.requires_grad() && tensor.is_leaf())) bytes += tensor.nbytes();
   }
   return bytes;
 }
@@ -93,14 +94,13 @@ int64_t BytesToKeep(const GraphArguments& arguments) {
 GraphMode EnterGraph(Session& session, const GraphArguments& arguments) {
   ThreadState& thread = ThisThread();
   try {
-    const int64_t bytes_to_keep = BytesToKeep(arguments);
     BorrowedValues<4> values;
     values.Add(std::tie(arguments.written, arguments.read, arguments.call,
                         arguments.device));
     const Arguments stack = values.all();
     if (thread.in_watcher && thread.graph) {
       TracedCall call{thread.graph->context, stack};
-      session.tracer().BeginGraph(call, 0);
+      session.tracer().BeginGraph(call, {});
       return GraphMode::kRerun;
     }
     if (thread.running_op != 0 || thread.graph || session.tracer().IsPaused())
@@ -113,7 +113,8 @@ GraphMode EnterGraph(Session& session, const GraphArguments& arguments) {
     if (arguments.op_by_op)
       return session.IsStepSaved() ? GraphMode::kSaved : GraphMode::kLogged;
     if (arguments.random) call.generator_state = GeneratorState(stack);
-    return session.BeginGraph(call, bytes_to_keep);
+    return session.BeginGraph(
+        call, {BytesToKeep(arguments), arguments.in_cuda_graph});
   } catch (const std::exception& error) {
     session.tracer().Fault(Gap::kFaultInTracer, error.what());
     LeaveGraph();

@@ -26,7 +26,8 @@ struct GraphArguments {
   absl::Span<const at::Tensor> read;
   int64_t call = 0;  // The package's number for the graph and its other inputs.
   c10::Device device = c10::kCPU;
-  bool frees_inputs = false;  // But for the weights, as a backward graph does.
+  bool is_backward = false;
+  bool in_cuda_graph = false;
   bool random = false;
   bool makes_graph = false;  // Autograd has a backward graph for it.
   bool op_by_op = false;     // Its nodes will run in place of its kernels.

@@ -2,7 +2,6 @@
 
 #include <c10/core/GradMode.h>
 
-#include "tracer/base/cpython.h"
 #include "tracer/site/thread_state.h"
 
 namespace nanhound {
@@ -21,7 +20,6 @@ void EndNativeStep(Session& session) {
 
 void FollowNativeLoop(Session& session, Arguments arguments,
                       OpContext* context) {
-  if (ProcessRunsPython()) return;
   const OpInfo& op = context->own.op->info;
   const at::Tensor self = !arguments.empty() && arguments[0].isTensor()
                               ? arguments[0].toTensor()

@@ -8,8 +8,8 @@
 namespace nanhound {
 
 // A C++ program has no front end to announce its losses and steps, so they are
-// read off the ops. Call it before each op outside backward; it may change the
-// context's phase. In a Python process it does nothing.
+// read off the ops. Call it before each op outside backward, in a process with
+// no Python. It may change the context's phase.
 void FollowNativeLoop(Session& session, Arguments arguments,
                       OpContext* context);
 

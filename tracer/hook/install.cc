@@ -36,6 +36,9 @@ template struct PrivateMembers<&c10::Dispatcher::backendFallbackKernels_,
 
 // Nothing if the fallback serves the op.
 std::optional<c10::KernelFunction> KernelFor(const c10::OperatorHandle& op) {
+  // These only mark ranges of time, several times in each optimizer's step.
+  if (op.operator_name().getNamespace() == "profiler")
+    return c10::KernelFunction::makeFallthrough();
   // Factories and casts have a kernel at the key, which hides the fallback.
   const bool has_own = op.hasKernelForDispatchKey(kHookKey);
   // The ops that a composite calls are traced, so it need not be boxed.
@@ -76,7 +79,8 @@ absl::Status Install() {
   const c10::WarningUtils::WarningHandlerGuard quiet(&ignore);
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     // Other libraries may be unloaded, and a kernel would keep their names.
-    if (name.getNamespace() != "aten") continue;
+    if (name.getNamespace() != "aten" && name.getNamespace() != "profiler")
+      continue;
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (auto kernel = op ? KernelFor(*op) : std::nullopt) {
       new c10::RegistrationHandleRAII(

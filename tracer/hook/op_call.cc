@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
+#include "tracer/base/cpython.h"
 #include "tracer/base/device.h"
 #include "tracer/base/op_cache.h"
 #include "tracer/hook/cpp_steps.h"
@@ -37,8 +38,7 @@ class Call {
     session.tracer().CountOps(1 + std::exchange(thread_->uncounted_views, 0));
     if (type == OpInfo::Type::kView) return TraceView(session);
     OpContext context = CaptureContext(kind_, *thread_);
-    // Only the Python package says that a thread trains.
-    if (!thread_->trains && context.phase != pb::BACKWARD)
+    if (!ProcessRunsPython() && context.phase != pb::BACKWARD)
       FollowNativeLoop(session, arguments_, &context);
     if (type == OpInfo::Type::kAllocation) {
       return TraceAllocation(session, context);
@@ -116,7 +116,7 @@ class Call {
       if (call.op) tracer.Discard(call);
     };
     session.Begin(call);
-    if (tracer.incident_due()) RaiseIfAllowed(tracer);
+    if (Tracer::incident_due()) RaiseIfAllowed(tracer);
 
     try {
       const bool may_assert = call.op && kind_->asserts != Asserts::kNever;

@@ -13,10 +13,12 @@
 #include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_reshape_alias_ops.h>
 #include <ATen/ops/_softmax_ops.h>
+#include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors_ops.h>
 #include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addmm_ops.h>
 #include <ATen/ops/addr_ops.h>
+#include <ATen/ops/arange_ops.h>
 #include <ATen/ops/as_strided_ops.h>
 #include <ATen/ops/cat_ops.h>
 #include <ATen/ops/clamp_ops.h>
@@ -33,7 +35,10 @@
 #include <ATen/ops/fill_ops.h>
 #include <ATen/ops/gelu_backward_ops.h>
 #include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/index_add_ops.h>
 #include <ATen/ops/index_ops.h>
+#include <ATen/ops/index_select_ops.h>
+#include <ATen/ops/is_coalesced_ops.h>
 #include <ATen/ops/mean_ops.h>
 #include <ATen/ops/mul_ops.h>
 #include <ATen/ops/native_dropout_backward_ops.h>
@@ -41,12 +46,16 @@
 #include <ATen/ops/native_layer_norm_backward_ops.h>
 #include <ATen/ops/native_layer_norm_ops.h>
 #include <ATen/ops/neg_ops.h>
+#include <ATen/ops/new_empty_strided_ops.h>
 #include <ATen/ops/permute_ops.h>
 #include <ATen/ops/resize_ops.h>
+#include <ATen/ops/scalar_tensor_ops.h>
 #include <ATen/ops/select_ops.h>
 #include <ATen/ops/slice_ops.h>
+#include <ATen/ops/sparse_dim_ops.h>
 #include <ATen/ops/split_ops.h>
 #include <ATen/ops/stack_ops.h>
+#include <ATen/ops/sum_ops.h>
 #include <ATen/ops/transpose_ops.h>
 #include <ATen/ops/unbind_ops.h>
 #include <ATen/ops/unsqueeze_ops.h>
@@ -228,19 +237,23 @@ std::optional<c10::KernelFunction> UnboxedKernelFor(
       ops::_foreach_addcdiv__ScalarList, ops::_foreach_addcmul__Scalar,
       ops::_foreach_div__ScalarList, ops::_foreach_mul__Tensor,
       ops::_foreach_norm_Scalar, ops::_foreach_sqrt, ops::_fused_adamw_,
-      ops::index_Tensor, ops::stack, ops::unbind_int, ops::zeros,
-      ops::_local_scalar_dense, ops::_reshape_alias, ops::_softmax,
-      ops::_to_copy, ops::add_Tensor, ops::add__Tensor, ops::addmm,
-      ops::addr_out, ops::as_strided, ops::as_strided_, ops::cat, ops::clamp,
-      ops::clone, ops::convolution, ops::convolution_backward, ops::copy_,
-      ops::cudnn_batch_norm, ops::cudnn_batch_norm_backward, ops::empty_like,
-      ops::empty_memory_format, ops::empty_strided, ops::expand,
-      ops::fill__Scalar, ops::gelu, ops::gelu_backward, ops::mean_dim,
-      ops::mul_Scalar, ops::mul_Tensor, ops::mul__Tensor, ops::native_dropout,
-      ops::native_dropout_backward, ops::native_layer_norm,
-      ops::native_layer_norm_backward, ops::neg, ops::permute, ops::resize_,
-      ops::select_int, ops::slice_Tensor, ops::split_Tensor, ops::transpose_int,
-      ops::unsqueeze, ops::view, ops::where_self, ops::zero_>();
+      ops::index_Tensor, ops::add_out, ops::arange_start_out, ops::index_add_,
+      ops::index_select, ops::is_coalesced, ops::mul_out, ops::neg_out,
+      ops::new_empty_strided, ops::scalar_tensor, ops::sparse_dim, ops::sum,
+      ops::_sparse_coo_tensor_with_dims_and_tensors, ops::stack,
+      ops::unbind_int, ops::zeros, ops::_local_scalar_dense,
+      ops::_reshape_alias, ops::_softmax, ops::_to_copy, ops::add_Tensor,
+      ops::add__Tensor, ops::addmm, ops::addr_out, ops::as_strided,
+      ops::as_strided_, ops::cat, ops::clamp, ops::clone, ops::convolution,
+      ops::convolution_backward, ops::copy_, ops::cudnn_batch_norm,
+      ops::cudnn_batch_norm_backward, ops::empty_like, ops::empty_memory_format,
+      ops::empty_strided, ops::expand, ops::fill__Scalar, ops::gelu,
+      ops::gelu_backward, ops::mean_dim, ops::mul_Scalar, ops::mul_Tensor,
+      ops::mul__Tensor, ops::native_dropout, ops::native_dropout_backward,
+      ops::native_layer_norm, ops::native_layer_norm_backward, ops::neg,
+      ops::permute, ops::resize_, ops::select_int, ops::slice_Tensor,
+      ops::split_Tensor, ops::transpose_int, ops::unsqueeze, ops::view,
+      ops::where_self, ops::zero_>();
   const auto found = kernels.find(TypesOf(op.schema()));
   if (found == kernels.end()) return std::nullopt;
   try {

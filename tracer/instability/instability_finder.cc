@@ -138,7 +138,7 @@ bool InstabilityFinder::BeforeUpdate(const Update& update) {
 
 void InstabilityFinder::MeasureUpdate(const Update& update) {
   if (objectives_.empty() || objectives_.front().last_step != step_) return;
-  OpContext context = CaptureContext(nullptr);
+  OpContext context = update.context;
   context.phase = pb::OPTIMIZER;
   context.step = step_;
   update_meter_.BeforeUpdate(

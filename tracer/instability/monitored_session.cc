@@ -100,14 +100,14 @@ void MonitoredSession::NoteAllocation(const OpContext& context,
   inner_->NoteAllocation(context, results);
 }
 
-GraphMode MonitoredSession::BeginGraph(TracedCall& call, int64_t bytes) {
+GraphMode MonitoredSession::BeginGraph(TracedCall& call, InputsToKeep kept) {
   IfCapturing([](StepCapture& capture) { capture.GiveUp(kHasCompiledGraph); });
   if (looking_for_batch_ && tracer_.has_batches() && call.context.in_graph) {
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       finder_.sample_losses().LookForBatch(call.arguments, tracer_);
     });
   }
-  return inner_->BeginGraph(call, bytes);
+  return inner_->BeginGraph(call, kept);
 }
 
 void MonitoredSession::Check(const OpContext& context, const at::Tensor& tensor,

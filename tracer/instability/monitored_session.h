@@ -34,7 +34,7 @@ class MonitoredSession final : public Session {
   }
   bool ReleaseForRetry(TracedCall& call) override;
   void NoteAllocation(const OpContext& context, Arguments results) override;
-  GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
+  GraphMode BeginGraph(TracedCall& call, InputsToKeep kept) override;
   void EndGraph(absl::Span<const at::Tensor> results) override {
     inner_->EndGraph(results);
   }
@@ -45,6 +45,9 @@ class MonitoredSession final : public Session {
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override {
     inner_->SetRole(tensor, role);
+  }
+  void ExpectUpdate(const Update& update) override {
+    inner_->ExpectUpdate(update);
   }
   bool BeforeUpdate(Update& update) override;
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;

@@ -8,9 +8,7 @@
 #include <memory>
 #include <utility>
 
-#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
-#include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
 namespace {
@@ -80,25 +78,35 @@ void UpdateMeter::ReadRate(const Update& update, const SeriesKey& key,
 void UpdateMeter::ReadGradients(const Update& update, const SeriesKey& key,
                                 const OpContext& context, bool for_total,
                                 const std::vector<std::string>& modules) {
-  const size_t count = update.gradients.size();
-  if (absl::c_none_of(update.gradients, [](const at::Tensor& gradient) {
-        return IsReadable(gradient) || IsReadable(SparseValuesOf(gradient));
-      })) {
-    return;
+  std::vector<double> known;
+  std::vector<size_t> places;  // Of the rest.
+  std::vector<at::Tensor> unknown;
+  for (size_t i = 0; i < update.gradients.size(); ++i) {
+    const std::optional<double> norm = i < update.gradient_norms.size()
+                                           ? update.gradient_norms[i]
+                                           : std::nullopt;
+    known.push_back(norm.value_or(0));
+    if (!norm) places.push_back(i);
   }
-  const auto norms =
-      std::make_shared<std::vector<double>>(update.gradient_norms);
-  if (norms->empty()) {
-    readings_->AddNorms(update.gradients,
-                        [norms](absl::Span<const double> read) {
-                          norms->assign(read.begin(), read.end());
+  if (known.empty()) return;
+  // Copying references to them all would be slow.
+  absl::Span<const at::Tensor> to_read = update.gradients;
+  if (places.size() < known.size()) {
+    for (const size_t i : places) unknown.push_back(update.gradients[i]);
+    to_read = unknown;
+  }
+  const auto norms = std::make_shared<std::vector<double>>(std::move(known));
+  if (!places.empty()) {
+    readings_->AddNorms(to_read,
+                        [norms, places](absl::Span<const double> read) {
+                          for (size_t i = 0; i < read.size(); ++i)
+                            (*norms)[places[i]] = read[i];
                         });
   }
   const size_t scales = IsReadable(update.gradient_scale) ? 1 : 0;
   readings_->Add({&update.gradient_scale, scales}, [=, history = history_](
                                                        absl::Span<const double>
                                                            read) {
-    norms->resize(count);
     const double scale = read.empty() ? 1 : read[0];
     double squares = 0;
     for (const double norm : *norms) squares += norm * norm;

@@ -8,6 +8,9 @@ namespace {
 
 using State = Value::State;
 
+// A smaller tensor is read again in less time than a launch takes.
+constexpr int64_t kLeastBytesToSumApart = 16 << 20;
+
 Value& LastWitness(Value& value) {
   Value* last = &value;
   while (last->state == State::kOpen && last->witness) {
@@ -84,18 +87,21 @@ void ScanQueue::Request(const Operand& operand) {
 void ScanQueue::Request(const Operand& operand, Scannable elements) {
   operand.value->witness.reset();
   operand.value->state = State::kScanning;
-  auto batch = std::find_if(
-      requested_.begin(), requested_.end(), [&](const Batch& other) {
-        return other.device == operand.device && other.stream == operand.stream;
-      });
-  if (batch == requested_.end()) {
-    batch = requested_.insert(batch, Batch{operand.device, operand.stream});
-  }
   const bool is_part = operand.value->other_rows != nullptr;
   // It may be a weight's gradient, whose norm the history wants.
-  elements.item.wants_squares = operand.value->has_squares =
-      operand.value->gradient && !operand.value->read && !is_part &&
-      operand.dtype == at::kFloat;
+  const bool squares = operand.value->gradient && !operand.value->read &&
+                       !is_part && operand.dtype == at::kFloat &&
+                       operand.bytes() >= kLeastBytesToSumApart;
+  auto batch = std::find_if(
+      requested_.begin(), requested_.end(), [&](const Batch& other) {
+        return other.device == operand.device &&
+               other.stream == operand.stream && other.sums_squares == squares;
+      });
+  if (batch == requested_.end()) {
+    batch = requested_.insert(batch,
+                              Batch{operand.device, operand.stream, squares});
+  }
+  elements.item.wants_squares = operand.value->has_squares = squares;
   coverage_->scanned_bytes +=
       is_part ? elements.owner.nbytes() : operand.bytes();
   batch->items.push_back(std::move(elements.item));

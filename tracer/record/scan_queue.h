@@ -78,6 +78,7 @@ class ScanQueue {
   struct Batch {
     c10::Device device;
     Stream stream = nullptr;
+    bool sums_squares = false;  // That slows all the items of a launch.
     std::vector<ScanItem> items;
     std::vector<Shared<Value>> values;
     std::vector<at::Tensor> restored;

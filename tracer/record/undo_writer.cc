@@ -155,7 +155,8 @@ void UndoWriter::BeforeWrites(Op& op, std::vector<Target> targets,
     if (may_copy && needed && plan.undo.selection) {
       Gather(plan);
     } else {
-      plan.wants_copy = may_copy && needed && !UseRecipe(op, plan);
+      plan.wants_copy =
+          may_copy && needed && !UseRecipe(op, plan) && !op.needs_no_copies;
     }
     plans.push_back(std::move(plan));
   }

@@ -71,6 +71,13 @@ void LaunchLog::AddForeign(ForeignLaunch launch, absl::string_view symbol) {
   ++foreign_launches_;
 }
 
+void LaunchLog::Repeat(ForeignLaunch launch) {
+  const Lock lock(TableMutex());
+  launch.sequence = NextSequenceNumber();
+  if (foreign_.size() == kMaxLaunches) foreign_.pop_front();
+  foreign_.push_back(std::move(launch));
+}
+
 void LaunchLog::ForgetForeign() {
   const Lock lock(TableMutex());
   foreign_.clear();

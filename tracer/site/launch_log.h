@@ -47,6 +47,8 @@ class LaunchLog {
   // `symbol` is the kernel's mangled name, and is copied.
   void AddForOp(uint64_t sequence, absl::string_view symbol);
   void AddForeign(ForeignLaunch launch, absl::string_view symbol);
+  // As if it were launched now, with those pointers, by a rerun.
+  void Repeat(ForeignLaunch launch);
   // For when launches go unlogged, so that no earlier one passes for the last.
   void ForgetForeign();
 

@@ -67,7 +67,10 @@ class NodeSites {
   std::array<Slot, kSlots> slots_;
 };
 
-constinit NodeSites node_sites;
+NodeSites& Nodes() {
+  static NodeSites& nodes = *new NodeSites();
+  return nodes;
+}
 
 std::atomic<uint32_t> backward_call = 0;
 
@@ -80,7 +83,7 @@ bool JustMadeNode(ThreadState& thread) {
 void RememberNode(ThreadState& thread, const OpSite& site) {
   if (thread.autograd_id == 0)
     thread.autograd_id = at::RecordFunction::currentThreadId();
-  node_sites.Put(thread.autograd_id, thread.nodes_seen - 1, site);
+  Nodes().Put(thread.autograd_id, thread.nodes_seen - 1, site);
 }
 
 // Asking a node for its name is slow, and for torch's own the type settles it.
@@ -103,7 +106,7 @@ void AddAutogradNode(ThreadState& thread, OpContext* context) {
   if (const auto node = torch::autograd::get_current_node()) {
     if (last.address != node.get() || last.number != node->sequence_nr()) {
       last = {node.get(), node->sequence_nr(), NameOf(*node),
-              node_sites.Find(node->thread_id(), node->sequence_nr())};
+              Nodes().Find(node->thread_id(), node->sequence_nr())};
     }
     context->node = last.name;
     context->forward = last.forward;

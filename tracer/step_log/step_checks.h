@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "absl/status/statusor.h"
@@ -50,7 +51,8 @@ class StepChecks {
   struct Verdict {
     std::vector<FailedCheck> failed;  // In the order of Queue().
     double largest_gradient = 0;
-    std::vector<double> gradient_norms;  // By FailedCheck::index.
+    // By FailedCheck::index.
+    std::vector<std::optional<double>> gradient_norms;
   };
   // Of all that was queued since the last call. Aborted if the device was lost.
   absl::StatusOr<Verdict> Wait();

@@ -5,6 +5,7 @@
 
 #include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_set.h"
+#include "tracer/site/launch_log.h"
 #include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
@@ -289,7 +290,7 @@ void StepLog::AddAllocation(const OpContext& context, Arguments results) {
                           context.own.op->info.Has(OpFact::kHandsIn));
     });
   }
-  allocations_.push_back(context);
+  allocations_.push_back({context, NextSequenceNumber()});
 }
 
 uint32_t StepLog::AddCheck(const OpContext& context, const at::Tensor& tensor,

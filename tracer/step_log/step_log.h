@@ -72,7 +72,11 @@ class StepLog {
   // A random op's generator state, or a failed op's message; else None.
   c10::IValue ExtraOf(uint32_t entry) const { return ObjectOf(entry, kNone); }
   // Of the op that allocated a storage and left it for others to fill.
-  const OpContext& allocation(uint32_t index) const {
+  struct Allocation {
+    OpContext context;
+    uint64_t sequence = 0;  // See NextSequenceNumber().
+  };
+  const Allocation& allocation(uint32_t index) const {
     return allocations_[index];
   }
 
@@ -115,7 +119,7 @@ class StepLog {
   std::vector<StorageId> storage_ids_;
   StepStorages storages_;
   std::vector<Object> objects_;
-  std::vector<OpContext> allocations_;
+  std::vector<Allocation> allocations_;
   CallTable calls_;
 };
 

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "tracer/ops/argument_codec.h"
-#include "tracer/tape/tensor_facts.h"
+#include "tracer/site/launch_log.h"
 
 namespace nanhound {
 namespace {
@@ -59,9 +59,12 @@ void StepStorages::NoteUse(StorageId id) {
 
 StorageId StepStorages::Add(const c10::Storage& storage) {
   BudgetOn(storage.device());
-  storages_.push_back({.owner = storage.getWeakStorageImpl(),
-                       .bytes = static_cast<int64_t>(storage.nbytes()),
-                       .device = storage.device()});
+  storages_.push_back(
+      {.owner = storage.getWeakStorageImpl(),
+       .address =
+           storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get(),
+       .bytes = static_cast<int64_t>(storage.nbytes()),
+       .device = storage.device()});
   PrefetchAfter(&storages_.back());
   return storages_.size() - 1;
 }
@@ -86,9 +89,14 @@ std::optional<StepStorages::Place> StepStorages::ReadFirst(
   const c10::Storage& storage = StorageOf(tensor);
   if (!only_refers_ && CannotHold(storage))
     return ReadBorrowed(tensor, id, op, slot);
+  const bool is_filled_outside = id != kNone && storage.device().is_cuda();
   if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
   Keep(id, storage);
   storages_[id].input->read = true;
+  if (is_filled_outside) {
+    storages_[id].input->read_at = NextSequenceNumber();
+    host_->NoteFilledOutside(storage.device());
+  }
   return Place{id, tensor.storage_offset()};
 }
 

@@ -50,6 +50,9 @@ struct StepInput {
   // A small buffer that this step has overwritten, or that the last one did.
   bool is_statistic = false;
   bool may_be_statistic = false;
+  // If it was allocated and then read, with no op to write it in between: the
+  // sequence number of that read. See NextSequenceNumber().
+  uint64_t read_at = 0;
 };
 
 struct LoggedStorage {
@@ -62,6 +65,7 @@ struct LoggedStorage {
   // null once that is dead.
   c10::weak_intrusive_ptr<c10::StorageImpl> owner;
   std::unique_ptr<StepInput> input;  // Null if logged ops make all of it.
+  const void* address = nullptr;     // Of the owner's memory.
   int64_t begin = 0;  // In the owner, if only a part of that was copied.
   int64_t bytes = 0;
   uint32_t allocation = kNone;   // See StepLog::allocation().
@@ -83,6 +87,8 @@ class StepStorages {
     // How many bytes the table may keep alive there. Asked once per device.
     virtual int64_t BudgetOn(c10::Device device) = 0;
     virtual Role RoleOf(const c10::Storage& storage, const Extent& extent) = 0;
+    // An op reads GPU memory that no op has written, as an extension's result.
+    virtual void NoteFilledOutside(c10::Device /*gpu*/) {}
     // Of a storage that owns its memory. See Session::LetGo().
     virtual bool MustNotHold(const c10::Storage& /*storage*/) { return false; }
   };

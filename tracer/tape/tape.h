@@ -174,6 +174,9 @@ struct Op {
   bool sampled = false;      // Its magnitudes go into the history.
   bool scales_loss = false;  // It ran inside GradScaler.scale().
   bool seeds_backward = false;
+  // It is part of an update that cannot go wrong, so what it overwrites is
+  // lost.
+  bool needs_no_copies = false;
   bool sends = false;          // It hands its inputs to another process.
   bool partly_traced = false;  // Some argument could not be kept.
   // It is on the tape only in case it asserts. None of its tensors is followed.

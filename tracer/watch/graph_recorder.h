@@ -31,7 +31,7 @@ class GraphRecorder final : public Session {
   void NoteAllocation(const OpContext& context, Arguments results) override {
     graph_->AddAllocation(tracer(), context, results);
   }
-  GraphMode BeginGraph(TracedCall& /*call*/, int64_t /*bytes*/) override {
+  GraphMode BeginGraph(TracedCall& /*call*/, InputsToKeep /*kept*/) override {
     return GraphMode::kUnseen;
   }
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,

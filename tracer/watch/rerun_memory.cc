@@ -8,6 +8,7 @@
 
 #include "absl/algorithm/container.h"
 #include "tracer/ops/argument_codec.h"
+#include "tracer/site/launch_log.h"
 #include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
@@ -20,6 +21,12 @@ constexpr int64_t kLeastBytesToSpill = 1 << 30;
 
 c10::Storage ZeroStorage(c10::Device device, int64_t bytes) {
   return at::zeros({bytes}, at::device(device).dtype(at::kByte)).storage();
+}
+
+Extent AddressesOf(const LoggedStorage& logged) {
+  const int64_t begin =
+      reinterpret_cast<int64_t>(logged.address) + logged.begin;
+  return {begin, begin + logged.bytes};
 }
 
 }  // namespace
@@ -54,13 +61,49 @@ void RerunMemory::Fill(const LoggedTensor& logged, Slot& slot) {
   }
   if (!slot.storage) slot.storage = ZeroStorage(source.device, source.bytes);
   if (source.allocation != kNone) {
-    tracer_->NoteAllocation(log_.allocation(source.allocation),
+    tracer_->NoteAllocation(log_.allocation(source.allocation).context,
                             {ElementsOf(slot.storage, logged.dtype)});
+    if (source.input && source.input->read_at != 0)
+      RepeatLaunch(logged.storage);
   } else if (programs && !slot.is_programs) {
     tracer_->HandOver(programs, slot.storage);
   }
   tracer_->NoteTwin(source.owner._unsafe_get_target(), source.begin,
                     slot.storage);
+}
+
+// A rerun cannot launch an extension's kernel, and takes its result as it was.
+// But it can show the tracer that launch, so that the kernel gets the blame.
+void RerunMemory::RepeatLaunch(StorageId filled) {
+  const LoggedStorage& source = log_.storages()[filled];
+  std::optional<ForeignLaunch> launch = LaunchLog::Get().LastToTouch(
+      AddressesOf(source), log_.allocation(source.allocation).sequence,
+      source.input->read_at);
+  if (!launch) return;
+  for (int64_t& pointer : launch->pointers)
+    pointer = AddressInRerun(pointer, filled);
+  LaunchLog::Get().Repeat(*std::move(launch));
+}
+
+// 0 if the rerun does not have what lay there.
+int64_t RerunMemory::AddressInRerun(int64_t address, StorageId filled) const {
+  const auto holds = [&](StorageId id) {
+    return AddressesOf(log_.storages()[id]).Contains({address, address + 1});
+  };
+  // Of the storages that have lain there, it is the last that the rerun has
+  // met.
+  StorageId id = holds(filled) ? filled : kNone;
+  for (StorageId other = slots_.size(); id == kNone && other-- > 0;) {
+    if ((slots_[other].storage || slots_[other].retired) && holds(other))
+      id = other;
+  }
+  if (id == kNone) return 0;
+  const Slot& slot = slots_[id];
+  const c10::Storage storage =
+      slot.retired ? c10::Storage(slot.retired->lock()) : slot.storage;
+  return storage ? reinterpret_cast<int64_t>(storage.data()) + address -
+                       AddressesOf(log_.storages()[id]).begin
+                 : 0;
 }
 
 void RerunMemory::Move(Slot& slot, c10::Device device, int64_t bytes) {
@@ -134,6 +177,7 @@ void RerunMemory::Retire(
     Slot& slot = slots_[tensor.storage];
     if (slot.last_use != entry || !slot.storage) return;
     const c10::Storage storage = std::exchange(slot.storage, {});
+    slot.retired = storage.getWeakStorageImpl();
     if (!slot.is_programs && storage.device() == tensor.device)
       visit(tensor.storage, storage);
   });

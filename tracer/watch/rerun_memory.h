@@ -7,6 +7,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -42,6 +43,8 @@ class RerunMemory {
  private:
   struct Slot {
     c10::Storage storage;
+    // Once it is retired, for as long as the tracer holds it.
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> retired;
     uint32_t last_use = kNone;
     bool written = false;
     bool lost = false;
@@ -49,6 +52,8 @@ class RerunMemory {
   };
 
   void Fill(const LoggedTensor& logged, Slot& slot);
+  void RepeatLaunch(StorageId filled);
+  int64_t AddressInRerun(int64_t address, StorageId filled) const;
   void Move(Slot& slot, c10::Device device, int64_t bytes);
 
   const StepLog& log_;

@@ -30,7 +30,7 @@ class StepSaver final : public Session {
   bool ReleaseForRetry(TracedCall& /*call*/) override { return false; }
   void NoteAllocation(const OpContext& context, Arguments results) override;
   // The front end runs every graph op by op.
-  GraphMode BeginGraph(TracedCall& /*call*/, int64_t /*bytes*/) override {
+  GraphMode BeginGraph(TracedCall& /*call*/, InputsToKeep /*kept*/) override {
     return GraphMode::kLogged;
   }
   bool IsStepSaved() const override { return logging_; }

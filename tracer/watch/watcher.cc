@@ -257,11 +257,11 @@ void Watcher::EndStep() {
     tracer_->EndStep();
     const bool sampled = tracer_->progress().sampled;
     if (sampled) JudgeWeights();
-    if (policy_.EndStep() && !has_large_graph_) {
+    if (policy_.EndStep() && !has_dear_graph_) {
       StartTracing(Tracer::Stretch::kSuspect);
     } else {
       StartLogging();
-      if (sampled && !policy_.weights_spoilt() && !has_large_graph_)
+      if (sampled && !policy_.weights_spoilt() && !has_dear_graph_)
         StartTracing(Tracer::Stretch::kRoutine);
     }
     stretch_ = {.first_op = tracer_->ops()};

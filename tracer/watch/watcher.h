@@ -37,13 +37,14 @@ class Watcher final : public Session, private StepStorages::Host {
   void Fail(TracedCall& call, const std::string& message) override;
   bool ReleaseForRetry(TracedCall& call) override;
   void NoteAllocation(const OpContext& context, Arguments results) override;
-  GraphMode BeginGraph(TracedCall& call, int64_t bytes) override;
+  GraphMode BeginGraph(TracedCall& call, InputsToKeep kept) override;
   void EndGraph(absl::Span<const at::Tensor> results) override;
   void NoteCapture() override;
   void TraceFromHere() override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
              const at::Tensor& replaced) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
+  void ExpectUpdate(const Update& update) override;
   bool BeforeUpdate(Update& update) override;
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   Draft EncodeLoggedStep(const Update& update, int64_t most_bytes) override;
@@ -80,6 +81,9 @@ class Watcher final : public Session, private StepStorages::Host {
   int64_t BudgetOn(c10::Device device) override;
   Role RoleOf(const c10::Storage& storage, const Extent& extent) override {
     return tracer_->RoleOf(storage, extent);
+  }
+  void NoteFilledOutside(c10::Device gpu) override {
+    tracer_->FollowLaunches(gpu);
   }
   bool MustNotHold(const c10::Storage& storage) override {
     return tracer_->MustNotHold(storage);
@@ -181,8 +185,9 @@ class Watcher final : public Session, private StepStorages::Host {
   uint64_t damage_before_update_ ABSL_GUARDED_BY(mutex_) = 0;
   // The thread whose compiled graph was logged last, until it has its results.
   const ThreadState* graph_thread_ ABSL_GUARDED_BY(mutex_) = nullptr;
-  // A step with such a graph is better logged than traced: a rerun can open it.
-  bool has_large_graph_ ABSL_GUARDED_BY(mutex_) = false;
+  // It is dear to keep some graph's inputs. A step with that is better logged
+  // than traced, since a rerun can open it.
+  bool has_dear_graph_ ABSL_GUARDED_BY(mutex_) = false;
   bool has_trained_ ABSL_GUARDED_BY(mutex_) = false;
   bool weights_unjudged_ ABSL_GUARDED_BY(mutex_) = false;
   // If not empty, no log can be rerun, and none is kept.

@@ -184,11 +184,13 @@ void Watcher::End(TracedCall& call, Arguments results) {
   });
 }
 
-GraphMode Watcher::BeginGraph(TracedCall& call, int64_t bytes) {
+GraphMode Watcher::BeginGraph(TracedCall& call, InputsToKeep kept) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (unseen_code_.empty() && !updating_ &&
-        bytes > log_.storages().BudgetOn(call.arguments.back().toDevice())) {
-      has_large_graph_ = true;
+        (kept.all_copied ||
+         kept.bytes >
+             log_.storages().BudgetOn(call.arguments.back().toDevice()))) {
+      has_dear_graph_ = true;
       if (tracing_) StartLogging();
     }
     Prepare(call);
@@ -196,7 +198,7 @@ GraphMode Watcher::BeginGraph(TracedCall& call, int64_t bytes) {
   });
   const bool traced = tracing_;
   End(call, {});
-  return traced ? tracer_->BeginGraph(call, bytes) : GraphMode::kLogged;
+  return traced ? tracer_->BeginGraph(call, kept) : GraphMode::kLogged;
 }
 
 void Watcher::EndGraph(absl::Span<const at::Tensor> results) {

@@ -11,30 +11,35 @@
 namespace nanhound {
 namespace {
 
-// Its square still fits float32 and bfloat16, with room for a running sum.
-constexpr double kLargestSafeGradient = 1e15;
 // An optimizer overwrites its parameters, and about two states for each.
 constexpr int64_t kOverwrittenPerParameterByte = 4;
 
 }  // namespace
 
-bool Watcher::BeforeUpdate(Update& update) {
-  if (tracer_->IsPaused()) return false;
-  OpContext context = CaptureContext(nullptr);
-  context.phase = pb::OPTIMIZER;
-  bool skip = false;
+void Watcher::ExpectUpdate(const Update& update) {
+  if (tracer_->IsPaused()) return;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    OpContext context = update.context;
+    context.phase = pb::OPTIMIZER;
     const bool unguarded = update.guard == Update::Guard::kNone;
     Queue(checks_, context, update.gradients,
           {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
            /*gradient=*/true});
     Queue(checks_, context, update.other_gradients, {});
+  });
+}
+
+bool Watcher::BeforeUpdate(Update& update) {
+  if (tracer_->IsPaused()) return false;
+  bool skip = false;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const double largest_gradient = Judge(&update);
     if (tracer_->ended() || update.guard == Update::Guard::kSkipped) return;
     skip = options_.skip_bad_steps() && policy_.bad_step();
 
-    context.step = tracer_->progress().step;
-    update_ = {context};
+    update_ = {update.context};
+    update_->context.phase = pb::OPTIMIZER;
+    update_->context.step = tracer_->progress().step;
     // Of a table with a sparse gradient, only a few rows change.
     for (const at::Tensor& gradient : update.gradients) {
       update_->changes.push_back(!gradient.is_sparse());
@@ -73,15 +78,11 @@ Draft Watcher::EncodeLoggedStep(const Update& update, int64_t most_bytes) {
 }
 
 bool Watcher::NeedsTracing(const Update& update, double largest_gradient) {
-  if (update.first || update.odd || largest_gradient > kLargestSafeGradient)
-    return true;
-  int64_t bytes = 0;
-  for (const at::Tensor& parameter : update.parameters) {
-    if (parameter.scalar_type() == at::kHalf) return true;
-    if (IsPlain(parameter)) bytes += parameter.nbytes();
-  }
+  if (CouldMakeFault(update, largest_gradient)) return true;
+  if (update.guard != Update::Guard::kUnknown) return false;
   // Nothing is known of another optimizer, but tracing a large one is too dear.
-  return update.guard == Update::Guard::kUnknown && bytes > 0 &&
+  const int64_t bytes = BytesOfParameters(update);
+  return bytes > 0 &&
          bytes * kOverwrittenPerParameterByte <=
              log_.storages().BudgetOn(update.parameters.front().device());
 }

@@ -126,6 +126,22 @@ def test_an_op_waits_for_an_external_stream_and_not_for_one_of_torchs(trace, gpu
         assert not waits_for(torch.cuda.Stream())
 
 
+def test_a_replay_of_a_captured_graph_is_waited_for(trace, gpu):
+    def is_done_after_replay():
+        x, graph = torch.ones(4, device=gpu), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            torch.cuda._sleep(1_000_000_000)
+            y = x + 1
+        graph.replay()
+        is_done = torch.cuda.current_stream().query()
+        assert y.tolist() == [2] * 4
+        return is_done
+
+    with trace():
+        assert is_done_after_replay()
+    assert not is_done_after_replay()
+
+
 def test_only_what_a_pool_gave_out_before_tracing_began_is_held(trace, gpu):
     pool = torch.cuda.MemPool()
 

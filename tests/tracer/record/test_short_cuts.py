@@ -289,3 +289,15 @@ def test_a_fault_at_a_random_op_is_found_the_same_either_way(trace, device, buil
     assert stories[0] == stories[1]
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         assert only(result).severity == "incident"
+
+
+@pytest.mark.parametrize("last_gradient", [1.0, 1e30])
+def test_a_large_update_is_copied_only_if_it_could_go_wrong(trace, device, last_gradient):
+    weight = torch.nn.Parameter(torch.ones(1 << 26, device=device))
+    optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+    with trace(window_bytes=2 << 30) as result:
+        for gradient in (1.0, 1.0, last_gradient):
+            descend(weight[:4].sum() * gradient, optimizer)
+    # The first step overwrites the weight, and a later one its momentum too.
+    copies = round(result.run.raw["coverage"]["copied_bytes"] / weight.nbytes)
+    assert (result.findings, copies) == ((), 1 if last_gradient == 1 else 3)

@@ -1,7 +1,7 @@
 """A kernel launched outside any op is named rightly or not at all, however it was launched."""
 
 import pytest
-from support import only, run_script
+from support import marks_origin, only, run_script
 
 DRIVER = '''
 import ctypes
@@ -113,3 +113,42 @@ for name, bits in [(f"honest_kernel_{number:02}", ONE) for number in range(40)] 
     call("cuModuleUnload", module)
 """
     assert finding_of(tmp_path, kernels).op == "guilty_kernel_99"
+
+
+EXTENSION = '''
+PTX = """.version 8.0
+.target sm_75
+.address_size 64
+.visible .entry NAME(.param .u64 from, .param .u64 to) {
+  .reg .b64 a, b; .reg .f32 v;
+  ld.param.u64 a, [from]; ld.param.u64 b, [to]; cvta.to.global.u64 a, a; cvta.to.global.u64 b, b;
+  ld.global.f32 v, [a]; sqrt.rn.f32 v, v; st.global.f32 [b], v; ret;
+}
+"""
+kernel = load("root_kernel", "")[1]
+
+
+class Root(torch.nn.Module):
+    def forward(self, x):
+        x = x * 2
+        y = torch.empty_like(x)
+        pointers = (ctypes.c_void_p * 2)(x.data_ptr(), y.data_ptr())
+        each = (ctypes.c_void_p * 2)(ctypes.addressof(pointers), ctypes.addressof(pointers) + 8)
+        assert cuda.cuLaunchKernel(kernel, *SHAPE, None, each, None) == 0  # origin
+        return y
+
+
+model = torch.nn.Sequential(Root(), torch.nn.Linear(1, 1)).cuda()
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(5):
+    model(torch.full((1, 1), 2.5 - step, device="cuda")).sum().backward()
+    optimizer.step()
+'''
+
+
+@pytest.mark.parametrize("verb", ["run", "watch"])
+def test_an_extensions_kernel_is_named_with_its_module_and_its_inputs(tmp_path, gpu, verb):
+    _, run = run_script(tmp_path, DRIVER + EXTENSION, verb=verb)
+    found = only(run)
+    assert (found.op, found.module, found.step, marks_origin(found)) == ("root_kernel", "0", 3, True), found.report()
+    assert {name: tensor.tolist() for name, tensor in found.inputs().items()} == {"pointer_0": [[-1]]}

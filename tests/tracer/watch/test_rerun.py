@@ -188,13 +188,25 @@ def test_a_fault_in_the_second_of_two_optimizers(watch, device):
 
 def test_weights_that_an_untraced_update_spoils_are_reported(watch, device):
     weight = nn.Parameter(torch.ones(4, device=device))
+    optimizer = torch.optim.SGD([weight], 10, momentum=0.9)
+    with watch() as result:
+        for step in range(6):
+            if step == 3:
+                optimizer.state[weight]["momentum_buffer"].fill_(3e38)
+            descend((weight * 100).sum(), optimizer)
+    finding = only(result)
+    assert (finding.kind, finding.step, finding.raw["damage"]["type"]) == ("unlocated", 3, "parameter")
+
+
+def test_an_update_with_an_absurd_rate_is_traced(watch, device):
+    weight = nn.Parameter(torch.ones(4, device=device))
     optimizer = torch.optim.SGD([weight], 0.1)
     with watch() as result:
         for step in range(6):
             optimizer.param_groups[0]["lr"] = 3e38 if step == 3 else 0.1
             descend((weight * 100).sum(), optimizer)
     finding = only(result)
-    assert (finding.kind, finding.step, finding.raw["damage"]["type"]) == ("unlocated", 3, "parameter")
+    assert (finding.kind, finding.step, finding.phase) == ("overflow", 3, "optimizer")
 
 
 def test_weights_that_hold_infinities_by_design_survive_a_first_step_that_is_skipped(watch, device):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import itertools
 import sys
 import threading
 import weakref
@@ -24,7 +25,7 @@ from nanhound._native import Library, encode
 from nanhound._openings import ONLY_MASKS, Openings
 from nanhound._optimizers import OptimizerHooks
 from nanhound._patching import guarded, replace, wrap
-from nanhound._tensors import are_ordinary, handle, handles, plain
+from nanhound._tensors import handle, handles, plain
 
 Original = Callable[..., Any]
 
@@ -55,6 +56,7 @@ class _Graph:
     in_cuda_graph: bool  # Its inputs may lie in memory that its kernels use again, whoever holds them.
     openings: Openings = field(default_factory=Openings)
     positions: _Positions | None = None
+    are_tensors: list[bool] | None = None  # Of its results.
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ class _Positions:
     others: list[int]
     device: torch.device
     gpu: int  # -1 for the host.
+    can_repeat: bool  # Each input is a plain tensor or a number.
 
     @staticmethod
     def of(inputs: list[Any], overwritten: set[int]) -> _Positions:
@@ -77,6 +80,7 @@ class _Positions:
             sorted(set(range(len(inputs))).difference(tensors)),
             device,
             device.index if device.type == "cuda" else -1,
+            all(value is None or type(value) in (int, float, bool) or plain(value) is value for value in inputs),
         )
 
 
@@ -285,22 +289,22 @@ class CompiledGraphs:
         if graph is not None and graph.positions is None:
             graph.positions = _Positions.of(inputs, graph.overwritten)
         positions = graph.positions if graph else None
-        tensors = list(map(inputs.__getitem__, positions.tensors)) if positions else []
-        others = tuple(map(inputs.__getitem__, positions.others)) if positions else ()
-        if graph is None or positions is None or not _can_repeat(tensors, others):
+        if graph is None or positions is None or not positions.can_repeat:
             remedy = b"a NaN in one is found where it comes out; --eager checks each op"
             self._tracer.miss(b"calls of graphs compiled by torch.compile that cannot be opened", remedy, 1)
             self._tracer.note_unseen_code(b"a compiled graph that cannot be run a second time")
             return Mode.UNSEEN
-        listed = handles(tensors)
+        listed = handles(map(inputs.__getitem__, positions.tensors))
+        others = tuple(map(inputs.__getitem__, positions.others))
         return int(
             self._tracer.enter_graph(
                 listed.buffer_info()[0],
                 positions.written,
-                len(tensors) - positions.written,
+                len(listed) - positions.written,
                 self._calls.number((graph, others)),
                 positions.gpu,
-                graph.is_backward or graph.in_cuda_graph,
+                graph.is_backward,
+                graph.in_cuda_graph,
                 graph.nodes.is_random,
                 graph.makes_graph,
                 self._op_by_op,
@@ -321,7 +325,7 @@ class CompiledGraphs:
             call = None if mode == Mode.LOGGED else self._begin_call(graph, inputs, mode)
             outputs = graph.kernels(inputs)
             if mode == Mode.LOGGED:
-                self._log_results(outputs)
+                self._log_results(graph, outputs)
             elif call is not None:
                 call.check(outputs, mode)
             return outputs
@@ -362,8 +366,10 @@ class CompiledGraphs:
         return call
 
     @guarded
-    def _log_results(self, outputs: Sequence[Any]) -> None:
-        listed = handles(_tensors(outputs))
+    def _log_results(self, graph: _Graph, outputs: Sequence[Any]) -> None:
+        if graph.are_tensors is None:
+            graph.are_tensors = [is_a(output, torch.Tensor) for output in outputs]
+        listed = handles(itertools.compress(outputs, graph.are_tensors))
         self._tracer.log_graph_results(*listed.buffer_info())
 
     def _rerun(self, written: list[Any], read: list[Any], number: int, _device: torch.device) -> list[torch.Tensor]:
@@ -378,11 +384,6 @@ class CompiledGraphs:
                 return _tensors(self._run(graph, inputs, mode) if mode else graph.kernels(inputs))
         finally:
             self._thread.reruns = False
-
-
-def _can_repeat(tensors: list[Any], others: tuple[Any, ...]) -> bool:
-    are_plain = are_ordinary(tensors) or all(tensor is not None and plain(tensor) is tensor for tensor in tensors)
-    return are_plain and all(value is None or type(value) in (int, float, bool) for value in others)
 
 
 def _aligned(inputs: list[Any]) -> list[Any]:

@@ -125,7 +125,7 @@ class TrainingLoop:
         if (interruption := self._tracer.interruption) is not None:
             self._tracer.interruption = None
             raise interruption
-        if message := self._tracer.take_incident():
+        if self._tracer.incident_due.value and (message := self._tracer.take_incident()):
             raise RuntimeError(message.decode(errors="replace"))
 
     def end_step(self) -> None:

@@ -56,7 +56,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "note_resume": (None, c_int64),
     "note_batch": (None, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
     "note_autocast_block": (None,),
-    "enter_graph": (c_int, c_void_p, c_int64, c_int64, c_int64, c_int, c_int, c_int, c_int, c_int),
+    "enter_graph": (c_int, c_void_p, c_int64, c_int64, c_int64, c_int, c_int, c_int, c_int, c_int, c_int),
     "leave_graph": (None,),
     "log_graph_results": (None, c_void_p, c_int64),
     "signature_of": (c_uint64, c_void_p, c_int64),
@@ -134,6 +134,8 @@ class Library:
             function = getattr(quick if name in _QUICK else patient, f"nanhound_{name}")
             function.restype, function.argtypes = result, arguments
             setattr(self, name, function)
+        # If it is false, take_incident() has nothing. Reading it is far quicker than a call.
+        self.incident_due = ctypes.c_bool.in_dll(patient, "nanhound_incident_due")
         self.interruption: BaseException | None = None
         self._answer = ctypes.create_string_buffer(0)
         self._callbacks = (

@@ -21,6 +21,14 @@ from nanhound._tensors import (
 )
 
 
+def _setting(group: dict[str, Any], name: str, default: float) -> float:
+    value: Any = dict.get(group, name)
+    if type(value) is float or type(value) is int:
+        return value
+    # A schedule may give one of NumPy's.
+    return float.__float__(value) if value is not None and is_a(value, float) else default
+
+
 def _handle_of_single(value: object) -> int | None:
     return handle(tensor) if (tensor := plain_float(value)) is not None and is_single(tensor) else None
 
@@ -28,12 +36,11 @@ def _handle_of_single(value: object) -> int | None:
 def has_odd_settings(groups: list[dict[str, Any]]) -> bool:
     """Whether one of them could make a NaN."""
     for group in groups:
-        for name in ("lr", "weight_decay", "eps"):
-            value: Any = dict.get(group, name)
-            if value is not None and is_a(value, float) and not math.isfinite(value):
-                return True
-            if name == "eps" and type(value) in (int, float) and value < 1e-30:
-                return True
+        rate, decay = _setting(group, "lr", 0), _setting(group, "weight_decay", 0)
+        # Within these, no weight grows faster than its gradients add up.
+        is_bounded = abs(rate) <= 1e3 and 0 <= rate * decay <= 1 and _setting(group, "momentum", 0) <= 1
+        if not (is_bounded and 1e-30 <= _setting(group, "eps", 1) < math.inf):
+            return True
     return False
 
 

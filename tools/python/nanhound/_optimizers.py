@@ -23,8 +23,10 @@ from nanhound._updates import Updates, is_torchs_own
 Original = Callable[..., Any]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-# Tensors seldom change places, and naming them all takes a millisecond or so.
-_STEPS_BETWEEN_WATCHES = 100
+# Tensors seldom change places, and naming them all takes milliseconds. So it is done when the parameters are seen to
+# have moved, and now and then for the sake of buffers and state.
+_STEPS_BETWEEN_LOOKS = 100
+_STEPS_BETWEEN_WATCHES = 1000
 
 
 def _inside_another_step() -> bool:
@@ -46,6 +48,8 @@ class _Progress:
     # From the start of its latest step.
     identity: int = 0
     addresses: list[int] | None = None
+    watches: bool = False
+    watched_addresses: list[int] | None = None
 
 
 def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callable[[], object]) -> Call:
@@ -86,7 +90,7 @@ class OptimizerHooks:
                 loop.counter.dismiss(snapshot.identity)
                 return None
             is_first = self._enter(snapshot)
-            has_closure = any(map(callable, (*args[1:], *kwargs.values())))
+            has_closure = (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
             if not has_closure:
                 updates.before(snapshot, is_first)
             tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
@@ -97,7 +101,7 @@ class OptimizerHooks:
         @guarded
         def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
             if loop.active and not _inside_another_step():
-                self.leave(optimizer)
+                self._leave(optimizer)
 
         register_optimizer_step_pre_hook(before)
         register_optimizer_step_post_hook(after)
@@ -126,14 +130,22 @@ class OptimizerHooks:
             progress = _Progress(may_move_parameters=not (type(home) is str and home.startswith("torch.")))
             self._progress.set(snapshot.optimizer, progress)
         progress.identity = snapshot.identity
-        if progress.steps % _STEPS_BETWEEN_WATCHES == 0:
-            self._names.watch_parameters(snapshot.optimizer)
+        if progress.steps % _STEPS_BETWEEN_LOOKS == 0:
+            before, progress.watched_addresses = progress.watched_addresses, addresses(snapshot.parameters)
+            # No address is known of a subclass, such as a DTensor.
+            may_have_moved = before != progress.watched_addresses or len(before or ()) < len(snapshot.parameters)
+            progress.watches = may_have_moved or progress.steps % _STEPS_BETWEEN_WATCHES == 0
+            if progress.watches:
+                self._names.watch_parameters(snapshot.optimizer)
         if progress.may_move_parameters:
             progress.addresses = addresses(snapshot.parameters)
         return progress.steps == 0
 
     @guarded
     def leave(self, optimizer: object) -> None:
+        self._leave(optimizer)
+
+    def _leave(self, optimizer: object) -> None:
         self._tracer.set_activity(Activity.NONE)
         # Tracing may have begun inside the step.
         if (progress := self._progress.get(optimizer, None)) is None:
@@ -141,7 +153,8 @@ class OptimizerHooks:
         if progress.may_move_parameters and progress.addresses != addresses(Snapshot(optimizer).parameters):
             self._names.check_parameters(optimizer)
         progress.steps += 1
-        if progress.steps % _STEPS_BETWEEN_WATCHES == 1:
+        if progress.watches:
+            progress.watches = False
             self._names.watch_state(optimizer, is_new=progress.steps == 1)
         self._updates.after(optimizer)
         self._loop.counter.leave(progress.identity)

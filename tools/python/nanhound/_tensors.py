@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable, Iterator
+from itertools import repeat
+from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -24,12 +26,11 @@ _is_leaf = vars(TensorBase)["is_leaf"].__get__
 _get_grad = vars(TensorBase)["grad"].__get__
 _set_grad = vars(TensorBase)["grad"].__set__
 _dtype = vars(TensorBase)["dtype"].__get__
-_ORDINARY = frozenset(map(id, (torch.Tensor, nn.Parameter)))
 
 
-def are_ordinary(values: Iterable[Any]) -> bool:
-    """Whether each is a tensor or a parameter, and of no subclass."""
-    return _ORDINARY.issuperset(map(id, map(type, values)))
+def _all_are(kind: type, values: list[Any]) -> bool:
+    """Of no subclass. It is quicker than any loop in Python."""
+    return all(map(is_, map(type, values), repeat(kind)))
 
 
 def plain(value: Any) -> torch.Tensor | None:
@@ -60,13 +61,15 @@ def handle(tensor: torch.Tensor) -> int:
 
 def handles(tensors: Iterable[torch.Tensor]) -> array[int]:
     with DisableTorchFunction():
-        return array("Q", map(_cdata, tensors))
+        return array("L", list(map(_cdata, tensors)))
 
 
 def with_gradients(values: list[Any]) -> tuple[list[Any], list[torch.Tensor]]:
     """The parameters among the values that have a gradient, and those gradients as plain tensors."""
-    parameters, gradients = [], []
     with DisableTorchFunction():
+        if _all_are(Parameter, values) and _all_are(Tensor, gradients := list(map(_get_grad, values))):
+            return values, gradients
+        parameters, gradients = [], []
         for value in values:
             # Asking any other tensor for its gradient gives a warning.
             is_parameter = type(value) is Parameter or (plain(value) is not None and _is_leaf(value))
@@ -79,7 +82,7 @@ def with_gradients(values: list[Any]) -> tuple[list[Any], list[torch.Tensor]]:
 
 def plain_parameters(parameters: list[Any]) -> list[Any]:
     """For those that with_gradients() returned."""
-    return parameters if are_ordinary(parameters) else list(map(plain, parameters))
+    return parameters if _all_are(Parameter, parameters) else list(map(plain, parameters))
 
 
 def clear_gradients(values: list[Any]) -> None:
@@ -156,9 +159,11 @@ def innermost(optimizer: object, depth: int = 4) -> object:
 def settings_groups(optimizer: object) -> list[dict[str, Any]]:
     """Its `param_groups`. Only read them, through dict's own methods."""
     groups = attribute(optimizer, "param_groups")
+    if type(groups) is list and _all_are(dict, groups):
+        return groups
     if groups is None:
         groups = attribute(innermost(optimizer), "param_groups")
-    return [group if type(group) is dict or is_a(group, dict) else {} for group in items(groups)]
+    return [group if is_a(group, dict) else {} for group in items(groups)]
 
 
 def parameter_groups(optimizer: object) -> list[list[Any]]:

@@ -108,7 +108,7 @@ class Updates:
             len(others),
             guard,
             is_first,
-            self._watching and facts.has_odd_settings(groups),
+            facts.has_odd_settings(groups),
             snapshot.identity,
             *facts.highest_rate(groups),
             facts.gradient_scale(snapshot.optimizer) if guard == Guard.SCALER else None,
