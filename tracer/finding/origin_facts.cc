@@ -4,6 +4,7 @@
 #include <string>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "proto/names.h"
@@ -124,8 +125,10 @@ void DescribeBirth(FindingRequest& found, Batches& batches,
   if (const char* note = NoteOn(birth, diagnosis)) finding->add_notes(note);
   if (birth.constant) {
     const pb::Site site = SiteTable::Get().SiteOf(*birth.constant);
+    const bool is_literal = absl::StartsWith(site.op(), "aten::lift_fresh");
     const std::string source =
-        absl::StrCat(", from ", site.op(), " at ", Place(site.frame()), ".");
+        absl::StrCat(", from ", is_literal ? "Python or NumPy" : site.op(),
+                     " at ", Place(site.frame()), ".");
     finding->add_notes(
         birth.from_missing_value
             ? absl::StrCat("Its input held a NaN that the loss leaves out",

@@ -231,9 +231,14 @@ class SliceFiller::Attempt {
       why = absl::StrCat("next came ", Describe(*next_on_chain_->second.op),
                          ", and ", Explain(chain_refusal_, request()));
     }
-    choice_.cuts.push_back(absl::StrCat(
-        "The slice ends after ", Describe(*end.op), ", before the damage: ",
-        why, ". What later ops do with the value is unknown."));
+    const Shared<Value>& damaged = request().damaged;
+    choice_.cuts.push_back(
+        has_all_held && damaged && damaged->producer.lock() == end.op
+            ? "The slice lacks some op between the origin and the damage, such "
+              "as a collective."
+            : absl::StrCat("The slice ends after ", Describe(*end.op),
+                           ", before the damage: ", why,
+                           ". What later ops do with the value is unknown."));
     for (const Operand* output : filler_->DimsOf(end).outputs()) {
       if (!Carries(*output, request().birth)) continue;
       choice_.sink = OutputRef{end.op, output->value->output};

@@ -54,6 +54,8 @@ bool FailurePolicy::TakeRerun(bool is_first_damage) {
   return true;
 }
 
+void FailurePolicy::NoteSampledStep() { steps_to_follow_ = kMostStepsToFollow; }
+
 bool FailurePolicy::EndStep() {
   reruns_left_ = std::min(reruns_left_ + kRerunsPerStep, kMostRerunsInARow);
   bad_step_ = false;

@@ -30,6 +30,8 @@ class FailurePolicy {
   bool bad_step() const { return bad_step_; }
   // True if there may be a rerun, which is then paid for.
   bool TakeRerun(bool is_first_damage);
+  // A sampled step needs no rerun, but what fails in it is followed alike.
+  void NoteSampledStep();
 
   // For each verdict on an optimizer's weights. While some are spoilt, every
   // failure follows from that. They are good again after a step that says so.

@@ -254,6 +254,7 @@ void Watcher::EndStep() {
     if (in_doubt || !checks_.Ready() || !checks_.failed().empty()) {
       Judge();
     }
+    if (tracer_->progress().sampled) policy_.NoteSampledStep();
     tracer_->EndStep();
     const bool sampled = tracer_->progress().sampled;
     if (sampled) JudgeWeights();

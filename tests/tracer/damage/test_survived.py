@@ -62,6 +62,13 @@ def test_two_lost_steps_are_a_warning_and_three_in_a_row_an_incident(trace, devi
     assert "3 steps in a row" in only(result).report()
 
 
+@pytest.mark.parametrize("first", [0, 3, 4])
+def test_lost_steps_are_counted_across_a_sampled_step(trace, device, first):
+    with trace(history_every=4) as result:
+        train(device, skip_by_norm, bad_steps={first, first + 1, first + 2})
+    assert (only(result).severity, only(result).raw["damage"]["skipped_steps"]) == ("incident", 3)
+
+
 def test_a_gradient_that_a_hook_cleans_in_part_at_every_step_stays_a_warning(trace, device):
     weight = nn.Parameter(torch.tensor([0.0, 1.0], device=device))
     weight.register_hook(lambda gradient: gradient.nan_to_num(posinf=0))
@@ -221,4 +228,5 @@ def test_missing_targets_that_are_masked_too_late(trace, device):
         errors = F.smooth_l1_loss(layer(torch.ones(2, device=device)), targets, reduction="none")  # origin
         descend(errors[~targets.isnan()].sum(), optimizer)
     assert (only(result).kind, only(result).phase, marks_origin(only(result))) == ("nan", "backward", True)
-    assert "Mask the NaN before" in " ".join(only(result).report().split())
+    report = " ".join(only(result).report().split())
+    assert ("Mask the NaN before" in report, "lift_fresh" in report) == (True, False)
