@@ -92,6 +92,7 @@ bench: dev
 	$(RUN) tools/bench/gpu_steps.py
 	$(RUN) tools/bench/compare.py kernels profile cpu host startup soak growth
 	$(RUN) tools/bench/compare.py fp32 --workloads llama_1b
+	$(RUN) tools/bench/compare.py compile --workloads llama_compiled tiny_gpt_graphed --flags watch
 	$(RUN) tools/bench/compare.py profile host soak --flags watch
 
 clean:

@@ -8,6 +8,7 @@
 #include <c10/util/strides.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
 #include <future>
 #include <mutex>
@@ -39,6 +40,7 @@ uint32_t GpuCount() {
 // Runs go side by side, and fp32 shadows are twice the size of their tensors.
 constexpr int64_t kCopiesInMemory = 4;
 
+constexpr int64_t kLeastReserveBytes = int64_t{3} << 30;
 constexpr size_t kReadsAtOnce = 8;
 constexpr uint64_t kLargestPinnedBytes = 64 << 20;
 
@@ -47,7 +49,9 @@ std::function<int64_t()> SpareBytesOn(c10::Device gpu) {
   const GpuMemory memory = MemoryOfGpu(gpu.index());
   if (memory.total == 0) return nullptr;
   // The rest is for kernels' code, and for what the allocator cannot use.
-  const auto usable = static_cast<int64_t>(memory.free - memory.free / 12);
+  const auto free = static_cast<int64_t>(memory.free);
+  const int64_t usable =
+      free - std::max(free / 12, std::min(free / 2, kLeastReserveBytes));
   return [gpu, usable] {
     return usable - c10::getDeviceAllocator(at::kCUDA)
                         ->getDeviceStats(gpu.index())

@@ -169,5 +169,6 @@ def test_a_step_that_does_not_fit_in_fp32_is_compared_in_pieces(tmp_path, gpu):
     pieces = ask("compare", tmp_path)
     del taken
     torch.cuda.empty_cache()
+    assert "error" not in pieces, pieces["error"]
     assert ["in pieces" in " ".join(result["notes"]) for result in (whole.raw, pieces)] == [False, True]
     assert pieces["measures"] == whole.raw["measures"]

@@ -3,6 +3,7 @@
 python compare.py kernels   # the GPU's time in train_step.py's steps, by whose kernels took it
 python compare.py profile   # the host's time in those steps, by the part of nanhound that took it
 python compare.py fp32      # `nanhound compare` on those steps, from reaching the step to the ranked sites
+python compare.py compile   # the first step of a compiled workload, with an empty cache and a full one
 python compare.py cpu       # ResNet-18, batch 32
 python compare.py host      # what the host spends on each op, with no GPU
 python compare.py startup   # time added to `import torch`
@@ -12,6 +13,7 @@ python compare.py growth    # the time of growth.py's jobs, at one and ten times
 
 import argparse
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -19,6 +21,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +93,28 @@ def time_comparison(options: argparse.Namespace) -> None:
         print(workload, *cells, sep=" | ", flush=True)
 
 
+def compare_compilation(options: argparse.Namespace) -> None:
+    def first_steps(workload: str, traced: bool) -> list[float]:
+        with tempfile.TemporaryDirectory() as folder:
+            times = Path(folder, "times.json")
+            prefix = [NANHOUND, *options.flags, "-o", f"{folder}/out", "--"] if traced else []
+            command = [*prefix, sys.executable, str(HERE / "reach_step.py"), workload, str(times)]
+            caches = {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+            seconds = []
+            for _ in range(2):
+                subprocess.run(command, env=os.environ | caches, check=True)
+                seconds.append(json.loads(times.read_text())["first_step_s"])
+            return seconds
+
+    print("workload | cache | bare s | nanhound s | ratio")
+    for workload in options.workloads:
+        # At the same time, so that both meet the same host.
+        with ThreadPoolExecutor(2) as pool:
+            bare, traced = pool.map(first_steps, [workload] * 2, (False, True))
+        for cache, base, own in zip(("cold", "warm"), bare, traced, strict=True):
+            print(workload, cache, f"{base:.1f}", f"{own:.1f}", f"{own / base:.2f}", sep=" | ", flush=True)
+
+
 def compare_startup(options: argparse.Namespace) -> None:
     seconds: dict[bool, list[float]] = {False: [], True: []}
     for traced in [False, True] * 3 * options.repeats:
@@ -122,7 +147,7 @@ def compare_growth(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parts = ["kernels", "profile", "fp32", "cpu", "host", "startup", "soak", "growth"]
+    parts = ["kernels", "profile", "fp32", "compile", "cpu", "host", "startup", "soak", "growth"]
     parser.add_argument("parts", nargs="+", choices=parts)
     parser.add_argument("--workloads", nargs="+", default=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3, help="of the bare and the traced run")
@@ -134,6 +159,8 @@ def main() -> None:
         profile_host(options)
     if "fp32" in options.parts:
         time_comparison(options)
+    if "compile" in options.parts:
+        compare_compilation(options)
     if "cpu" in options.parts:
         compare_steps([HERE / "host_step.py", "resnet18"], options)
     if "host" in options.parts:

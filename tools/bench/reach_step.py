@@ -1,6 +1,7 @@
 """usage: reach_step.py WORKLOAD FILE
 
-Makes steps 0 to 3 of one of gpu_steps.py's workloads. FILE gets the time of step 2, and the moment when step 3 began.
+Makes steps 0 to 3 of one of gpu_steps.py's workloads. FILE gets the times of steps 0 and 2, and the moment when step 3
+began.
 """
 
 import json
@@ -14,12 +15,13 @@ from gpu_steps import build_step
 
 def main() -> None:
     step = build_step(sys.argv[1])
-    ends = []
+    start, ends = time.time(), []
     for _ in range(3):
         step()
         torch.cuda.synchronize()
         ends.append(time.time())
-    Path(sys.argv[2]).write_text(json.dumps({"step_s": ends[2] - ends[1], "reached": ends[2]}))
+    times = {"first_step_s": ends[0] - start, "step_s": ends[2] - ends[1], "reached": ends[2]}
+    Path(sys.argv[2]).write_text(json.dumps(times))
     step()
 
 

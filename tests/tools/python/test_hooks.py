@@ -8,7 +8,7 @@ import types
 import nanhound
 import pytest
 import torch
-from nanhound import _names, _patching
+from nanhound import _names, _patching, _tensors
 from support import descend, gaps, only, traced
 from torch import nn
 
@@ -156,6 +156,16 @@ def test_a_wrapped_function_runs_once_whenever_its_hook_fails(fails, divisor):
     else:
         pytest.raises(ZeroDivisionError, owner.divide, divisor)
     assert calls == [divisor]
+
+
+def test_handles_are_read_from_tensors_of_any_class_and_from_nothing_else():
+    class Subclass(torch.Tensor):
+        pass
+
+    tensors = [torch.ones(2), nn.Parameter(torch.ones(2)), torch.ones(2).as_subclass(Subclass)]
+    assert list(_tensors.handles(tensors)) == [tensor._cdata for tensor in tensors]
+    with pytest.raises(TypeError):
+        _tensors.handles([tensors[0], None])
 
 
 def test_what_a_signal_handler_raises_in_a_hook_reaches_the_program():

@@ -29,6 +29,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "connect_peers": (None, c_void_p),
     "module_id": (c_uint32, c_char_p, c_char_p),
     "module_setter": (py_object, py_object),
+    "handle_reader": (py_object, py_object, c_int64),
     "set_activity": (c_int, c_int),
     "check": (None, c_void_p, c_int, c_char_p, c_void_p),
     "watch": (None, c_void_p, c_int, c_char_p),
@@ -79,6 +80,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 # These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
 _QUICK = (
     "module_setter",
+    "handle_reader",
     "set_activity",
     "module_id",
     "watch",

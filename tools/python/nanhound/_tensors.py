@@ -5,8 +5,9 @@ For a tensor, that also rules out `__torch_function__` and `__torch_dispatch__`,
 
 from __future__ import annotations
 
+import ctypes
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from operator import is_
 from types import SimpleNamespace
@@ -20,6 +21,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from nanhound._inspect import attribute, attributes, class_attributes, class_bases, entries, is_a, items
+from nanhound._native import tracer
 
 _cdata = vars(TensorBase)["_cdata"].__get__
 _is_leaf = vars(TensorBase)["is_leaf"].__get__
@@ -59,9 +61,22 @@ def handle(tensor: torch.Tensor) -> int:
         return int(_cdata(tensor))
 
 
+def _find_handles_and_read(tensors: list[torch.Tensor]) -> bytes:
+    """Where a tensor's object has its handle depends on torch and on Python, so the first one is searched for it."""
+    global _read_handles
+    if not tensors:
+        return b""
+    word = ctypes.sizeof(ctypes.c_void_p)
+    words = list((ctypes.c_void_p * (TensorBase.__basicsize__ // word)).from_address(id(tensors[0])))
+    _read_handles = tracer().handle_reader(TensorBase, word * words.index(handle(tensors[0])))
+    return bytes(_read_handles(tensors))
+
+
+_read_handles: Callable[[list[torch.Tensor]], bytes] = _find_handles_and_read
+
+
 def handles(tensors: Iterable[torch.Tensor]) -> array[int]:
-    with DisableTorchFunction():
-        return array("L", list(map(_cdata, tensors)))
+    return array("L", _read_handles(list(tensors)))
 
 
 def with_gradients(values: list[Any]) -> tuple[list[Any], list[torch.Tensor]]:
