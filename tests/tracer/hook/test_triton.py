@@ -191,4 +191,10 @@ def write_through_an_address(a, b, c, n):
     ],
 )
 def test_finds_the_arguments_that_a_kernel_writes(kernel, written):
-    assert written_pointers(ttir_of(kernel)) == written
+    try:
+        ttir = ttir_of(kernel)
+    except triton.CompilationError as error:
+        if not isinstance(error.__cause__, NotImplementedError):
+            raise
+        pytest.skip(f"this Triton does not have it: {error.__cause__}")
+    assert written_pointers(ttir) == written
