@@ -55,7 +55,7 @@ class Updates:
         finally:
             self._scaler_steps = False
         if not self._stepped and not self._loop.capturing:
-            guarded(self._check)(snapshot, Guard.SKIPPED, is_first=False)
+            self._guarded_check(snapshot, Guard.SKIPPED, is_first=False)
             self._keep_buffers_good(skipped=True)
         return result
 
@@ -73,7 +73,7 @@ class Updates:
             self._check(snapshot, guard, is_first)
             return False
         # The other ranks wait for this one's vote, even if its check fails.
-        bad = guarded(self._check)(snapshot, guard, is_first)
+        bad = self._guarded_check(snapshot, guard, is_first)
         agreed = _peers.any_step_is_bad(bool(bad))
         if agreed is None:
             remedy = b"the ranks did not all reach it in time, so each decided for itself"
@@ -117,6 +117,8 @@ class Updates:
         if guard == Guard.UNKNOWN or (self._watching and guard != Guard.SKIPPED):
             self._updating = parameters
         return bool(bad)
+
+    _guarded_check = guarded(_check)
 
     def _note_second_moments(self, optimizer: object) -> None:
         if not (pairs := facts.second_moments(optimizer)):
