@@ -11,8 +11,8 @@ if(NANHOUND_WITH_CUDA)
     COMMAND ${NVCC} -fatbin -std=c++17 -O3 -DNDEBUG --threads 0 -Xfatbin=-compress-all ${CUDA_CARDS}
       -ccbin ${CMAKE_CXX_COMPILER} -allow-unsupported-compiler -I${PROJECT_SOURCE_DIR}
       ${CMAKE_CURRENT_SOURCE_DIR}/cuda_kernels.cu -o ${image}
-    DEPENDS cuda_kernels.cu copy_kernel.cuh index_kernel.cuh scan_kernel.cuh cuda_block.cuh cuda_params.h
-      encoding.h format.h
+    DEPENDS cuda_kernels.cu copy_kernel.cuh gather_kernel.cuh index_kernel.cuh scan_kernel.cuh cuda_block.cuh
+      cuda_params.h encoding.h format.h
     VERBATIM)
   set_source_files_properties(cuda_image.cc PROPERTIES
     OBJECT_DEPENDS ${image} COMPILE_OPTIONS -Wa,-I${CMAKE_CURRENT_BINARY_DIR})

@@ -148,6 +148,20 @@ class CpuScanner final : public Scanner {
     return absl::OkStatus();
   }
 
+  absl::Status CopyRows(const RowsItem& item, Stream /*stream*/) override {
+    const uint64_t bytes = item.row_bytes;
+    ForPieces(item.count, kPieceBytes / (bytes + 1) + 1,
+              [&](int64_t begin, int64_t end) {
+                for (int64_t i = begin; i < end; ++i) {
+                  std::memcpy(static_cast<char*>(item.to) + i * bytes,
+                              static_cast<const char*>(item.from) +
+                                  item.rows[i] * bytes,
+                              bytes);
+                }
+              });
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<std::unique_ptr<PendingIndexCheck>> CheckIndices(
       const IndexItem& item, Stream /*stream*/) override {
     const absl::StatusOr<IndexLayout> layout = LayOut(item);

@@ -105,6 +105,14 @@ struct CopyParams {
 using FewCopies = CopyParams<kFewItems>;
 using ManyCopies = CopyParams<kManyItems>;
 
+struct GatherParams {
+  void* to;
+  const void* from;
+  const int64_t* rows;
+  uint64_t row_vectors;
+  uint64_t vectors;  // In all.
+};
+
 // ---------------------------------------------------------------- Indices
 
 // Pinned host memory that all index checks share. Of the failing checks of one
@@ -138,12 +146,19 @@ static_assert(sizeof(ManyScans) <= 4096 && sizeof(ManyCopies) <= 4096);
 
 // Each kernel has one parameter, of the type that it is named for, and takes
 // blocks of kThreads. Items are in the order of their blocks, from block 0.
-enum Kernel { kFewScans, kManyScans, kFewCopies, kManyCopies, kIndexCheck };
+enum Kernel {
+  kFewScans,
+  kManyScans,
+  kFewCopies,
+  kManyCopies,
+  kIndexCheck,
+  kRowCopy
+};
 
 // By Kernel, as cuda_kernels.cu defines them.
 inline constexpr const char* kKernelNames[] = {
-    "nanhound_scan_few", "nanhound_scan_many", "nanhound_copy_few",
-    "nanhound_copy_many", "nanhound_check_indices"};
+    "nanhound_scan_few",  "nanhound_scan_many",     "nanhound_copy_few",
+    "nanhound_copy_many", "nanhound_check_indices", "nanhound_copy_rows"};
 
 }  // namespace nanhound::cuda
 

@@ -13,6 +13,7 @@ namespace cuda {
 namespace {
 
 static_assert(KeptIndices::kCapacity == kMaxKeptIndices);
+static_assert(RowsItem::kAlignment == kVectorBytes);
 
 // Work of one or more launches on a stream. Its slots go back to the pool as
 // soon as the answer has been read from them.
@@ -146,11 +147,9 @@ class CudaScanner final : public Scanner {
 
   absl::Status Prepare() {
     const std::pair<Kernel, uint32_t*> kernels[] = {
-        {kFewScans, &scan_blocks_},
-        {kManyScans, &scan_blocks_},
-        {kFewCopies, &copy_blocks_},
-        {kManyCopies, &copy_blocks_},
-        {kIndexCheck, &index_blocks_}};
+        {kFewScans, &scan_blocks_},  {kManyScans, &scan_blocks_},
+        {kFewCopies, &copy_blocks_}, {kManyCopies, &copy_blocks_},
+        {kRowCopy, &copy_blocks_},   {kIndexCheck, &index_blocks_}};
     for (const auto& [kernel, blocks] : kernels) {
       const absl::StatusOr<uint32_t> resident = device_->ResidentBlocks(kernel);
       if (!resident.ok()) return resident.status();
@@ -203,6 +202,17 @@ class CudaScanner final : public Scanner {
       if (!status.ok()) return status;
     }
     return batch.Launch(*device_, copy_blocks_, stream);
+  }
+
+  absl::Status CopyRows(const RowsItem& item, Stream stream) override {
+    const uint64_t row_vectors = item.row_bytes / kVectorBytes;
+    GatherParams params = {item.to, item.from, item.rows, row_vectors,
+                           item.count * row_vectors};
+    if (params.vectors == 0) return absl::OkStatus();
+    const uint32_t blocks = std::min<uint64_t>(
+        (params.vectors + kTileVectors - 1) / kTileVectors, copy_blocks_);
+    return device_->Launch(kRowCopy, blocks, &params,
+                           static_cast<CUstream>(stream));
   }
 
   absl::StatusOr<std::unique_ptr<PendingIndexCheck>> CheckIndices(

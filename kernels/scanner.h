@@ -55,6 +55,18 @@ struct CopyItem {
   uint64_t bytes = 0;
 };
 
+// Some rows of a dense table, to be copied one after the other.
+struct RowsItem {
+  // Of both addresses, and of `row_bytes`.
+  static constexpr uint64_t kAlignment = 16;
+
+  void* to = nullptr;
+  const void* from = nullptr;
+  const int64_t* rows = nullptr;  // On the device. Each is in the table.
+  uint64_t count = 0;
+  uint64_t row_bytes = 0;
+};
+
 // Indices that an op will assert on: each must be in [low, high) or `ignored`.
 struct IndexItem {
   const void* data = nullptr;
@@ -116,7 +128,8 @@ class Scanner {
   virtual absl::Status Copy(absl::Span<const CopyItem> items,
                             Stream stream) = 0;
 
-  // One launch.
+  // These take one launch.
+  virtual absl::Status CopyRows(const RowsItem& item, Stream stream) = 0;
   virtual absl::StatusOr<std::unique_ptr<PendingIndexCheck>> CheckIndices(
       const IndexItem& item, Stream stream) = 0;
 };

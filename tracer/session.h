@@ -97,6 +97,8 @@ class Session {
   // It may wait for the device, so that an incident can be raised before the
   // weights change. True if the update is to be skipped.
   virtual bool BeforeUpdate(Update& update) = 0;
+  // From then on, whether it has no use for the optimizer's ops that succeed.
+  virtual bool IgnoresUpdate() const { return false; }
   // With the same parameters, whose tensors the optimizer may have replaced.
   virtual void AfterUpdate(absl::Span<const at::Tensor> parameters) = 0;
   // Just before BeforeUpdate(). Empty unless it has a log of the step so far.

@@ -19,14 +19,10 @@
 #include "tracer/tape/scan_item.h"
 #include "tracer/tape/tensor_facts.h"
 
-std::atomic<bool> nanhound_incident_due = false;
-
 namespace nanhound {
 namespace {
 
 constexpr int kMaxFaults = 20;
-// Copying fewer weights than this costs a step next to nothing.
-constexpr int64_t kLeastBytesWorthSparing = 256 << 20;
 constexpr int64_t kWorkerWindowBytes = 32 << 20;
 // A killed program must leave a trace that says so. So a summary is written at
 // the first op, and each time the ops have grown by this factor.
@@ -134,8 +130,8 @@ void Tracer::Guarded(absl::FunctionRef<void()> action) {
       failures_.ReportLostDevice();
     }
     if (options_.save_every_op()) return;
-    nanhound_incident_due.store(findings_.has_incident_to_raise(),
-                                std::memory_order_relaxed);
+    incident_due_.store(findings_.has_incident_to_raise(),
+                        std::memory_order_relaxed);
     if (summarised_findings_ != findings_.findings()) {
       WriteSummary(/*finished=*/false);
     }
@@ -326,9 +322,12 @@ bool Tracer::BeforeUpdate(Update& update) {
   if (IsPaused()) return false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     update_needs_no_copies_ = false;
+    if (update.guard == Update::Guard::kSkipped) return;
     const bool unguarded = update.guard == Update::Guard::kNone;
-    if (!unguarded && update.guard != Update::Guard::kUnknown) return;
-    update_may_hide_writes_ = !unguarded;
+    const bool scaled = update.guard == Update::Guard::kScaler;
+    update_may_hide_writes_ = !unguarded && !scaled;
+    // Under a GradScaler, the gradients are looked at only to spare copies.
+    if (scaled && (!update.uses_gradients || CouldMakeFault(update, 0))) return;
     const Shared<Op> check = NewOp(update.context);
     check->check = {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
                     /*gradient=*/true};
@@ -337,7 +336,7 @@ bool Tracer::BeforeUpdate(Update& update) {
                                update.parameters[i]);
     }
     scans_.FlushAll();
-    AppendCheck(check);
+    if (!scaled) AppendCheck(check);
     // The tape cannot follow a sparse gradient, so the wait would not keep that
     // model's weights good. Only on the host does it cost nothing.
     const bool is_futile =
@@ -351,10 +350,11 @@ bool Tracer::BeforeUpdate(Update& update) {
     if (update.gradient_norms.empty())
       update.gradient_norms = NormsOfInputs(*check);
     // A birth that is still followed may need the weights for its slice.
-    update_needs_no_copies_ =
-        unguarded && !damage_.HoldsSome() &&
-        BytesOfParameters(update) >= kLeastBytesWorthSparing &&
-        !CouldMakeFault(update, LargestOfInputs(*check));
+    update_needs_no_copies_ = update.uses_gradients && !damage_.HoldsSome() &&
+                              !CouldMakeFault(update, LargestOfInputs(*check));
+    // Only a copy can tell a weight's own infinities from new ones.
+    for (const at::Tensor& parameter : update.parameters)
+      update_needs_no_copies_ &= recorder_.IsKnownClean(parameter);
   });
   return false;
 }

@@ -23,11 +23,6 @@
 #include "tracer/record/window.h"
 #include "tracer/session.h"
 
-// Of the process's one tracer. The Python package reads it several times a
-// step.
-extern "C" __attribute__((visibility("default"))) std::atomic<bool>
-    nanhound_incident_due;
-
 namespace nanhound {
 
 // Follows each op on a tape, finds the damage and writes the trace. Both `run`
@@ -98,7 +93,7 @@ class Tracer final : public Session {
   void Miss(Gap gap, absl::string_view cause);
   void Miss(absl::string_view what, absl::string_view remedy, uint64_t count);
   static bool incident_due() {
-    return nanhound_incident_due.load(std::memory_order_relaxed);
+    return incident_due_.load(std::memory_order_relaxed);
   }
   // The message of an incident that is now the caller's to raise.
   std::optional<std::string> TakeIncident();
@@ -113,13 +108,11 @@ class Tracer final : public Session {
   void NoteGraphWrite(const at::Tensor& tensor, const at::Tensor& before);
 
   // The rest is for a Watcher, which shows it only some stretches of ops.
-  struct Progress {
-    int64_t step = 0;
-    bool sampled = false;  // The history wants this step.
-    bool has_incident = false;
-    uint64_t damage_count = 0;  // See FindingBuilder.
-  };
-  Progress progress();
+  int64_t step() const { return step_; }
+  bool samples_step() const { return samples_step_; }  // For the history.
+  // See FindingBuilder for these two.
+  bool has_incident();
+  uint64_t damage_count();
   uint64_t ops() const { return ops_.load(std::memory_order_relaxed); }
   bool ended() const { return ended_; }
   enum class Stretch {
@@ -168,6 +161,9 @@ class Tracer final : public Session {
   void Settle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WriteSummary(bool finished) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
+  // Of the process's one tracer.
+  static inline std::atomic<bool> incident_due_ = false;
+
   const pb::Options options_;
   // The hook reads these at every op.
   const std::unique_ptr<FixApplier> fix_applier_;
@@ -195,8 +191,9 @@ class Tracer final : public Session {
   UndoWriter undo_writer_ ABSL_GUARDED_BY(mutex_);
   Recorder recorder_ ABSL_GUARDED_BY(mutex_);
   FailureAnalyzer failures_ ABSL_GUARDED_BY(mutex_);
-  int64_t step_ ABSL_GUARDED_BY(mutex_) = 0;
-  bool samples_step_ ABSL_GUARDED_BY(mutex_);
+  // These two are written under the lock.
+  std::atomic<int64_t> step_ = 0;
+  std::atomic<bool> samples_step_;
   uint64_t bytes_before_step_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t foreign_launches_before_ ABSL_GUARDED_BY(mutex_);
   uint64_t ops_at_next_summary_ ABSL_GUARDED_BY(mutex_) = 0;

@@ -7,13 +7,14 @@
 
 namespace nanhound {
 
-Tracer::Progress Tracer::progress() {
-  Progress progress;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    progress = {step_, samples_step_, findings_.saved_incident(),
-                findings_.damage_count()};
-  });
-  return progress;
+bool Tracer::has_incident() {
+  const Lock lock(mutex_);
+  return findings_.saved_incident();
+}
+
+uint64_t Tracer::damage_count() {
+  const Lock lock(mutex_);
+  return findings_.damage_count();
 }
 
 void Tracer::BeginStretch(Stretch stretch) {

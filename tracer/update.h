@@ -37,6 +37,8 @@ struct Update {
   at::Tensor rate_tensor;
   // What a fused optimizer has yet to divide the gradients by, if anything.
   at::Tensor gradient_scale;
+  // It has one of torch's own steps, which do nothing to the gradients first.
+  bool uses_gradients = true;
   OpContext context;  // Of the call of the step.
   // A session that scans the gradients leaves here the norms that it got.
   std::vector<std::optional<double>> gradient_norms;

@@ -44,7 +44,30 @@ TEST_P(ScannerTest, CopiesItemsOfManyBlocksBesideSmallOnes) {
   }
 }
 
+TEST_P(ScannerTest, CopiesRowsInTheOrderGiven) {
+  constexpr int kRows = 300;
+  for (const uint64_t row_bytes : {16, 48, 512, 20'000}) {
+    const std::string table = RandomBytes(kRows * row_bytes, random_);
+    std::vector<int64_t> rows(1001);
+    std::string expected;
+    for (int64_t& row : rows) {
+      row = static_cast<int64_t>(random_() % kRows);
+      expected += table.substr(row * row_bytes, row_bytes);
+    }
+    expected += '\0';
+    const Buffer from(GetParam(), table);
+    const Buffer indices(GetParam(), BytesOf(rows));
+    const Buffer to(GetParam(), expected.size());
+    const RowsItem item{to.data(), from.data(),
+                        reinterpret_cast<const int64_t*>(indices.data()),
+                        rows.size(), row_bytes};
+    ASSERT_EQ(scanner_->CopyRows(item, nullptr), absl::OkStatus());
+    EXPECT_TRUE(to.Read(0, expected.size()) == expected) << row_bytes;
+  }
+}
+
 TEST_P(ScannerTest, CopiesNothingWhenGivenNothing) {
+  EXPECT_EQ(scanner_->CopyRows({}, nullptr), absl::OkStatus());
   EXPECT_EQ(scanner_->Copy({}, nullptr), absl::OkStatus());
   EXPECT_EQ(scanner_->Copy({CopyItem()}, nullptr), absl::OkStatus());
 }

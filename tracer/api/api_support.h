@@ -1,7 +1,6 @@
 // The *_api.cc files hold the functions that the Python package and the
-// preloaded library call, beside the public ones. A `tensor` is a TensorImpl*,
-// Python's `Tensor._cdata`. Text that is returned lasts until the thread's next
-// call. All are thread-safe. This is what they share.
+// preloaded library call, beside the public ones. Text that is returned lasts
+// until the thread's next call. All are thread-safe. This is what they share.
 #ifndef NANHOUND_TRACER_API_API_SUPPORT_H_
 #define NANHOUND_TRACER_API_API_SUPPORT_H_
 
@@ -11,6 +10,7 @@
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
+#include "tracer/api/python_methods.h"
 #include "tracer/hook/active_session.h"
 #include "tracer/hook/borrowed_values.h"
 #include "tracer/include/nanhound/nanhound.h"
@@ -47,10 +47,6 @@ void WithTracer(Action&& action) {
 // `gpu` is -1 for the host.
 inline c10::Device DeviceOf(int gpu) {
   return gpu < 0 ? c10::Device(c10::kCPU) : c10::Device(c10::kCUDA, gpu);
-}
-
-inline at::Tensor TensorOrNone(void* handle) {
-  return handle ? TensorFromHandle(handle) : at::Tensor();
 }
 
 // How often this thread has called each outermost module.

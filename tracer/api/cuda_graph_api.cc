@@ -6,16 +6,13 @@
 #include "tracer/watch/graph_recorder.h"
 
 namespace nanhound {
-namespace {
+namespace cuda_graph_api {
 
 using GraphHandle = std::shared_ptr<CapturedGraph>;
 
-}  // namespace
-
-// Call it just before the capture begins. The result
-// is the caller's to free; null if the ops will not be logged, and then
-// nanhound_end_capture() must not be called.
-NANHOUND_API GraphHandle* nanhound_begin_capture(int gpu) {
+// Call it just before the capture begins. The result is the caller's to free;
+// null if the ops will not be logged, and then EndCapture() must not be called.
+GraphHandle* BeginCapture(int gpu) {
   const std::shared_ptr<Session> session = ActiveSession();
   if (!session || session->tracer().IsPaused()) return nullptr;
   try {
@@ -32,7 +29,7 @@ NANHOUND_API GraphHandle* nanhound_begin_capture(int gpu) {
   }
 }
 
-NANHOUND_API void nanhound_end_capture() {
+void EndCapture() {
   WithSession([](Session& session) {
     if (std::shared_ptr<Session> paused = session.PausedForCapture()) {
       ReplaceSession(std::move(paused));
@@ -41,26 +38,36 @@ NANHOUND_API void nanhound_end_capture() {
   });
 }
 
-NANHOUND_API void nanhound_free_captured_graph(GraphHandle* graph) {
-  delete graph;
-}
+void Free(GraphHandle* graph) { delete graph; }
 
-// See CapturedGraph for these. If the first returns 0, skip the others.
-NANHOUND_API int nanhound_begin_replay(GraphHandle* graph) {
+// See CapturedGraph for these. If the first returns false, skip the others.
+bool BeginReplay(GraphHandle* graph) {
   const std::shared_ptr<Session> session = ActiveSession();
-  if (!session || session->tracer().IsPaused()) return 0;
+  if (!session || session->tracer().IsPaused()) return false;
   (*graph)->BeginReplay(*session);
-  return 1;
+  return true;
 }
 
-NANHOUND_API uint64_t nanhound_check_replay(GraphHandle* graph) {
+uint64_t CheckReplay(GraphHandle* graph) {
   const std::shared_ptr<Session> session = ActiveSession();
   return session ? (*graph)->CheckReplay(*session) : 0;
 }
 
-NANHOUND_API void nanhound_end_replay(GraphHandle* graph, int reruns) {
-  WithSession(
-      [&](Session& session) { (*graph)->EndReplay(session, reruns != 0); });
+void EndReplay(GraphHandle* graph, bool reruns) {
+  WithSession([&](Session& session) { (*graph)->EndReplay(session, reruns); });
 }
+
+constinit PythonMethod methods[] = {
+    MayWait<BeginCapture>("begin_capture"),
+    MayWait<EndCapture>("end_capture"),
+    MayWait<Free>("free_captured_graph"),
+    MayWait<BeginReplay>("begin_replay"),
+    MayWait<CheckReplay>("check_replay"),
+    MayWait<EndReplay>("end_replay"),
+};
+
+}  // namespace cuda_graph_api
+
+absl::Span<PythonMethod> CudaGraphMethods() { return cuda_graph_api::methods; }
 
 }  // namespace nanhound

@@ -4,101 +4,85 @@
 #include "tracer/hook/triton_launch.h"
 
 namespace nanhound {
+namespace graph_api {
 
-// See hook/compiled_graphs.h for these. `tensors` has the written ones first.
-// It returns a GraphMode.
-NANHOUND_API int nanhound_enter_graph(void* const* tensors, int64_t written,
-                                      int64_t read, int64_t call, int gpu,
-                                      int is_backward, int in_cuda_graph,
-                                      int random, int makes_graph,
-                                      int op_by_op) {
-  GraphMode mode = GraphMode::kUnseen;
-  WithSession([&](Session& session) {
-    mode = EnterGraph(session,
-                      {BorrowedTensors(tensors, written).all(),
-                       BorrowedTensors(tensors + written, read).all(), call,
-                       DeviceOf(gpu), is_backward != 0, in_cuda_graph != 0,
-                       random != 0, makes_graph != 0, op_by_op != 0});
-  });
-  return static_cast<int>(mode);
+// See hook/compiled_graphs.h for these.
+GraphMode Enter(Tensors written, Tensors read, int64_t call, int gpu,
+                bool is_backward, bool in_cuda_graph, bool random,
+                bool makes_graph, bool op_by_op) {
+  const std::shared_ptr<Session> session = ActiveSession();
+  if (!session) return GraphMode::kUnseen;
+  return EnterGraph(*session, {written, read, call, DeviceOf(gpu), is_backward,
+                               in_cuda_graph, random, makes_graph, op_by_op});
 }
 
-NANHOUND_API void nanhound_leave_graph() { LeaveGraph(); }
-
-NANHOUND_API void nanhound_log_graph_results(void* const* tensors,
-                                             int64_t count) {
-  WithSession([&](Session& session) {
-    session.EndGraph(BorrowedTensors(tensors, count).all());
-  });
+void LogResults(Tensors results) {
+  WithSession([&](Session& session) { session.EndGraph(results); });
 }
 
-NANHOUND_API uint64_t nanhound_signature_of(void* const* tensors,
-                                            int64_t count) {
-  uint64_t signature = 0;
-  WithTracer([&](Tracer& tracer) {
-    signature = tracer.SignatureOf(BorrowedTensors(tensors, count).all());
-  });
-  return signature;
+uint64_t Signature(Tensors tensors) {
+  const std::shared_ptr<Session> session = ActiveSession();
+  return session ? session->tracer().SignatureOf(tensors) : 0;
 }
 
-// `before` may be null.
-NANHOUND_API void nanhound_note_graph_write(void* tensor, void* before) {
-  WithTracer([&](Tracer& tracer) {
-    tracer.NoteGraphWrite(TensorFromHandle(tensor), TensorOrNone(before));
-  });
+void NoteWrite(const at::Tensor& tensor, const at::Tensor& before) {
+  WithTracer([&](Tracer& tracer) { tracer.NoteGraphWrite(tensor, before); });
 }
 
-NANHOUND_API void nanhound_enter_node(const char* frames, const char* module,
-                                      const char* module_type,
-                                      const char* compiled_op,
-                                      int in_optimizer) {
-  EnterNode({frames, module, module_type, compiled_op, in_optimizer != 0});
+void BeginNode(const char* frames, const char* module, const char* module_type,
+               const char* compiled_op, bool in_optimizer) {
+  EnterNode({frames, module, module_type, compiled_op, in_optimizer});
 }
 
-NANHOUND_API void nanhound_leave_node() { LeaveNode(); }
-
-NANHOUND_API void nanhound_link_result(void* programs, void* opened) {
-  WithTracer([&](Tracer& tracer) {
-    LinkResult(tracer, TensorFromHandle(programs), TensorFromHandle(opened));
-  });
+void Link(const at::Tensor& programs, const at::Tensor& opened) {
+  WithTracer([&](Tracer& tracer) { LinkResult(tracer, programs, opened); });
 }
 
 // `graph` is a pb::CompiledGraph, as JSON.
-NANHOUND_API void nanhound_link_result_to_kernels(void* programs,
-                                                  void* const* inputs,
-                                                  int64_t count,
-                                                  const char* graph) {
+void LinkToKernels(const at::Tensor& programs, Tensors inputs,
+                   const char* graph) {
   pb::CompiledGraph message;
   if (!FromJson(graph, &message).ok()) message.Clear();
   WithTracer([&](Tracer& tracer) {
-    LinkResultToKernels(tracer, TensorFromHandle(programs),
-                        BorrowedTensors(inputs, count).all(),
-                        std::move(message));
+    LinkResultToKernels(tracer, programs, inputs, std::move(message));
   });
 }
 
-NANHOUND_API void nanhound_note_kernel_error(void* result, const char* kernel,
-                                             double error) {
+void NoteKernelError(const at::Tensor& result, const char* kernel,
+                     double error) {
   WithSession([&](Session& session) {
-    session.NoteKernelError(TensorFromHandle(result), kernel, error);
+    session.NoteKernelError(result, kernel, error);
   });
 }
 
-// See TritonLaunch. `tensors` has the written ones first. Unless the result is
-// null, give it to nanhound_end_launch().
-NANHOUND_API TritonLaunch* nanhound_begin_launch(const char* op,
-                                                 void* const* tensors,
-                                                 int64_t written, int64_t read,
-                                                 int64_t call) {
-  return TritonLaunch::Begin(op, BorrowedTensors(tensors, written).all(),
-                             BorrowedTensors(tensors + written, read).all(),
-                             call)
-      .release();
+// See TritonLaunch. Unless the result is null, give it to EndLaunch().
+TritonLaunch* BeginLaunch(const char* op, Tensors written, Tensors read,
+                          int64_t call) {
+  return TritonLaunch::Begin(op, written, read, call).release();
 }
 
-NANHOUND_API void nanhound_end_launch(TritonLaunch* launch, int has_run) {
-  if (has_run != 0) launch->End();
+void EndLaunch(TritonLaunch* launch, bool has_run) {
+  if (has_run) launch->End();
   delete launch;
 }
+
+constinit PythonMethod methods[] = {
+    MayWait<Enter>("enter_graph"),
+    NeverWaits<LeaveGraph>("leave_graph"),
+    MayWait<LogResults>("log_graph_results"),
+    MayWait<Signature>("signature_of"),
+    MayWait<NoteWrite>("note_graph_write"),
+    MayWait<BeginNode>("enter_node"),
+    NeverWaits<LeaveNode>("leave_node"),
+    MayWait<Link>("link_result"),
+    MayWait<LinkToKernels>("link_result_to_kernels"),
+    MayWait<NoteKernelError>("note_kernel_error"),
+    MayWait<BeginLaunch>("begin_launch"),
+    MayWait<EndLaunch>("end_launch"),
+};
+
+}  // namespace graph_api
+
+absl::Span<PythonMethod> GraphMethods() { return graph_api::methods; }
 
 }  // namespace nanhound

@@ -54,10 +54,12 @@ absl::Status Start(pb::Options options) {
   return absl::OkStatus();
 }
 
-absl::Status StartFromJson(const char* json) {
+// Returns null, or why it could not start. `json` is a pb::Options; with no run
+// id, a new run is made.
+const char* StartFromJson(const char* json) {
   pb::Options options;
-  NANHOUND_RETURN_IF_ERROR(FromJson(json, &options));
-  return Start(std::move(options));
+  const absl::Status status = FromJson(json, &options);
+  return Problem(status.ok() ? Start(std::move(options)) : status);
 }
 
 std::terminate_handler next_terminate_handler = nullptr;
@@ -89,12 +91,6 @@ void OnTerminate() {
 
 }  // namespace
 
-// Returns null, or why it could not start. `options` is a pb::Options; with no
-// run id, a new run is made.
-NANHOUND_API const char* nanhound_start(const char* options) {
-  return Problem(StartFromJson(options));
-}
-
 NANHOUND_API const char* nanhound_start_in(const char* output_folder,
                                            int keep_going) {
   if (traced_from_outside) return nullptr;
@@ -116,9 +112,9 @@ NANHOUND_API const char* nanhound_watch_in(const char* output_folder,
   return Problem(Start(std::move(options)));
 }
 
-// For a program with no Python, until it exits. Returns as nanhound_start().
+// For a program with no Python, until it exits. See StartFromJson().
 NANHOUND_API const char* nanhound_start_native(const char* options) {
-  if (const char* problem = nanhound_start(options)) return problem;
+  if (const char* problem = StartFromJson(options)) return problem;
   traced_from_outside = true;
   std::atexit(StopSession);
   next_terminate_handler = std::set_terminate(OnTerminate);
@@ -129,49 +125,6 @@ NANHOUND_API void nanhound_stop() {
   if (!traced_from_outside) StopSession();
 }
 
-NANHOUND_API const char* nanhound_dispatch_key() {
-  return c10::toString(kHookKey);
-}
-
-NANHOUND_API const char* nanhound_run_id() {
-  const std::shared_ptr<Session> session = ActiveSession();
-  return session ? Lend(session->tracer().run_id()) : nullptr;
-}
-
-// `library_folders` are separated by newlines.
-NANHOUND_API void nanhound_connect(const char* library_folders,
-                                   SiteTable::LineReader read_line,
-                                   SiteTable::CellReader read_cell,
-                                   ProcessDescriber describe) {
-  SiteTable::Get().SetLibraryFolders(
-      absl::StrSplit(library_folders, '\n', absl::SkipEmpty()));
-  SiteTable::Get().SetLineReader(read_line);
-  SiteTable::Get().SetCellReader(read_cell);
-  SetProcessDescriber(describe);
-}
-
-NANHOUND_API void nanhound_connect_peers(PeerVote vote) { SetPeerVote(vote); }
-
-// While they are hidden, the calling thread's ops are the front end's own.
-// Returns 1 if they were hidden already, as inside another op.
-NANHOUND_API int nanhound_hide_ops(int hidden) {
-  const uint64_t running = hidden != 0 ? kUnloggedOp : 0;
-  return std::exchange(ThisThread().running_op, running) != 0 ? 1 : 0;
-}
-
-NANHOUND_API void nanhound_note_unseen_code(const char* what) {
-  WithSession([&](Session& session) { session.NoteUnseenCode(what); });
-}
-
-// `storage` is a StorageImpl*, Python's `UntypedStorage._cdata`.
-NANHOUND_API void nanhound_let_go(void* storage, int for_good) {
-  WithSession([&](Session& session) {
-    session.LetGo(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(
-                      static_cast<c10::StorageImpl*>(storage)),
-                  for_good != 0);
-  });
-}
-
 NANHOUND_API const char* nanhound_take_incident() {
   const std::shared_ptr<Session> session = ActiveSession();
   const auto incident =
@@ -179,31 +132,67 @@ NANHOUND_API const char* nanhound_take_incident() {
   return incident ? Lend(*incident) : nullptr;
 }
 
-NANHOUND_API void nanhound_miss(const char* what, const char* remedy,
-                                uint64_t count) {
+namespace session_api {
+
+const char* RunId() {
+  const std::shared_ptr<Session> session = ActiveSession();
+  return session ? Lend(session->tracer().run_id()) : nullptr;
+}
+
+// `library_folders` are separated by newlines.
+void Connect(const char* library_folders, SiteTable::LineReader read_line,
+             SiteTable::CellReader read_cell, ProcessDescriber describe,
+             PeerVote vote) {
+  SiteTable::Get().SetLibraryFolders(
+      absl::StrSplit(library_folders, '\n', absl::SkipEmpty()));
+  SiteTable::Get().SetLineReader(read_line);
+  SiteTable::Get().SetCellReader(read_cell);
+  SetProcessDescriber(describe);
+  SetPeerVote(vote);
+}
+
+// While they are hidden, the calling thread's ops are the front end's own.
+// Returns whether they were hidden already, as inside another op.
+bool HideOps(bool hidden) {
+  return std::exchange(ThisThread().running_op, hidden ? kUnloggedOp : 0) != 0;
+}
+
+void NoteUnseenCode(const char* what) {
+  WithSession([&](Session& session) { session.NoteUnseenCode(what); });
+}
+
+// `storage` is Python's `UntypedStorage._cdata`.
+void LetGo(c10::StorageImpl* storage, bool for_good) {
+  WithSession([&](Session& session) {
+    session.LetGo(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage),
+                  for_good);
+  });
+}
+
+void Miss(const char* what, const char* remedy, uint64_t count) {
   WithTracer([&](Tracer& tracer) { tracer.Miss(what, remedy, count); });
 }
 
-NANHOUND_API void nanhound_release_memory() {
+void ReleaseMemory() {
   WithSession([](Session& session) { session.ReleaseMemory(); });
 }
 
-NANHOUND_API void nanhound_pause(int paused) {
+void Pause(bool paused) {
   WithTracer(
-      [&](Tracer& tracer) { paused != 0 ? tracer.Pause() : tracer.Resume(); });
+      [&](Tracer& tracer) { paused ? tracer.Pause() : tracer.Resume(); });
 }
 
-NANHOUND_API void nanhound_count_user_pools(int change) {
+void NoteUserPools(int change) {
   CountUserPools(change);
   // Its owner may unmap it under the tensors that a rerun would read.
-  nanhound_note_unseen_code("a memory pool of the program's own");
+  NoteUnseenCode("a memory pool of the program's own");
 }
 
-NANHOUND_API void nanhound_become_worker() {
+void BecomeWorker() {
   WithSession([](Session& session) { session.BecomeWorker(); });
 }
 
-NANHOUND_API void nanhound_leave_cupti() {
+void LeaveCupti() {
   if (!StopWatchingLaunches()) return;
   WithTracer([](Tracer& tracer) {
     tracer.Miss(Gap::kKernelNames, "CUPTI was left to torch.profiler");
@@ -211,31 +200,54 @@ NANHOUND_API void nanhound_leave_cupti() {
 }
 
 // See ProgramError. `finding` is JSON, and `names` are separated by spaces.
-NANHOUND_API void nanhound_report_exception(const char* finding,
-                                            const char* messages, int topic,
-                                            const char* names,
-                                            void* const* tensors) {
-  ProgramError error{.messages = messages,
-                     .topic = static_cast<ProgramError::Topic>(topic)};
+void ReportException(const char* finding, const char* messages,
+                     ProgramError::Topic topic, const char* names,
+                     Tensors tensors) {
+  ProgramError error{.messages = messages, .topic = topic};
   if (!FromJson(finding, &error.finding).ok()) return;
   error.names = absl::StrSplit(names, ' ', absl::SkipEmpty());
-  for (size_t i = 0; i < error.names.size(); ++i)
-    error.tensors.push_back(TensorFromHandle(tensors[i]));
+  error.tensors.assign(tensors.begin(), tensors.end());
   WithSession(
       [&](Session& session) { session.ReportException(std::move(error)); });
 }
 
-NANHOUND_API void nanhound_begin_test(const char* name) {
+void BeginTest(const char* name) {
   WithTracer([&](Tracer& tracer) { tracer.BeginTest(name); });
 }
 
-NANHOUND_API void nanhound_end_test(int failed) {
-  WithSession([&](Session& session) { session.EndTest(failed != 0); });
+void EndTest(bool failed) {
+  WithSession([&](Session& session) { session.EndTest(failed); });
 }
 
 // For the tests: the stems of the ops with a pass rule, separated by spaces.
-NANHOUND_API const char* nanhound_pass_rule_ops() {
+const char* PassRuleOps() {
   return Lend(absl::StrJoin(WitnessRule::Stems(), " "));
 }
+
+constinit PythonMethod methods[] = {
+    MayWait<StartFromJson>("start"),
+    MayWait<nanhound_stop>("stop"),
+    NeverWaits<nanhound_take_incident>("take_incident"),
+    NeverWaits<Tracer::incident_due>("is_incident_due"),
+    MayWait<RunId>("run_id"),
+    MayWait<Connect>("connect"),
+    NeverWaits<HideOps>("hide_ops"),
+    MayWait<NoteUnseenCode>("note_unseen_code"),
+    MayWait<LetGo>("let_go"),
+    MayWait<Miss>("miss"),
+    MayWait<ReleaseMemory>("release_memory"),
+    NeverWaits<Pause>("pause"),
+    MayWait<NoteUserPools>("count_user_pools"),
+    MayWait<BecomeWorker>("become_worker"),
+    MayWait<LeaveCupti>("leave_cupti"),
+    MayWait<ReportException>("report_exception"),
+    MayWait<BeginTest>("begin_test"),
+    MayWait<EndTest>("end_test"),
+    MayWait<PassRuleOps>("pass_rule_ops"),
+};
+
+}  // namespace session_api
+
+absl::Span<PythonMethod> SessionMethods() { return session_api::methods; }
 
 }  // namespace nanhound

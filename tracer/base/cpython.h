@@ -27,23 +27,31 @@ NANHOUND_WEAK int PyFrame_GetLineNumber(void* frame);
 NANHOUND_WEAK void* PyObject_GetAttrString(void* object, const char* name);
 NANHOUND_WEAK void* PyUnicode_EncodeFSDefault(void* text);
 NANHOUND_WEAK char* PyBytes_AsString(void* bytes);
+NANHOUND_WEAK void* PyBytes_FromString(const char* text);
+NANHOUND_WEAK int PyObject_SetAttrString(void* object, const char* name,
+                                         void* value);
+NANHOUND_WEAK void* PyObject_CallFunctionObjArgs(void* function, ...);
+NANHOUND_WEAK void* PyObject_Type(void* object);
+NANHOUND_WEAK int PyType_IsSubtype(void* type, void* base);
+NANHOUND_WEAK ssize_t PyList_Size(void* list);
+NANHOUND_WEAK void* PyList_GetItem(void* list, ssize_t index);
+NANHOUND_WEAK double PyFloat_AsDouble(void* number);
+NANHOUND_WEAK void* PyLong_FromVoidPtr(void* pointer);
 NANHOUND_WEAK void* PyLong_AsVoidPtr(void* number);
 NANHOUND_WEAK void* PyLong_FromSsize_t(ssize_t number);
 NANHOUND_WEAK ssize_t PyLong_AsSsize_t(void* number);
 NANHOUND_WEAK void* PyCFunction_NewEx(void* method, void* self, void* module);
 NANHOUND_WEAK void PyErr_Fetch(void** type, void** value, void** traceback);
 NANHOUND_WEAK void PyErr_Restore(void* type, void* value, void* traceback);
+NANHOUND_WEAK void* PyErr_Occurred();
+NANHOUND_WEAK int PyErr_BadArgument();
+NANHOUND_WEAK void PyErr_SetString(void* type, const char* message);
+NANHOUND_WEAK extern void* PyExc_RuntimeError;
+// NOLINTNEXTLINE(bugprone-reserved-identifier): it is None.
+NANHOUND_WEAK extern char _Py_NoneStruct;
 }
 
 namespace nanhound {
-
-// A PyMethodDef with METH_O, which the stable ABI fixes.
-struct PythonMethodOfOne {
-  const char* name;
-  void* (*call)(void* self, void* argument);
-  int flags = 0x8;
-  const char* doc = nullptr;
-};
 
 inline bool ProcessRunsPython() {
   return Py_IsInitialized != nullptr && Py_IsInitialized() != 0;

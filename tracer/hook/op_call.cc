@@ -43,8 +43,8 @@ class Call {
     if (type == OpInfo::Type::kAllocation) {
       return TraceAllocation(session, context);
     }
-    for (bool first_try = true; !TraceCompute(session, context, first_try);)
-      first_try = false;
+    if (!TraceCompute(session, context, /*first_try=*/true))
+      TraceCompute(session, context, /*first_try=*/false);
   }
 
  private:
@@ -186,7 +186,7 @@ class BoxedKernel : public c10::OperatorKernel {
     };
     ThreadState& thread = ThisThread();
     if (IsInnerCall(thread)) return pass_on(stack);
-    const std::shared_ptr<Session> session = SessionFor(keys);
+    const std::shared_ptr<Session> session = SessionFor(keys, thread);
     const OpTraits* kind = session ? &TraitsOf(op) : nullptr;
     if (kind && kind->info.type() == OpInfo::Type::kComposite)
       return pass_on(stack);
@@ -195,6 +195,8 @@ class BoxedKernel : public c10::OperatorKernel {
       const RunningOp running(&thread, kUnloggedOp);
       return pass_on(stack);
     }
+    if (IsIgnored(*session, *kind, thread))
+      return RunIgnored(*session, *kind, thread, [&] { pass_on(stack); });
     const c10::FunctionSchema& schema = kind->info.schema();
     // The kernel consumes the stack, even when it throws.
     const size_t base = stack->size() - schema.arguments().size();

@@ -15,14 +15,13 @@ namespace {
 
 // Gloo finishes a collective on threads of its own, whose ops are inner calls
 // of that collective. The program's callbacks run there too, but in Python.
-bool FinishesCollective() {
-  constinit thread_local std::optional<bool> is_gloo_thread;
-  if (!is_gloo_thread) [[unlikely]] {
+bool FinishesCollective(ThreadState& thread) {
+  if (!thread.is_gloos) [[unlikely]] {
     char name[16] = {};
     pthread_getname_np(pthread_self(), name, sizeof(name));
-    is_gloo_thread = absl::StartsWith(name, "pt_gloo");
+    thread.is_gloos = absl::StartsWith(name, "pt_gloo");
   }
-  return *is_gloo_thread && !ThreadRunsPython();
+  return *thread.is_gloos && !ThreadRunsPython();
 }
 
 // torch.tensor() fills an empty tensor with no op, so its ops would seem to
@@ -38,10 +37,11 @@ bool BuildsTensorFromData() {
 
 }  // namespace
 
-std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys) {
+std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys,
+                                    ThreadState& thread) {
   // A kernel's worker threads make inner calls too. Ops on meta tensors only
   // work out shapes, as while torch.compile traces a function.
-  if (at::in_parallel_region() || FinishesCollective() ||
+  if (at::in_parallel_region() || FinishesCollective(thread) ||
       BuildsTensorFromData() ||
       keys.has_backend(c10::BackendComponent::MetaBit)) {
     return nullptr;

@@ -34,8 +34,9 @@ class NextKernel {
   }
 
   template <typename Result, typename... Args>
-  Result Call(const c10::TypedOperatorHandle<Result(Args...)>& op,
-              c10::DispatchKeySet keys, Args... args) const {
+  [[gnu::always_inline]] Result Call(
+      const c10::TypedOperatorHandle<Result(Args...)>& op,
+      c10::DispatchKeySet keys, Args... args) const {
     return replaced_
                ? replaced_->call<Result, Args...>(op, keys,
                                                   std::forward<Args>(args)...)
@@ -56,11 +57,36 @@ inline bool IsInnerCall(const ThreadState& thread) {
 }
 
 // For a call that is no inner one. Null if it must run untouched.
-std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys);
+std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys,
+                                    ThreadState& thread);
 
 // For an op that raised, whether or not it was begun.
 void ReportFailure(Session& session, TracedCall& call,
                    const std::exception& error);
+
+// Whether the op is an optimizer's that the session has no use for. Its long
+// lists of tensors then need not be boxed.
+inline bool IsIgnored(Session& session, const OpTraits& kind,
+                      const ThreadState& thread) {
+  return thread.activity == Activity::kOptimizer && thread.module == 0 &&
+         kind.info.type() == OpInfo::Type::kCompute &&
+         session.IgnoresUpdate() && !InBackward() &&
+         session.tracer().fixer() == nullptr;
+}
+
+template <typename Run>
+decltype(auto) RunIgnored(Session& session, const OpTraits& kind,
+                          ThreadState& thread, const Run& run) {
+  session.tracer().CountOps(1);
+  try {
+    const RunningOp running(&thread, kUnloggedOp);
+    return run();
+  } catch (const std::exception& error) {
+    TracedCall call{CaptureContext(&kind)};
+    ReportFailure(session, call, error);
+    throw;
+  }
+}
 
 std::string MessageOf(const std::exception& error);
 

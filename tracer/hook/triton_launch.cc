@@ -16,7 +16,7 @@ std::unique_ptr<TritonLaunch> TritonLaunch::Begin(
     absl::Span<const at::Tensor> read, int64_t call) {
   ThreadState& thread = ThisThread();
   const std::shared_ptr<Session> session =
-      IsInnerCall(thread) ? nullptr : SessionFor({});
+      IsInnerCall(thread) ? nullptr : SessionFor({}, thread);
   if (!session || !absl::c_all_of(written, IsPlain) ||
       !absl::c_all_of(read, IsPlain)) {
     return nullptr;

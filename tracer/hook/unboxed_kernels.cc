@@ -114,9 +114,12 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
  private:
   // Most ops are never called, and working out their traits would slow the
   // start.
-  const OpTraits& Kind() {
-    if (const OpTraits* known = kind_.load(std::memory_order_acquire))
-      return *known;
+  [[gnu::always_inline]] const OpTraits& Kind() {
+    const OpTraits* known = kind_.load(std::memory_order_acquire);
+    return known != nullptr ? *known : FindKind();
+  }
+
+  [[gnu::cold, gnu::noinline]] const OpTraits& FindKind() {
     const OpTraits& kind = TraitsOf(op_);
     is_view_ = kind.info.type() == OpInfo::Type::kView && !kind.reads_out;
     return *(kind_ = &kind);
@@ -136,13 +139,14 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
   Result RunView(const OpTraits& kind, ThreadState& thread,
                  c10::DispatchKeySet keys, const Args&... args) const {
     if (!keys.has_backend(c10::BackendComponent::MetaBit)) CountView(thread);
-    if (at::sequence_number::peek() != thread.nodes_seen && SessionFor(keys))
+    if (at::sequence_number::peek() != thread.nodes_seen &&
+        SessionFor(keys, thread))
       NoteAutogradNode(kind, thread);
     try {
       const RunningOp running(&thread, kUnloggedOp);
       return PassOn(keys, args...);
     } catch (const std::exception& error) {
-      if (const std::shared_ptr<Session> session = SessionFor(keys)) {
+      if (const std::shared_ptr<Session> session = SessionFor(keys, thread)) {
         BorrowedValues<sizeof...(Args)> arguments;
         (arguments.Add(args), ...);
         TracedCall call{CaptureContext(&kind), arguments.all()};
@@ -156,13 +160,17 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
   [[gnu::noinline]] Result Trace(const OpTraits& kind, ThreadState& thread,
                                  c10::DispatchKeySet keys,
                                  const Args&... args) const {
-    const std::shared_ptr<Session> session = SessionFor(keys);
+    const std::shared_ptr<Session> session = SessionFor(keys, thread);
     if (!session) {
       const RunningOp running(&thread, kUnloggedOp);
       return PassOn(keys, args...);
     }
     if (kind.info.type() == OpInfo::Type::kComposite)
       return PassOn(keys, args...);
+    if (IsIgnored(*session, kind, thread)) [[unlikely]] {
+      return RunIgnored(*session, kind, thread,
+                        [&]() -> Result { return PassOn(keys, args...); });
+    }
     // A fix changes the dtypes of arguments, which takes a stack.
     if (session->tracer().fixer() != nullptr) return RunBoxed(keys, args...);
     BorrowedValues<sizeof...(Args)> arguments;

@@ -50,6 +50,7 @@ class MonitoredSession final : public Session {
     inner_->ExpectUpdate(update);
   }
   bool BeforeUpdate(Update& update) override;
+  bool IgnoresUpdate() const override { return inner_->IgnoresUpdate(); }
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   void EndStep() override;
   bool IsStepSampled() const override { return sampled_; }

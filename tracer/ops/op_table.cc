@@ -211,6 +211,7 @@ constexpr OpRow kRows[] = {
     {.name = "_embedding_bag_forward_only",
      .facts = {kReadsIndexedRows, kReturnsScratch, kAssertsOnIndices},
      .indexing = Indexing::kByRow},
+    {.name = "_embedding_bag_backward", .facts = {kSpreads}},
     {.name = "index_select",
      .facts = {kReadsIndexedRows, kRearranges, kDiscards, kAssertsOnIndices},
      .indexing = Indexing::kAlongDim,

@@ -76,8 +76,10 @@ enum class OpFact {
 
   // Landmarks of a training step.
   kSeedsBackward,  // backward() makes the gradient of the loss with it.
-  kUnscales,       // GradScaler's check of the gradients.
-  kUpdatesScale,   // GradScaler's last op of a step.
+  kSpreads,  // If its result is sparse, that holds only its first argument's
+  // elements, or shares of them, unless it is given weights.
+  kUnscales,      // GradScaler's check of the gradients.
+  kUpdatesScale,  // GradScaler's last op of a step.
 
   kNotInOldestTorch,  // torch 2.11 has no such op.
 };

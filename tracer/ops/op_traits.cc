@@ -42,6 +42,7 @@ OpTraits::OpTraits(const c10::OperatorHandle& op)
       may_rerun(!info.Has(OpFact::kOnlyChecks) && !RefusalToRun(info.name())),
       unscales(info.Has(OpFact::kUnscales)),
       updates_scale(info.Has(OpFact::kUpdatesScale)),
+      spreads(info.Has(OpFact::kSpreads)),
       scrubs(info.Has(OpFact::kScrubs)),
       reads_out(info.Has(OpFact::kReadsOut)),
       is_graph(info.name() == kGraphOp),

@@ -36,6 +36,7 @@ struct OpTraits {
   bool may_rerun;  // Running it again in the process changes only tensors.
   bool unscales;
   bool updates_scale;
+  bool spreads;
   bool scrubs;
   bool reads_out;
   bool is_graph;  // It stands for a call of a compiled graph.

@@ -363,6 +363,14 @@ void Recorder::RecordGradient(Op& check, const at::Tensor& gradient,
                               /*gradient=*/true};
 }
 
+bool Recorder::IsKnownClean(const at::Tensor& tensor) {
+  const std::optional<Region> region = TracedRegionOf(tensor);
+  const Shared<Value> value =
+      region ? storages_->Of(StorageOf(tensor)).Find(*region) : nullptr;
+  return value && value->state == State::kKnown && !value->unknown &&
+         !value->dirty();
+}
+
 void Recorder::RecordAllocation(const OpContext& context,
                                 const at::Tensor& tensor) {
   std::optional<Region> region = TracedRegionOf(tensor);

@@ -97,7 +97,8 @@ void UndoWriter::ScanWrittenRows(Op& op, const c10::Storage& storage,
       before->entry != ValueSource::kComputed || !LastSeenClean(*before)) {
     return;
   }
-  const at::Tensor rows = op.written_rows->Gather(storage);
+  const at::Tensor rows =
+      op.written_rows->Gather(storage, scans_->ScannerFor(output.device));
   output.value->other_rows = before;
   op.written_bytes += rows.nbytes() - output.bytes();
   scans_->Request(output, {ScanItemOf(rows, output.dtype), rows});
@@ -193,7 +194,8 @@ void UndoWriter::Gather(Plan& plan) {
   const int64_t bytes = undo.selection->bytes();
   try {
     if (window_->MakeRoom(argument.device, bytes) >= bytes) {
-      undo.gathered = undo.selection->Gather(*plan.target->storage);
+      undo.gathered = undo.selection->Gather(
+          *plan.target->storage, scans_->ScannerFor(argument.device));
     }
   } catch (const std::exception& error) {
     if (!IsOutOfMemory(error)) throw;

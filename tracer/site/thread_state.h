@@ -41,13 +41,14 @@ struct ThreadState {
   Activity activity = Activity::kNone;
   // An incident may be raised here. Helper threads would only swallow it.
   bool trains = false;
-  bool in_tracer = false;       // The tracer's own code is running.
-  bool in_watcher = false;      // Or the Watcher's, which may call the tracer.
-  bool makes_graphs = false;    // It trains, though it may call no module.
-  uint8_t uncounted_views = 0;  // The next traced op counts them.
-  uint64_t running_op = 0;      // The sequence number of the op being run.
-  uint64_t nodes_seen = 0;      // Autograd's count of nodes, at the last op.
-  uint64_t autograd_id = 0;     // Autograd's number for it; 0 until needed.
+  bool in_tracer = false;        // The tracer's own code is running.
+  bool in_watcher = false;       // Or the Watcher's, which may call the tracer.
+  bool makes_graphs = false;     // It trains, though it may call no module.
+  std::optional<bool> is_gloos;  // It is one of that library's threads.
+  uint8_t uncounted_views = 0;   // The next traced op counts them.
+  uint64_t running_op = 0;       // The sequence number of the op being run.
+  uint64_t nodes_seen = 0;       // Autograd's count of nodes, at the last op.
+  uint64_t autograd_id = 0;      // Autograd's number for it; 0 until needed.
   // The node that it last ran in a backward pass.
   struct {
     const void* address = nullptr;
@@ -61,7 +62,10 @@ struct ThreadState {
 
 inline ThreadState& ThisThread() {
   constinit thread_local ThreadState state;
-  return state;
+  // Else the compiler would call the dynamic linker again at each use.
+  ThreadState* address = &state;
+  asm("" : "+r"(address));
+  return *address;
 }
 
 inline void CountView(ThreadState& thread) {

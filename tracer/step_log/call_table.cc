@@ -57,14 +57,15 @@ CallTable::CallTable()
           c10::DispatchKeySet(c10::DispatchKey::CPU),
           caffe2::TypeMeta::Make<float>(), c10::Device(c10::kCPU))) {}
 
-uint32_t CallTable::Find(uint64_t key) const {
+[[gnu::noinline]] uint32_t CallTable::Find(uint64_t key) const {
   const auto found = numbers_.find(key);
   return found == numbers_.end() ? kNone : found->second;
 }
 
-uint32_t CallTable::Add(uint64_t key, const LogEntry& entry,
-                        Arguments arguments,
-                        absl::Span<const TensorUse> tensors, size_t results) {
+[[gnu::noinline]] uint32_t CallTable::Add(uint64_t key, const LogEntry& entry,
+                                          Arguments arguments,
+                                          absl::Span<const TensorUse> tensors,
+                                          size_t results) {
   Call call{.entry = entry,
             .values = static_cast<uint32_t>(values_.size()),
             .arguments = static_cast<uint32_t>(tensors_.size())};

@@ -75,7 +75,7 @@ inline uint64_t KeyOf(const LogEntry& entry) {
   return Mix(key, flags, both(entry.role.type, entry.role.name));
 }
 
-inline uint64_t Mix(uint64_t key, const TensorUse& use) {
+[[gnu::always_inline]] inline uint64_t Mix(uint64_t key, const TensorUse& use) {
   const c10::TensorImpl& tensor = *use.tensor;
   const c10::IntArrayRef sizes = tensor.sizes();
   const c10::IntArrayRef strides = tensor.strides();

@@ -80,7 +80,7 @@ inline void StepLog::Begin(const LogEntry& entry) {
   uses_.clear();
 }
 
-void StepLog::Abandon() {
+[[gnu::noinline]] void StepLog::Abandon() {
   while (!objects_.empty() && objects_.back().entry == size_)
     objects_.pop_back();
 }
@@ -127,8 +127,8 @@ inline bool StepLog::AddArgument(const at::Tensor& tensor, Access access,
   return true;
 }
 
-bool StepLog::AddList(const c10::IValue& list, Access access,
-                      const OpTraits& kind, size_t slot) {
+[[gnu::noinline]] bool StepLog::AddList(const c10::IValue& list, Access access,
+                                        const OpTraits& kind, size_t slot) {
   const c10::ArrayRef<c10::IValue> items = list.toListRef();
   key_ = Mix(key_, items.size());
   return absl::c_all_of(items, [&](const c10::IValue& item) {
@@ -196,8 +196,8 @@ inline void StepLog::NoteWrites(const OpTraits& kind, size_t arguments) {
   }
 }
 
-absl::Span<const TensorUse> StepLog::AddOp(const TracedCall& call,
-                                           Arguments results) {
+[[gnu::flatten]] absl::Span<const TensorUse> StepLog::AddOp(
+    const TracedCall& call, Arguments results) {
   const OpTraits& kind = call.kind();
   const bool collective = kind.info.type() == OpInfo::Type::kCollective;
   // The two ends of a send and a receive may wait for each other in any order.
@@ -261,7 +261,7 @@ void StepLog::AddGraphResults(absl::Span<const at::Tensor> results) {
   NoteWrites(kind, /*arguments=*/0);
 }
 
-void StepLog::LeaveOut(const TracedCall& call) {
+[[gnu::noinline]] void StepLog::LeaveOut(const TracedCall& call) {
   if (!call.kind().info.may_write()) return;
   ForEachUse(call, &Access::writes, [&](const at::Tensor& tensor, auto...) {
     storages_.Detach(StorageOf(tensor));

@@ -84,7 +84,7 @@ void StepStorages::Keep(StorageId id, const c10::Storage& storage) {
   }
 }
 
-std::optional<StepStorages::Place> StepStorages::ReadFirst(
+[[gnu::noinline]] std::optional<StepStorages::Place> StepStorages::ReadFirst(
     const at::Tensor& tensor, StorageId id, const OpInfo* op, size_t slot) {
   const c10::Storage& storage = StorageOf(tensor);
   if (!only_refers_ && CannotHold(storage))
@@ -189,7 +189,9 @@ void StepStorages::BeforeWrite(const at::Tensor& tensor, bool reads,
   }
   if (!Charge(logged, rows->bytes())) return;
   try {
-    input.overwritten.push_back({rows, rows->Gather(storage)});
+    input.overwritten.push_back(
+        {rows, rows->Gather(storage,
+                            scanners_->For(logged.device).value_or(nullptr))});
   } catch (const std::exception&) {
     Lose(logged);
   }
@@ -246,7 +248,7 @@ void StepStorages::SubmitCopies() {
   if (!queued) LoseAll();
 }
 
-StorageId StepStorages::Written(const at::Tensor& tensor) {
+[[gnu::noinline]] StorageId StepStorages::Written(const at::Tensor& tensor) {
   const c10::Storage& storage = StorageOf(tensor);
   StorageId id = Find(storage);
   const bool is_new = id == kNone;
@@ -342,7 +344,7 @@ void StepStorages::Lose(LoggedStorage& logged) {
   input = {.read = true, .only_a_target = input.only_a_target};
 }
 
-bool StepStorages::Shrink(double share) {
+[[gnu::noinline]] bool StepStorages::Shrink(double share) {
   held_since_shrink_ = 0;
   ops_since_shrink_ = 0;
   if (share < 1) statistics_.clear();

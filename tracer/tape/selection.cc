@@ -1,6 +1,7 @@
 #include "tracer/tape/selection.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/index.h>
 
 #include <algorithm>
@@ -128,10 +129,33 @@ at::Tensor Selection::View(const c10::Storage& storage, int64_t origin) const {
                 (first_byte_ - origin) / c10::elementSize(dtype_));
 }
 
-at::Tensor Selection::Gather(const c10::Storage& storage) const {
+at::Tensor Selection::CopyRows(const at::Tensor& table,
+                               Scanner& scanner) const {
+  const at::Tensor rows = indices_.get(0).value_or(at::Tensor());
+  const uint64_t row_bytes = table.nbytes() / table.size(0);
+  const auto address = reinterpret_cast<uintptr_t>(table.const_data_ptr());
+  if (indices_.size() != 1 || rows.device() != table.device() ||
+      !rows.is_contiguous() || !table.is_contiguous() ||
+      (address | row_bytes) % RowsItem::kAlignment != 0) {
+    return {};
+  }
+  c10::DimVector sizes(rows.sizes());
+  sizes.append(sizes_.begin() + 1, sizes_.end());
+  at::Tensor copy = at::empty(sizes, table.options());
+  const RowsItem item{copy.mutable_data_ptr(), table.const_data_ptr(),
+                      rows.const_data_ptr<int64_t>(),
+                      static_cast<uint64_t>(rows.numel()), row_bytes};
+  return scanner.CopyRows(item, CurrentStream(table.device())).ok()
+             ? copy
+             : at::Tensor();
+}
+
+at::Tensor Selection::Gather(const c10::Storage& storage,
+                             Scanner* scanner) const {
   const at::Tensor view = View(storage, 0);
-  return is_indexed() ? at::index(view, indices_)
-                      : view.clone(at::MemoryFormat::Contiguous);
+  if (!is_indexed()) return view.clone(at::MemoryFormat::Contiguous);
+  const at::Tensor copy = scanner ? CopyRows(view, *scanner) : at::Tensor();
+  return copy.defined() ? copy : at::index(view, indices_);
 }
 
 void Selection::Scatter(const at::Tensor& gathered, const c10::Storage& storage,

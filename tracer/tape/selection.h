@@ -11,6 +11,7 @@
 #include <memory>
 #include <optional>
 
+#include "kernels/scanner.h"
 #include "tracer/base/region.h"
 #include "tracer/ops/op_info.h"
 
@@ -36,8 +37,8 @@ class Selection {
   // Of what Gather() returns. A row that is indexed twice counts twice.
   int64_t bytes() const { return bytes_; }
 
-  // A dense copy of the elements.
-  at::Tensor Gather(const c10::Storage& storage) const;
+  // A dense copy of the elements. `scanner` is the device's, or null.
+  at::Tensor Gather(const c10::Storage& storage, Scanner* scanner) const;
   // Puts such a copy back. `origin` is as for ViewOfRegion().
   void Scatter(const at::Tensor& gathered, const c10::Storage& storage,
                int64_t origin) const;
@@ -45,6 +46,8 @@ class Selection {
  private:
   Selection() = default;
   at::Tensor View(const c10::Storage& storage, int64_t origin) const;
+  // Undefined unless they are whole rows that a scanner can copy.
+  at::Tensor CopyRows(const at::Tensor& table, Scanner& scanner) const;
 
   c10::ScalarType dtype_ = at::kByte;  // Integer, so that no bit changes.
   c10::DimVector sizes_;

@@ -14,7 +14,7 @@
 namespace nanhound {
 
 // Whether its elements lie in a storage that can be scanned.
-inline bool IsPlain(const at::Tensor& tensor) {
+[[gnu::always_inline]] inline bool IsPlain(const at::Tensor& tensor) {
   using Key = c10::DispatchKey;
   constexpr c10::DispatchKeySet kWrappers(
       {Key::Python, Key::Functionalize, Key::ZeroTensor, Key::Batched,
@@ -42,13 +42,6 @@ bool IsListOfTensors(const c10::IValue& value);
 // For any other argument. What is not might keep a process group or a Python
 // object alive.
 bool IsSafeToKeep(const c10::IValue& value);
-
-// The tensor of a TensorImpl*, which Python gives as `Tensor._cdata`.
-inline at::Tensor TensorFromHandle(void* handle) {
-  using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-  return at::Tensor(
-      Pointer::reclaim_copy(static_cast<c10::TensorImpl*>(handle)));
-}
 
 // How many references to `storage` are tensors' or the tracer's.
 size_t HolderCount(const c10::StorageImpl& storage);

@@ -176,7 +176,7 @@ void CapturedGraph::EndReplay(Session& session, bool reruns) {
   Tracer& tracer = session.tracer();
   Guarded(tracer, [&] {
     if (reruns) session.TraceFromHere();
-    const uint64_t damage_before = tracer.progress().damage_count;
+    const uint64_t damage_before = tracer.damage_count();
     RerunResult rerun = reruns ? Rerun(tracer) : RerunResult();
     log_.storages().LoseAll();
     for (const at::Tensor& tensor : replay_.written) {
@@ -193,9 +193,8 @@ void CapturedGraph::EndReplay(Session& session, bool reruns) {
       weights_spoilt_ = true;
       if (rerun.flaw.empty())
         rerun.flaw = "the ops of its CUDA graph do not account for the value";
-      const Tracer::Progress now = tracer.progress();
-      if (now.damage_count == damage_before)
-        ReportUnexplained(*weight, now.step, log_, rerun, &tracer);
+      if (tracer.damage_count() == damage_before)
+        ReportUnexplained(*weight, tracer.step(), log_, rerun, &tracer);
     }
     replay_ = {};
   });

@@ -75,7 +75,7 @@ void StepSaver::EndStep() {
     capture_.reset();
   });
   tracer_->EndStep();
-  logging_ = !done_ && tracer_->progress().step >= first_step_;
+  logging_ = !done_ && tracer_->step() >= first_step_;
 }
 
 void StepSaver::Save(StepCapture& capture) {
@@ -84,7 +84,7 @@ void StepSaver::Save(StepCapture& capture) {
   pb::Finding& finding = draft.finding;
   finding.set_severity(pb::WARNING);
   finding.set_kind(pb::KIND_SAVED_STEP);
-  finding.set_step(tracer_->progress().step);
+  finding.set_step(tracer_->step());
   tracer_->Save(std::move(draft), /*site=*/0);
 }
 
@@ -104,7 +104,7 @@ void StepSaver::ReportException(ProgramError error) {
 
 bool StepSaver::Finish() {
   IfLogging([&](StepCapture& capture) {
-    if (tracer_->progress().step == 0 && capture.has_begun()) Save(capture);
+    if (tracer_->step() == 0 && capture.has_begun()) Save(capture);
   });
   return tracer_->Finish();
 }

@@ -29,9 +29,10 @@ Watcher::Watcher(const pb::Options& options, std::unique_ptr<Tracer> tracer)
       log_(this, &scanners_),
       checks_(&scanners_),
       weight_checks_(&scanners_),
+      early_check_(&log_, &scanners_),
       foreign_launches_(LaunchLog::Get().foreign_launches()) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    if (tracer_->progress().sampled) StartTracing(Tracer::Stretch::kRoutine);
+    if (tracer_->samples_step()) StartTracing(Tracer::Stretch::kRoutine);
   });
 }
 
@@ -141,7 +142,7 @@ double Watcher::Judge(Update* update, bool must_catch_up) {
     return verdict.largest_gradient;
   }
   const bool is_damage = absl::c_any_of(failed, IsSurelyDamage);
-  const bool is_first = is_damage && !tracer_->progress().has_incident;
+  const bool is_first = is_damage && !tracer_->has_incident();
   if (must_catch_up ||
       (!policy_.weights_spoilt() && policy_.TakeRerun(is_first))) {
     CatchUp(failed);
@@ -156,10 +157,11 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
   // The log's inputs may have been written on any stream.
   tracer_->CheckGpu();
   if (tracer_->ended()) return;
-  const Tracer::Progress before = tracer_->progress();
+  const int64_t step = tracer_->step();
+  const uint64_t damage_before = tracer_->damage_count();
   RerunRequest request{
       .end = log_.size(),
-      .with_peers = !failed.empty() && PeersRerunToo(log_, before.step)};
+      .with_peers = !failed.empty() && PeersRerunToo(log_, step)};
   for (const FailedCheck& check : failed) {
     request.failed_checks.insert(check.entry);
     // Stopping there spares the memory that the backward pass would need.
@@ -189,9 +191,9 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
            (check.role.type == pb::Damage::PARAMETER && check.census.nan > 0);
   };
   const auto first = absl::c_find_if(failed, must_be_told);
-  bool explained = tracer_->progress().damage_count != before.damage_count;
+  bool explained = tracer_->damage_count() != damage_before;
   if (!explained && rerun.failed_again.empty() && first != failed.end()) {
-    ReportUnexplained(*first, before.step, log_, rerun, tracer_.get());
+    ReportUnexplained(*first, step, log_, rerun, tracer_.get());
     explained = true;
   }
   if (rerun.flaw.empty() || explained) {
@@ -226,6 +228,7 @@ void Watcher::TraceFromHere() {
 
 void Watcher::ClearLog() {
   log_.Clear();
+  early_check_.Clear();
   stretch_.written.clear();
   checks_.ForgetEntries();
 }
@@ -254,9 +257,9 @@ void Watcher::EndStep() {
     if (in_doubt || !checks_.Ready() || !checks_.failed().empty()) {
       Judge();
     }
-    if (tracer_->progress().sampled) policy_.NoteSampledStep();
+    if (tracer_->samples_step()) policy_.NoteSampledStep();
     tracer_->EndStep();
-    const bool sampled = tracer_->progress().sampled;
+    const bool sampled = tracer_->samples_step();
     if (sampled) JudgeWeights();
     if (policy_.EndStep() && !has_dear_graph_) {
       StartTracing(Tracer::Stretch::kSuspect);
@@ -298,7 +301,7 @@ void Watcher::ReportException(ProgramError error) {
   // The tracer needs the ops that led up to it, unless it is the incident.
   if (!tracer_->IsPaused()) {
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-      Judge(nullptr, /*must_catch_up=*/!tracer_->progress().has_incident);
+      Judge(nullptr, /*must_catch_up=*/!tracer_->has_incident());
     });
   }
   tracer_->ReportException(std::move(error));

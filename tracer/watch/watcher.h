@@ -22,6 +22,7 @@
 #include "tracer/step_log/step_checks.h"
 #include "tracer/step_log/step_log.h"
 #include "tracer/tracer.h"
+#include "tracer/watch/early_check.h"
 #include "tracer/watch/failure_policy.h"
 
 namespace nanhound {
@@ -46,6 +47,7 @@ class Watcher final : public Session, private StepStorages::Host {
   void SetRole(const at::Tensor& tensor, Role role) override;
   void ExpectUpdate(const Update& update) override;
   bool BeforeUpdate(Update& update) override;
+  bool IgnoresUpdate() const override { return updating_ && !tracing_; }
   void AfterUpdate(absl::Span<const at::Tensor> parameters) override;
   Draft EncodeLoggedStep(const Update& update, int64_t most_bytes) override;
   void EndStep() override;
@@ -178,6 +180,9 @@ class Watcher final : public Session, private StepStorages::Host {
   StepLog log_ ABSL_GUARDED_BY(mutex_);
   StepChecks checks_ ABSL_GUARDED_BY(mutex_);
   StepChecks weight_checks_ ABSL_GUARDED_BY(mutex_);
+  EarlyCheck early_check_ ABSL_GUARDED_BY(mutex_);
+  // From ExpectUpdate(), if that has left the gradients to the early check.
+  std::optional<double> early_bound_ ABSL_GUARDED_BY(mutex_);
   FailurePolicy policy_ ABSL_GUARDED_BY(mutex_);
   Stretch stretch_ ABSL_GUARDED_BY(mutex_);
   std::optional<OpenUpdate> update_ ABSL_GUARDED_BY(mutex_);

@@ -50,7 +50,7 @@ bool Watcher::Logs(const OpContext& context, const ThreadState& thread) const {
 void Watcher::Begin(TracedCall& call) {
   const OpTraits& kind = call.kind();
   const bool plain =
-      !kind.info.may_write() &&
+      !kind.info.may_write() && !kind.spreads &&
       (kind.asserts == Asserts::kNever || kind.asserts == Asserts::kPerhaps) &&
       !kind.info.IsRandom(call.arguments);
   // Inference goes on in the same stretch as long as it is in a module.
@@ -86,6 +86,11 @@ void Watcher::Prepare(TracedCall& call) {
     call.generator_state = GeneratorState(call.arguments);
   }
   if (call.kind().info.may_write()) BeforeWrites(call);
+  // Where a bad step must not reach the weights, the gradients themselves
+  // count.
+  if (call.kind().spreads && options_.keep_going() &&
+      !options_.skip_bad_steps())
+    early_check_.BeforeSpread(call);
 }
 
 inline bool Watcher::IsLong() const {
@@ -99,8 +104,8 @@ bool Watcher::BeginsStretch(const TracedCall& call) {
   if (updating_ || !Logs(call.context)) return false;
   const bool is_long = IsLong();
   // A training loop with no optimizer, at its next forward pass.
-  if (stretch_.has_update || (is_long && tracing_ && stretch_.has_backward &&
-                              tracer_->progress().step == 0)) {
+  if (stretch_.has_update ||
+      (is_long && tracing_ && stretch_.has_backward && tracer_->step() == 0)) {
     return MakesGraph(call);
   }
   // Inference, as it leaves its outermost module.
@@ -132,6 +137,12 @@ bool Watcher::WritesParameter(const TracedCall& call) {
   for (const at::Tensor& tensor : TensorsOf(call.arguments.slice(0, 1))) {
     const std::optional<Region> region = TracedRegionOf(tensor);
     if (!region) continue;
+    // Asking for the role of each gradient would be slow.
+    const StorageId id = log_.storages().Find(StorageOf(tensor));
+    if (id != kNone && !log_.storages()[id].input && !tensor.requires_grad() &&
+        !log_.storages()[id].overwritten) {
+      continue;
+    }
     Role role = RoleOf(StorageOf(tensor), region->extent);
     if (role.type == pb::Damage::NONE && tensor.requires_grad() &&
         tensor.is_leaf()) {
@@ -170,8 +181,12 @@ void Watcher::End(TracedCall& call, Arguments results) {
     const bool logs = Logs(call.context, thread);
     if (logs) Follow(call);
     if (tracing_ || !unseen_code_.empty()) return;
-    if (!logs || traced) return log_.LeaveOut(call);
+    if (!logs || traced) {
+      early_check_.Clear();
+      return log_.LeaveOut(call);
+    }
     const absl::Span<const TensorUse> arguments = log_.AddOp(call, results);
+    early_check_.AfterOp(call, results);
     if (!call.kind().info.may_write()) return;
     for (const TensorUse& argument : arguments) {
       if (!argument.written) continue;

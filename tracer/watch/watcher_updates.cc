@@ -22,9 +22,12 @@ void Watcher::ExpectUpdate(const Update& update) {
     OpContext context = update.context;
     context.phase = pb::OPTIMIZER;
     const bool unguarded = update.guard == Update::Guard::kNone;
-    Queue(checks_, context, update.gradients,
-          {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
-           /*gradient=*/true});
+    early_bound_ = early_check_.BoundOf(update.gradients);
+    if (!early_bound_) {
+      Queue(checks_, context, update.gradients,
+            {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
+             /*gradient=*/true});
+    }
     Queue(checks_, context, update.other_gradients, {});
   });
 }
@@ -33,13 +36,14 @@ bool Watcher::BeforeUpdate(Update& update) {
   if (tracer_->IsPaused()) return false;
   bool skip = false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const double largest_gradient = Judge(&update);
+    const double largest_gradient =
+        std::max(Judge(&update), early_bound_.value_or(0));
     if (tracer_->ended() || update.guard == Update::Guard::kSkipped) return;
     skip = options_.skip_bad_steps() && policy_.bad_step();
 
     update_ = {update.context};
     update_->context.phase = pb::OPTIMIZER;
-    update_->context.step = tracer_->progress().step;
+    update_->context.step = tracer_->step();
     // Of a table with a sparse gradient, only a few rows change.
     for (const at::Tensor& gradient : update.gradients) {
       update_->changes.push_back(!gradient.is_sparse());
@@ -141,7 +145,7 @@ void Watcher::JudgeWeights() {
     return !policy_.IsHarmless(check);
   });
   if (spoilt != failed.end() && tracing_) tracer_->Drain();
-  const uint64_t damage_count = tracer_->progress().damage_count;
+  const uint64_t damage_count = tracer_->damage_count();
   const bool explained =
       std::exchange(damage_before_update_, damage_count) != damage_count;
   if (spoilt != failed.end() && !explained && !policy_.weights_spoilt()) {

@@ -8,7 +8,7 @@ import types
 import nanhound
 import pytest
 import torch
-from nanhound import _names, _patching, _tensors
+from nanhound import _names, _native, _patching
 from support import descend, gaps, only, traced
 from torch import nn
 
@@ -158,14 +158,18 @@ def test_a_wrapped_function_runs_once_whenever_its_hook_fails(fails, divisor):
     assert calls == [divisor]
 
 
-def test_handles_are_read_from_tensors_of_any_class_and_from_nothing_else():
+def test_the_tracer_takes_tensors_of_any_class_and_refuses_what_else_it_is_given(tmp_path):
     class Subclass(torch.Tensor):
         pass
 
-    tensors = [torch.ones(2), nn.Parameter(torch.ones(2)), torch.ones(2).as_subclass(Subclass)]
-    assert list(_tensors.handles(tensors)) == [tensor._cdata for tensor in tensors]
-    with pytest.raises(TypeError):
-        _tensors.handles([tensors[0], None])
+    signature_of = _native.tracer().signature_of
+    bad = torch.tensor([torch.nan])
+    tensors = [bad, nn.Parameter(bad), bad.as_subclass(Subclass), torch.ones(1)]
+    with nanhound.trace(tmp_path):
+        assert [signature_of([tensor]) != 0 for tensor in tensors] == [True, True, True, False]
+        for arguments in ([[bad, 1]], [], [[bad], [bad]]):
+            with pytest.raises(TypeError):
+                signature_of(*arguments)
 
 
 def test_what_a_signal_handler_raises_in_a_hook_reaches_the_program():
@@ -213,8 +217,8 @@ def an_optimizer_for_each_parameter(count):
 @pytest.mark.parametrize("job", [many_models, growing_model, an_optimizer_for_each_parameter])
 def test_ten_times_the_job_looks_at_about_ten_times_as_many_tensors(tmp_path, monkeypatch, job):
     looks = []
-    handle = _names.handle
-    monkeypatch.setattr(_names, "handle", lambda tensor: looks.append(1) or handle(tensor))
+    watch = _native.tracer().watch
+    monkeypatch.setattr(_native.tracer(), "watch", lambda *arguments: looks.append(1) or watch(*arguments))
     counts = []
     for size in (30, 300):
         looks.clear()

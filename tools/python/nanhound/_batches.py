@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from nanhound._inspect import WeakIdentityMap, attribute, is_a, items
 from nanhound._loop import TrainingLoop
 from nanhound._native import Library
 from nanhound._patching import wrap
-from nanhound._tensors import contents, handle, plain
+from nanhound._tensors import contents, plain
 
 Original = Callable[..., Any]
 
@@ -86,7 +85,5 @@ def install(tracer: Library, loop: TrainingLoop) -> None:
         if indices and loop.active and in_step and attribute(iterator, "_in_order") is not False:
             row = _ALL_ROWS if len(indices) > 1 else 0
             parts = list(_parts(batch, len(indices), row))[:_MOST_TENSORS]
-            handles, rows = array("Q", (handle(tensor) for tensor, _ in parts)), array("q", (row for _, row in parts))
-            numbers = array("q", indices)
-            tracer.note_batch(handles.buffer_info()[0], *rows.buffer_info(), *numbers.buffer_info())
+            tracer.note_batch([tensor for tensor, _ in parts], [row for _, row in parts], indices)
         return batch

@@ -7,14 +7,13 @@ import json
 import linecache
 import re
 import traceback
-from array import array
 
 import torch
 from torch import nn
 
 from nanhound import _describe, _native
 from nanhound._patching import guarded
-from nanhound._tensors import handle, plain_float
+from nanhound._tensors import plain_float
 
 _MOST_TENSORS = 8
 # No value in a tensor makes a check raise one of these.
@@ -53,11 +52,10 @@ def report(error: BaseException | None) -> None:
     variables = {}
     if _SPEAKS_OF_DTYPES.search(finding["failure"]["message"]):
         topic, variables = Topic.DTYPES, _variables(error)
-    handles = array("Q", map(handle, variables.values()))
     _native.tracer().report_exception(
         json.dumps(finding).encode(),
         _native.encode(messages),
         topic,
         _native.encode(" ".join(variables)),
-        handles.buffer_info()[0],
+        list(variables.values()),
     )

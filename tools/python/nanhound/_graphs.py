@@ -25,7 +25,7 @@ from nanhound._native import Library, encode
 from nanhound._openings import ONLY_MASKS, Openings
 from nanhound._optimizers import OptimizerHooks
 from nanhound._patching import guarded, replace, wrap
-from nanhound._tensors import handle, handles, plain
+from nanhound._tensors import plain
 
 Original = Callable[..., Any]
 
@@ -63,9 +63,9 @@ class _Graph:
 class _Positions:
     """Of a graph's inputs, as its first call showed them."""
 
-    tensors: list[int]  # Those that it overwrites come first.
-    written: int  # How many of those there are.
-    others: list[int]
+    written: list[int]  # Tensors that it overwrites.
+    read: list[int]
+    others: list[int]  # No tensors.
     device: torch.device
     gpu: int  # -1 for the host.
     can_repeat: bool  # Each input is a plain tensor or a number.
@@ -75,8 +75,8 @@ class _Positions:
         tensors = [index for index, value in enumerate(inputs) if is_a(value, torch.Tensor)]
         device = next((inputs[index].device for index in tensors if inputs[index].is_cuda), torch.device("cpu"))
         return _Positions(
-            sorted(tensors, key=lambda index: index not in overwritten),
-            len(overwritten.intersection(tensors)),
+            [index for index in tensors if index in overwritten],
+            [index for index in tensors if index not in overwritten],
             sorted(set(range(len(inputs))).difference(tensors)),
             device,
             device.index if device.type == "cuda" else -1,
@@ -124,7 +124,7 @@ class _Call:
     def __init__(self, tracer: Library, graph: _Graph, inputs: list[Any]) -> None:
         assert graph.positions is not None
         self._tracer, self._graph, self.device = tracer, graph, graph.positions.device
-        tensors = {index: inputs[index] for index in graph.positions.tensors}
+        tensors = {index: inputs[index] for index in graph.positions.written + graph.positions.read}
         self._mutated = {index: tensors[index] for index in graph.mutated & tensors.keys()}
         overwritten = {_storage(tensors[index]) for index in graph.overwritten & tensors.keys()}
         self._unchanged = set(map(_storage, tensors.values())) - overwritten
@@ -144,7 +144,7 @@ class _Call:
             return
         for tensor, copy in zip(inputs, kept, strict=True):
             if copy is not tensor:
-                self._tracer.note_graph_write(handle(tensor), handle(copy))
+                self._tracer.note_graph_write(tensor, copy)
         self._kept = kept
 
     @guarded
@@ -157,7 +157,7 @@ class _Call:
         }
         edges = [*made.values(), *self._mutated.values()]
         for tensor in edges:
-            self._tracer.note_graph_write(handle(tensor), None)
+            self._tracer.note_graph_write(tensor, None)
         signature = self._signature_of(edges)
         if not signature or (mode != Mode.RERUN and not self._graph.openings.take(signature)):
             return
@@ -189,8 +189,7 @@ class _Call:
             generator.set_state(programs)
 
     def _signature_of(self, tensors: list[torch.Tensor]) -> int:
-        listed = handles(tensors)
-        return int(self._tracer.signature_of(*listed.buffer_info()))
+        return int(self._tracer.signature_of(tensors))
 
     def _kernels_differ(self, programs: torch.Tensor, opened: torch.Tensor) -> bool:
         def is_bad(tensor: torch.Tensor) -> bool:
@@ -202,14 +201,12 @@ class _Call:
         """For a result, or an input that the graph writes. `inputs` are as they were before the call."""
         if not is_a(opened, torch.Tensor) or opened.shape != programs.shape or _storage(opened) == _storage(programs):
             return
-        nodes, link = self._graph.nodes, functools.partial(self._tracer.link_result, handle(programs), handle(opened))
+        nodes, link = self._graph.nodes, functools.partial(self._tracer.link_result, programs, opened)
         if inputs is not None and self._descriptions_left > 0 and self._kernels_differ(programs, opened):
             self._descriptions_left -= 1
             kernel = _graph_message.kernel_that_wrote(self._graph.source, index, is_input)
             tensors, message = _graph_message.describe(nodes, inputs, kernel)
-            listed = handles(tensors)
-            arguments = (handle(programs), *listed.buffer_info(), encode(message))
-            link = functools.partial(self._tracer.link_result_to_kernels, *arguments)
+            link = functools.partial(self._tracer.link_result_to_kernels, programs, tensors, encode(message))
         site = nodes.write_sites.get(index) if is_input else nodes.output_sites[index]
         self._tracer.enter_node(*(site or _UNKNOWN_SITE))
         link()
@@ -294,13 +291,11 @@ class CompiledGraphs:
             self._tracer.miss(b"calls of graphs compiled by torch.compile that cannot be opened", remedy, 1)
             self._tracer.note_unseen_code(b"a compiled graph that cannot be run a second time")
             return Mode.UNSEEN
-        listed = handles(map(inputs.__getitem__, positions.tensors))
         others = tuple(map(inputs.__getitem__, positions.others))
         return int(
             self._tracer.enter_graph(
-                listed.buffer_info()[0],
-                positions.written,
-                len(listed) - positions.written,
+                [inputs[index] for index in positions.written],
+                [inputs[index] for index in positions.read],
                 self._calls.number((graph, others)),
                 positions.gpu,
                 graph.is_backward,
@@ -356,7 +351,7 @@ class CompiledGraphs:
         for place, error in _graph_errors.errors(of_kernels, of_ops, graph.nodes.is_random).items():
             index, is_input = (place, False) if place < results else (written[place - results], True)
             kernel = _graph_message.kernel_that_wrote(graph.source, index, is_input)
-            self._tracer.note_kernel_error(handle(of_ops[place]), encode(kernel), error)
+            self._tracer.note_kernel_error(of_ops[place], encode(kernel), error)
 
     @guarded
     def _begin_call(self, graph: _Graph, inputs: list[Any], mode: int) -> _Call:
@@ -369,13 +364,13 @@ class CompiledGraphs:
     def _log_results(self, graph: _Graph, outputs: Sequence[Any]) -> None:
         if graph.are_tensors is None:
             graph.are_tensors = [is_a(output, torch.Tensor) for output in outputs]
-        listed = handles(itertools.compress(outputs, graph.are_tensors))
-        self._tracer.log_graph_results(*listed.buffer_info())
+        self._tracer.log_graph_results(list(itertools.compress(outputs, graph.are_tensors)))
 
     def _rerun(self, written: list[Any], read: list[Any], number: int, _device: torch.device) -> list[torch.Tensor]:
         """The kernel of the op that stands for a call in the step log."""
         graph, others = self._calls[number]
-        given = dict(zip(graph.positions.tensors + graph.positions.others, [*written, *read, *others], strict=True))
+        positions = graph.positions.written + graph.positions.read + graph.positions.others
+        given = dict(zip(positions, [*written, *read, *others], strict=True))
         inputs = [given.pop(index) for index in range(len(given))]
         mode = self._enter(graph, inputs)
         self._thread.reruns = True

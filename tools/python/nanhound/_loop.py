@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+
 from nanhound import _trial
 from nanhound._inspect import WeakIdentityMap
-from nanhound._native import Activity, Damage, Library
+from nanhound._native import Activity, Library
 from nanhound._patching import guarded
 from nanhound._steps import StepCounter
-from nanhound._tensors import Snapshot, float_tensors, handle, is_single, plain_float, single_value, with_gradients
+from nanhound._tensors import Snapshot, float_tensors, is_single, plain_float, single_value, with_gradients
 
 
 class TrainingLoop:
@@ -21,6 +23,7 @@ class TrainingLoop:
         # How many sessions had ended when each was made. One from an earlier notebook cell is not waited for.
         self._optimizers: WeakIdentityMap[object, int] = WeakIdentityMap()
         self._sessions_ended = 0
+        self.has_several_optimizers = False
         # While a CUDA graph is captured, no op may be added and none waited for. Its steps happen at each replay.
         self.capturing = False
         self._captured_steps = 0
@@ -65,6 +68,7 @@ class TrainingLoop:
     @guarded
     def note_optimizer(self, optimizer: object) -> None:
         self._optimizers.set(optimizer, self._sessions_ended)
+        self.has_several_optimizers = len(self._optimizers) > 1
         if self._steps == 0:
             self._unannounced.set(optimizer, self._sessions_ended)
 
@@ -82,7 +86,7 @@ class TrainingLoop:
         """The latest whose first parameter with a gradient is among the tensors; None if there is none."""
         ids = set(map(id, tensors))
         for optimizer, _ in reversed(self._optimizers.items()):
-            parameters, _ = with_gradients(Snapshot(optimizer).parameters)
+            parameters = with_gradients(Snapshot(optimizer).parameters)[0]
             if parameters and id(parameters[0]) in ids:
                 return optimizer
         return None
@@ -90,7 +94,7 @@ class TrainingLoop:
     def take_optimizers_after_backward(self, most: int) -> list[object]:
         """Those that step in this loop, once after each backward pass; none if the program has more than `most`."""
         fresh, self._has_new_gradients = self._has_new_gradients, False
-        if not fresh or not 1 < len(self._optimizers) <= most:
+        if not fresh or len(self._optimizers) > most:
             return []
         return [known for known, session in self._optimizers.items() if session == self._awaited_session]
 
@@ -103,12 +107,10 @@ class TrainingLoop:
     def check_losses(self, tensors: object) -> None:
         self.saw_backward = self._has_new_gradients = True
         was_scaled, self._loss_was_scaled = self._loss_was_scaled, False
-        for tensor in float_tensors(tensors):
-            # Anything larger comes with a gradient, as in a pipeline stage, and is no loss.
-            if is_single(tensor):
-                self._tracer.check(handle(tensor), Damage.LOSS, b"", None)
-                if self._keep_last_loss and not was_scaled:
-                    self._note_loss(tensor)
+        for tensor in (tensors,) if type(tensors) is Tensor else float_tensors(tensors):
+            self._tracer.check_if_loss(tensor)
+            if self._keep_last_loss and not was_scaled:
+                self._note_loss(tensor)
         self.raise_incident()
 
     def _note_loss(self, loss: object) -> None:
@@ -125,7 +127,7 @@ class TrainingLoop:
         if (interruption := self._tracer.interruption) is not None:
             self._tracer.interruption = None
             raise interruption
-        if self._tracer.incident_due.value and (message := self._tracer.take_incident()):
+        if self._tracer.is_incident_due() and (message := self._tracer.take_incident()):
             raise RuntimeError(message.decode(errors="replace"))
 
     def end_step(self) -> None:

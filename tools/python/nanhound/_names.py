@@ -13,7 +13,7 @@ from torch import nn
 from nanhound import _trial
 from nanhound._inspect import entries, is_a, type_name
 from nanhound._native import Damage, Library, encode
-from nanhound._tensors import handle, members, parameter_groups, plain, plain_float, states
+from nanhound._tensors import members, parameter_groups, plain, plain_float, states
 
 # How many modules and tensors may be walked again when an optimizer's parameters are watched. The bound keeps the cost
 # in proportion to the optimizer's own, however many models and optimizers the program has.
@@ -119,12 +119,12 @@ class Names:
                 self._walk_allowance -= self._watch(list(_walk(root, self._paths.get(id(root), ""))))
         self._walk_allowance = min(self._walk_allowance, 0)
         for _, tensor, name in self._parameters(optimizer):
-            self._tracer.watch(handle(tensor), Damage.PARAMETER, encode(name))
+            self._tracer.watch(tensor, Damage.PARAMETER, encode(name))
 
     def check_parameters(self, optimizer: object) -> None:
         """For an optimizer that assigns to `.data`, which is no op."""
         for _, tensor, name in self._parameters(optimizer):
-            self._tracer.check(handle(tensor), Damage.PARAMETER, encode(name), None)
+            self._tracer.check(tensor, Damage.PARAMETER, encode(name), None)
 
     def watch_state(self, optimizer: object, is_new: bool) -> None:
         by_parameter = states(optimizer)
@@ -132,9 +132,9 @@ class Names:
             for key, value in entries(by_parameter.get(id(parameter))):
                 if (tensor := plain_float(value)) is not None:
                     full_name = encode(f"{str.__str__(key) if is_a(key, str) else 'state'} of {name}")
-                    self._tracer.watch(handle(tensor), Damage.OPTIMIZER_STATE, full_name)
+                    self._tracer.watch(tensor, Damage.OPTIMIZER_STATE, full_name)
                     if is_new:
-                        self._tracer.check(handle(tensor), Damage.OPTIMIZER_STATE, full_name, None)
+                        self._tracer.check(tensor, Damage.OPTIMIZER_STATE, full_name, None)
 
     def _parameters(self, optimizer: object) -> Iterator[tuple[object, torch.Tensor, str]]:
         """Each parameter, its plain tensor and its name."""
@@ -162,7 +162,7 @@ class Names:
                         continue
                     seen[id(value)] = value
                     full_name = _tensor_name(path, name)
-                    self._tracer.watch(handle(tensor), damage, encode(full_name))
+                    self._tracer.watch(tensor, damage, encode(full_name))
                     if damage == Damage.PARAMETER:
                         self._homes[id(value)] = id(module), name, full_name
                         self._owned.setdefault(id(module), []).append(id(value))

@@ -1,4 +1,4 @@
-"""The tracer's C API, through ctypes. The files of tracer/api have the contracts."""
+"""Loads the tracer. The files of tracer/api have the contracts."""
 
 from __future__ import annotations
 
@@ -12,85 +12,15 @@ import os
 import shlex
 import sys
 from collections.abc import Callable
-from ctypes import c_char_p, c_double, c_int, c_int64, c_uint32, c_uint64, c_void_p, py_object
-from typing import Any
+from ctypes import c_char_p, c_int, c_void_p
+from typing import TYPE_CHECKING, Any
 
 import torch
+from torch._C import DisableTorchFunction, TensorBase
 
 from nanhound import _builds, _describe, _peers
 
 _PACKAGE = os.path.dirname(os.path.abspath(__file__))
-
-_SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "start": (c_char_p, c_char_p),
-    "stop": (None,),
-    "run_id": (c_char_p,),
-    "connect": (None, c_char_p, c_void_p, c_void_p, c_void_p),
-    "connect_peers": (None, c_void_p),
-    "module_id": (c_uint32, c_char_p, c_char_p),
-    "module_setter": (py_object, py_object),
-    "handle_reader": (py_object, py_object, c_int64),
-    "set_activity": (c_int, c_int),
-    "check": (None, c_void_p, c_int, c_char_p, c_void_p),
-    "watch": (None, c_void_p, c_int, c_char_p),
-    "before_update": (c_int, c_void_p, c_int64, c_int64, c_int, c_int, c_int, c_uint64, c_double, c_void_p, c_void_p),
-    "note_module_output": (None, c_uint32, c_void_p),
-    "note_norm_before_clipping": (None, c_void_p),
-    "note_second_moments": (None, c_void_p, c_int64, c_double),
-    "after_update": (None, c_void_p, c_int64),
-    "note_skipped_update": (None,),
-    "note_unseen_code": (None, c_char_p),
-    "hide_ops": (c_int, c_int),
-    "let_go": (None, c_void_p, c_int),
-    "end_step": (c_int,),
-    "note_loss": (None, c_double),
-    "take_incident": (c_char_p,),
-    "miss": (None, c_char_p, c_char_p, c_uint64),
-    "release_memory": (None,),
-    "pause": (None, c_int),
-    "count_user_pools": (None, c_int),
-    "become_worker": (None,),
-    "leave_cupti": (None,),
-    "report_exception": (None, c_char_p, c_char_p, c_int, c_char_p, c_void_p),
-    "begin_test": (None, c_char_p),
-    "end_test": (None, c_int),
-    "note_resume": (None, c_int64),
-    "note_batch": (None, c_void_p, c_void_p, c_int64, c_void_p, c_int64),
-    "note_autocast_block": (None,),
-    "enter_graph": (c_int, c_void_p, c_int64, c_int64, c_int64, c_int, c_int, c_int, c_int, c_int, c_int),
-    "leave_graph": (None,),
-    "log_graph_results": (None, c_void_p, c_int64),
-    "signature_of": (c_uint64, c_void_p, c_int64),
-    "note_graph_write": (None, c_void_p, c_void_p),
-    "enter_node": (None, c_char_p, c_char_p, c_char_p, c_char_p, c_int),
-    "leave_node": (None,),
-    "link_result": (None, c_void_p, c_void_p),
-    "link_result_to_kernels": (None, c_void_p, c_void_p, c_int64, c_char_p),
-    "note_kernel_error": (None, c_void_p, c_char_p, c_double),
-    "begin_launch": (c_void_p, c_char_p, c_void_p, c_int64, c_int64, c_int64),
-    "end_launch": (None, c_void_p, c_int),
-    "begin_capture": (c_void_p, c_int),
-    "end_capture": (None,),
-    "free_captured_graph": (None, c_void_p),
-    "begin_replay": (c_int, c_void_p),
-    "check_replay": (c_uint64, c_void_p),
-    "end_replay": (None, c_void_p, c_int),
-    "pass_rule_ops": (c_char_p,),
-}
-# These never wait, so they keep the GIL: giving it up could cost a thread switch on each call.
-_QUICK = (
-    "module_setter",
-    "handle_reader",
-    "set_activity",
-    "module_id",
-    "watch",
-    "take_incident",
-    "hide_ops",
-    "note_autocast_block",
-    "pause",
-    "leave_graph",
-    "leave_node",
-)
 
 
 class Unavailable(RuntimeError):
@@ -119,7 +49,7 @@ class Activity(enum.IntEnum):
 
 
 class Guard(enum.IntEnum):
-    """As in tracer/session.h."""
+    """As in tracer/update.h."""
 
     NONE = 0
     UNKNOWN = 1
@@ -127,30 +57,33 @@ class Guard(enum.IntEnum):
     SKIPPED = 3
 
 
+def _offset_of_impl(tensor: torch.Tensor) -> int:
+    """Where a tensor's object has its TensorImpl* depends on torch and on Python, so it is searched for."""
+    word = ctypes.sizeof(c_void_p)
+    words = list((c_void_p * (TensorBase.__basicsize__ // word)).from_address(id(tensor)))
+    with DisableTorchFunction():
+        return word * words.index(vars(TensorBase)["_cdata"].__get__(tensor))
+
+
 class Library:
-    """Has each C function as a method, without its `nanhound_` prefix."""
+    """Has the methods that the files of tracer/api list."""
 
     def __init__(self, path: str) -> None:
-        patient, quick = ctypes.CDLL(path), ctypes.PyDLL(path)
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(quick if name in _QUICK else patient, f"nanhound_{name}")
-            function.restype, function.argtypes = result, arguments
-            setattr(self, name, function)
-        # If it is false, take_incident() has nothing. Reading it is far quicker than a call.
-        self.incident_due = ctypes.c_bool.in_dll(patient, "nanhound_incident_due")
+        ctypes.PyDLL(path).nanhound_add_methods(*map(ctypes.py_object, (self, TensorBase, _offset_of_impl)))
         self.interruption: BaseException | None = None
         self._answer = ctypes.create_string_buffer(0)
         self._callbacks = (
             ctypes.CFUNCTYPE(c_void_p, c_char_p, c_int)(self._answering(_source_line)),
             ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._answering(_cell_number)),
             ctypes.CFUNCTYPE(c_void_p)(self._answering(lambda: json.dumps(_describe.header()))),
+            ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._answering(_peers.vote_on_rerun)),
         )
-        self.connect(os.fsencode("\n".join(_describe.library_folders())), *self._callbacks)
-        self._vote = ctypes.CFUNCTYPE(c_void_p, c_char_p)(self._answering(_peers.vote_on_rerun))
-        self.connect_peers(self._vote)
+        addresses = (ctypes.cast(callback, c_void_p).value for callback in self._callbacks)
+        self.connect(os.fsencode("\n".join(_describe.library_folders())), *addresses)
 
-    def __getattr__(self, name: str) -> Any:
-        raise AttributeError(name)
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def _answering(self, question: Callable[..., str]) -> Callable[..., int | None]:
         def callback(*arguments: object) -> int | None:

@@ -9,7 +9,6 @@ import torch
 
 from nanhound._inspect import attribute, entries, is_a, items
 from nanhound._tensors import (
-    handle,
     innermost,
     is_single,
     parameter_groups,
@@ -20,42 +19,40 @@ from nanhound._tensors import (
     states,
 )
 
+_NO_NUMBER = float("nan")  # It is told from a NaN of the program's by its identity.
+
 
 def _setting(group: dict[str, Any], name: str, default: float) -> float:
-    value: Any = dict.get(group, name)
+    value: Any = dict.get(group, name, default)
     if type(value) is float or type(value) is int:
         return value
     # A schedule may give one of NumPy's.
-    return float.__float__(value) if value is not None and is_a(value, float) else default
+    return float.__float__(value) if is_a(value, float) else default
 
 
-def _handle_of_single(value: object) -> int | None:
-    return handle(tensor) if (tensor := plain_float(value)) is not None and is_single(tensor) else None
+def _if_single(value: object) -> torch.Tensor | None:
+    return tensor if (tensor := plain_float(value)) is not None and is_single(tensor) else None
 
 
-def has_odd_settings(groups: list[dict[str, Any]]) -> bool:
-    """Whether one of them could make a NaN."""
+def settings(groups: list[dict[str, Any]]) -> tuple[bool, float, torch.Tensor | None]:
+    """Whether one could make a NaN; the highest rate, or NaN if none is a number; and the first, if it is a tensor."""
+    are_odd, highest, tensor = False, math.nan, None
     for group in groups:
-        rate, decay = _setting(group, "lr", 0), _setting(group, "weight_decay", 0)
+        rate, decay = _setting(group, "lr", _NO_NUMBER), _setting(group, "weight_decay", 0)
+        if rate is _NO_NUMBER:
+            rate = 0
+            tensor = _if_single(dict.get(group, "lr")) if group is groups[0] else tensor
+        elif not rate <= highest:
+            highest = rate
         # Within these, no weight grows faster than its gradients add up.
-        is_bounded = abs(rate) <= 1e3 and 0 <= rate * decay <= 1 and _setting(group, "momentum", 0) <= 1
-        if not (is_bounded and 1e-30 <= _setting(group, "eps", 1) < math.inf):
-            return True
-    return False
+        is_bounded = -1e3 <= rate <= 1e3 and 0 <= rate * decay <= 1 and _setting(group, "momentum", 0) <= 1
+        are_odd |= not (is_bounded and 1e-30 <= _setting(group, "eps", 1) < math.inf)
+    return are_odd, highest, tensor
 
 
-def highest_rate(groups: list[dict[str, Any]]) -> tuple[float, int | None]:
-    """NaN if no group has a number for it; and the handle of the first group's, if that is a tensor."""
-    rates: list[Any] = [dict.get(group, "lr") for group in groups]
-    if len(rates) == 1 and type(rates[0]) is float:
-        return rates[0], None
-    numbers = [rate for rate in rates if is_a(rate, float) or type(rate) is int]
-    return max(numbers, default=math.nan), _handle_of_single(rates[0]) if rates else None
-
-
-def gradient_scale(optimizer: object) -> int | None:
-    """The handle of the scale that a GradScaler has left a fused optimizer to take out."""
-    return _handle_of_single(attribute(innermost(optimizer), "grad_scale"))
+def gradient_scale(optimizer: object) -> torch.Tensor | None:
+    """The scale that a GradScaler has left a fused optimizer to take out."""
+    return _if_single(attribute(innermost(optimizer), "grad_scale"))
 
 
 def steps_done(optimizer: object) -> int | None:

@@ -18,7 +18,7 @@ from nanhound._native import Activity, Library
 from nanhound._optimizer_facts import steps_done
 from nanhound._patching import guarded, wrap
 from nanhound._tensors import Snapshot, addresses
-from nanhound._updates import Updates, is_torchs_own
+from nanhound._updates import Updates, has_torchs_step
 
 Original = Callable[..., Any]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -44,6 +44,7 @@ class _Progress:
 
     # Torch's own update the parameters in place. Others may assign to `.data`.
     may_move_parameters: bool
+    has_torchs_step: bool = False
     steps: int = 0
     # From the start of its latest step.
     identity: int = 0
@@ -67,6 +68,7 @@ def _after_closure(args: tuple[Any, ...], kwargs: dict[str, Any], action: Callab
 class OptimizerHooks:
     def __init__(self, tracer: Library, loop: TrainingLoop, names: Names, updates: Updates) -> None:
         self._tracer, self._loop, self._names, self._updates = tracer, loop, names, updates
+        self._open_steps = 0  # Also those that raised.
         self.begin()
 
         @wrap(Optimizer, "__init__")
@@ -83,24 +85,28 @@ class OptimizerHooks:
 
         @guarded
         def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call | None:
+            is_inner = self._open_steps > 0 and _inside_another_step()
+            self._open_steps = self._open_steps + 1 if is_inner else 1
             if not loop.active:
                 return None
             snapshot = Snapshot(optimizer)
-            if _inside_another_step():
+            if is_inner:
                 loop.counter.dismiss(snapshot.identity)
                 return None
-            is_first = self._enter(snapshot)
+            is_first, is_torchs = self._enter(snapshot)
             has_closure = (len(args) > 1 or kwargs) and any(map(callable, (*args[1:], *kwargs.values())))
             if not has_closure:
-                updates.before(snapshot, is_first)
+                updates.before(snapshot, is_first, is_torchs)
             tracer.set_activity(Activity.OPTIMIZER_WITH_CLOSURE if has_closure else Activity.OPTIMIZER)
-            if not has_closure or not is_torchs_own(optimizer):
+            if not has_closure or not is_torchs:
                 return None
-            return _after_closure(args, kwargs, functools.partial(updates.before, snapshot, is_first))
+            return _after_closure(args, kwargs, functools.partial(updates.before, snapshot, is_first, is_torchs))
 
         @guarded
         def after(optimizer: Optimizer, _args: object, _kwargs: object) -> None:
-            if loop.active and not _inside_another_step():
+            is_inner = self._open_steps != 1 and _inside_another_step()
+            self._open_steps = max(self._open_steps - 1, 1) if is_inner else 0
+            if loop.active and not is_inner:
                 self._leave(optimizer)
 
         register_optimizer_step_pre_hook(before)
@@ -118,12 +124,12 @@ class OptimizerHooks:
         optimizer = self._loop.optimizer_of(inputs)
         if optimizer is None or self._loop.counter.is_stepping((snapshot := Snapshot(optimizer)).identity):
             return None
-        skipped = self._updates.before(snapshot, self._enter(snapshot))
+        skipped = self._updates.before(snapshot, *self._enter(snapshot))
         self._tracer.set_activity(Activity.OPTIMIZER)
         return optimizer, bool(skipped)
 
-    def _enter(self, snapshot: Snapshot) -> bool:
-        """Returns whether it is the optimizer's first step."""
+    def _enter(self, snapshot: Snapshot) -> tuple[bool, bool]:
+        """Returns whether it is the optimizer's first step, and whether that uses the gradients as they are."""
         self._loop.enter_step(snapshot.identity)
         if (progress := self._progress.get(snapshot.optimizer, None)) is None:
             home = class_attributes(type(snapshot.optimizer)).get("__module__")
@@ -131,6 +137,7 @@ class OptimizerHooks:
             self._progress.set(snapshot.optimizer, progress)
         progress.identity = snapshot.identity
         if progress.steps % _STEPS_BETWEEN_LOOKS == 0:
+            progress.has_torchs_step = has_torchs_step(snapshot.optimizer)
             before, progress.watched_addresses = progress.watched_addresses, addresses(snapshot.parameters)
             # No address is known of a subclass, such as a DTensor.
             may_have_moved = before != progress.watched_addresses or len(before or ()) < len(snapshot.parameters)
@@ -139,7 +146,7 @@ class OptimizerHooks:
                 self._names.watch_parameters(snapshot.optimizer)
         if progress.may_move_parameters:
             progress.addresses = addresses(snapshot.parameters)
-        return progress.steps == 0
+        return progress.steps == 0, progress.has_torchs_step and not snapshot.has_own_hooks
 
     @guarded
     def leave(self, optimizer: object) -> None:

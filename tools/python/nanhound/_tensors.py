@@ -5,9 +5,7 @@ For a tensor, that also rules out `__torch_function__` and `__torch_dispatch__`,
 
 from __future__ import annotations
 
-import ctypes
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from itertools import repeat
 from operator import is_
 from types import SimpleNamespace
@@ -21,12 +19,11 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from nanhound._inspect import attribute, attributes, class_attributes, class_bases, entries, is_a, items
-from nanhound._native import tracer
 
-_cdata = vars(TensorBase)["_cdata"].__get__
 _is_leaf = vars(TensorBase)["is_leaf"].__get__
 _get_grad = vars(TensorBase)["grad"].__get__
 _set_grad = vars(TensorBase)["grad"].__set__
+_optimizer_attributes = vars(Optimizer)["__dict__"].__get__
 _dtype = vars(TensorBase)["dtype"].__get__
 
 
@@ -55,35 +52,11 @@ def plain_float(value: object) -> torch.Tensor | None:
     return tensor if dtype.is_floating_point or dtype.is_complex else None
 
 
-def handle(tensor: torch.Tensor) -> int:
-    """What the C API takes for a plain tensor."""
-    with DisableTorchFunction():
-        return int(_cdata(tensor))
-
-
-def _find_handles_and_read(tensors: list[torch.Tensor]) -> bytes:
-    """Where a tensor's object has its handle depends on torch and on Python, so the first one is searched for it."""
-    global _read_handles
-    if not tensors:
-        return b""
-    word = ctypes.sizeof(ctypes.c_void_p)
-    words = list((ctypes.c_void_p * (TensorBase.__basicsize__ // word)).from_address(id(tensors[0])))
-    _read_handles = tracer().handle_reader(TensorBase, word * words.index(handle(tensors[0])))
-    return bytes(_read_handles(tensors))
-
-
-_read_handles: Callable[[list[torch.Tensor]], bytes] = _find_handles_and_read
-
-
-def handles(tensors: Iterable[torch.Tensor]) -> array[int]:
-    return array("L", _read_handles(list(tensors)))
-
-
-def with_gradients(values: list[Any]) -> tuple[list[Any], list[torch.Tensor]]:
-    """The parameters among the values that have a gradient, and those gradients as plain tensors."""
+def with_gradients(values: list[Any]) -> tuple[list[Any], list[Any], list[torch.Tensor]]:
+    """The parameters among the values that have a gradient; the same as plain tensors; and those gradients."""
     with DisableTorchFunction():
         if _all_are(Parameter, values) and _all_are(Tensor, gradients := list(map(_get_grad, values))):
-            return values, gradients
+            return values, values, gradients
         parameters, gradients = [], []
         for value in values:
             # Asking any other tensor for its gradient gives a warning.
@@ -92,12 +65,7 @@ def with_gradients(values: list[Any]) -> tuple[list[Any], list[torch.Tensor]]:
             if type(gradient) is Tensor or (gradient := plain(gradient)) is not None:
                 parameters.append(value)
                 gradients.append(gradient)
-    return parameters, gradients
-
-
-def plain_parameters(parameters: list[Any]) -> list[Any]:
-    """For those that with_gradients() returned."""
-    return parameters if _all_are(Parameter, parameters) else list(map(plain, parameters))
+    return parameters, list(map(plain, parameters)), gradients
 
 
 def clear_gradients(values: list[Any]) -> None:
@@ -173,11 +141,7 @@ def innermost(optimizer: object, depth: int = 4) -> object:
 
 def settings_groups(optimizer: object) -> list[dict[str, Any]]:
     """Its `param_groups`. Only read them, through dict's own methods."""
-    groups = attribute(optimizer, "param_groups")
-    if type(groups) is list and _all_are(dict, groups):
-        return groups
-    if groups is None:
-        groups = attribute(innermost(optimizer), "param_groups")
+    groups = attribute(innermost(optimizer), "param_groups")
     return [group if is_a(group, dict) else {} for group in items(groups)]
 
 
@@ -185,22 +149,20 @@ def parameter_groups(optimizer: object) -> list[list[Any]]:
     return [items(dict.get(group, "params")) for group in settings_groups(optimizer)]
 
 
-def parameters_in(groups: list[dict[str, Any]]) -> list[Any]:
-    parameters = []
-    for group in groups:
-        parameters += items(dict.get(group, "params"))
-    return parameters
-
-
 class Snapshot:
     """What the hooks around one step need to know of an optimizer. It keeps the optimizer alive."""
 
-    __slots__ = ("groups", "identity", "optimizer", "parameters")
+    __slots__ = ("groups", "has_own_hooks", "identity", "optimizer", "parameters")
 
     def __init__(self, optimizer: object) -> None:
         self.optimizer = optimizer
-        self.groups = settings_groups(optimizer)
-        self.parameters = parameters_in(self.groups)
+        stored = _optimizer_attributes(optimizer) if is_a(optimizer, Optimizer) else {}
+        self.has_own_hooks = bool(dict.get(stored, "_optimizer_step_pre_hooks"))
+        groups = dict.get(stored, "param_groups")
+        self.groups = groups if type(groups) is list and _all_are(dict, groups) else settings_groups(optimizer)
+        self.parameters: list[Any] = []
+        for group in self.groups:
+            self.parameters += items(dict.get(group, "params"))
         # The same for an optimizer and its wrappers.
         self.identity = id(self.parameters[0] if self.parameters else optimizer)
 

@@ -25,7 +25,6 @@ from nanhound._patching import guarded, is_compiling, replace, wrap
 from nanhound._scaler import ScalerHooks
 from nanhound._tensors import (
     float_tensors,
-    handle,
     members,
     plain,
     plain_float,
@@ -91,6 +90,7 @@ class TrainingHooks:
 
     def _hook_modules(self) -> None:
         loop, names, ids, original = self._loop, self._names, self._names.module_ids, nn.Module.__call__
+        enter, leave = self._tracer.enter_module, self._tracer.leave_module
 
         # Torch's own only passes the call on, so taking its place adds no frame.
         is_torchs = getattr(original, "__globals__", None) is vars(nn.modules.module)
@@ -98,40 +98,40 @@ class TrainingHooks:
         @guarded
         def find(module: nn.Module) -> int:
             # One that is made on the fly inside another counts as that one.
-            return set_module(-1) or names.learn(module)
+            return self._tracer.current_module() or names.learn(module)
 
         @guarded
         def check_output(module: nn.Module, result: object) -> None:
             if not _in_backward():
                 for tensor in float_tensors(result):
-                    self._tracer.check(handle(tensor), Damage.MODULE_OUTPUT, encode(type_name(module)), None)
+                    self._tracer.check(tensor, Damage.MODULE_OUTPUT, encode(type_name(module)), None)
                 _trial.note_output(result)
 
         @guarded
         def note_output(inner: int, result: object) -> None:
             if torch.is_grad_enabled() and not _in_backward():
                 for tensor in itertools.islice(float_tensors(result), 1):
-                    self._tracer.note_module_output(inner, handle(tensor))
+                    self._tracer.note_module_output(inner, tensor)
 
         # Not through wrap(), which would slow every module call. All that can fail here is in the hooks above.
         def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_compiling() or not loop.active:
                 return original(module, *args, **kwargs)
-            outer = set_module(ids.get(id(module)) or find(module) or 0)
+            outer = enter(ids.get(id(module)) or find(module) or 0)
             try:
                 if is_torchs and module._compiled_call_impl is None:
                     result = module._call_impl(*args, **kwargs)
                 else:
                     result = original(module, *args, **kwargs)
             finally:
-                inner = set_module(-2 - outer)
+                inner = leave(outer)
             if loop.sampled:
                 note_output(inner, result)
             if not outer and not loop.saw_backward:
                 check_output(module, result)
             return result
 
-        set_module: Callable[[int], int] = self._tracer.module_setter(call.__code__)
+        self._tracer.name_module_caller(call.__code__)
         replace(nn.Module, "__call__", call)
 
         @guarded
@@ -145,27 +145,33 @@ class TrainingHooks:
                 return
             old, new = plain(dict.get(members(module, "_buffers"), name)), plain_float(value)
             if old is not None and new is not None and new is not old:
-                self._tracer.watch(handle(new), Damage.BUFFER, names.buffer_name(module, name))
-                self._tracer.check(handle(new), Damage.BUFFER, names.buffer_name(module, name), handle(old))
+                self._tracer.watch(new, Damage.BUFFER, names.buffer_name(module, name))
+                self._tracer.check(new, Damage.BUFFER, names.buffer_name(module, name), old)
 
         nn.modules.module.register_module_module_registration_hook(on_submodule)
         nn.modules.module.register_module_buffer_registration_hook(on_buffer)
 
     def _hook_backward(self) -> None:
-        loop = self._loop
+        loop, original, set_activity = self._loop, torch.autograd.backward, self._tracer.set_activity
 
-        @wrap(torch.autograd, "backward")
-        def backward(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-            if not loop.active or _in_backward():
+        # Not through wrap(), for the same reason as a module's call.
+        def backward(*args: Any, **kwargs: Any) -> Any:
+            if is_compiling() or not loop.active or _in_backward():
                 return original(*args, **kwargs)
             loop.check_losses(args[0] if args else kwargs.get("tensors"))
-            return loop.doing(Activity.SEEDING_BACKWARD, original, *args, **kwargs)
+            outer = set_activity(Activity.SEEDING_BACKWARD)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                set_activity(outer)
+
+        replace(torch.autograd, "backward", backward)
 
     def _hook_clipping(self) -> None:
         def clip(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             norm = plain(args[2] if len(args) > 2 else kwargs.get("total_norm"))
             if self._loop.active and norm is not None:
-                self._tracer.note_norm_before_clipping(handle(norm))
+                self._tracer.note_norm_before_clipping(norm)
             return original(*args, **kwargs)
 
         wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_")(clip)
@@ -176,7 +182,7 @@ class TrainingHooks:
 
         def read(original: Original, value: object, /, *args: Any, **kwargs: Any) -> Any:
             if self._loop.active and (tensor := plain(value)) is not None:
-                self._tracer.check(handle(tensor), Damage.ESCAPE, b"", None)
+                self._tracer.check(tensor, Damage.ESCAPE, b"", None)
             return original(value, *args, **kwargs)
 
         for name in ("numpy", "tolist"):

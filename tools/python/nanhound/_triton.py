@@ -19,7 +19,7 @@ from nanhound._known_calls import KnownCalls
 from nanhound._loop import TrainingLoop
 from nanhound._native import Library, encode
 from nanhound._patching import guarded, wrap
-from nanhound._tensors import handles, plain
+from nanhound._tensors import plain
 from nanhound._triton_writes import written_pointers
 
 Original = Callable[..., Any]
@@ -144,10 +144,8 @@ class TritonLaunches:
         # 1, 1.0 and True are equal, but not to Triton.
         types = tuple(type(value) for _, value in others)
         number = self._calls.number((launch, kernel, names, tuple(grid), others, types))
-        listed, written = handles(tensors), len(kernel.written)
-        begun: int | None = self._tracer.begin_launch(
-            kernel.op, listed.buffer_info()[0], written, len(tensors) - written, number
-        )
+        written = len(kernel.written)
+        begun: int | None = self._tracer.begin_launch(kernel.op, tensors[:written], tensors[written:], number)
         return begun
 
     def _rerun(self, written: list[Any], read: list[Any], number: int) -> None:

@@ -8,25 +8,23 @@ from typing import Any
 from nanhound import _optimizer_facts as facts
 from nanhound import _peers
 from nanhound._buffers import SavedBuffers
-from nanhound._inspect import attribute, class_attributes, class_bases
+from nanhound._inspect import class_attributes, class_bases
 from nanhound._loop import TrainingLoop
 from nanhound._native import Guard, Library
 from nanhound._patching import guarded
-from nanhound._tensors import Snapshot, clear_gradients, handles, plain_parameters, with_gradients
+from nanhound._tensors import Snapshot, clear_gradients, plain, with_gradients
 
 # One backward pass may serve several optimizers. With more than this, each has a model of its own.
 _MOST_OPTIMIZERS = 32
 
 
-def is_torchs_own(optimizer: object) -> bool:
-    """Whether its step uses the gradients as they are. A subclass or a hook may clean them first."""
+def has_torchs_step(optimizer: object) -> bool:
+    """That uses the gradients as they are. A subclass may clean them first."""
     for base in class_bases(type(optimizer)):
         if (step := class_attributes(base).get("step")) is not None:
             break
     home = getattr(step, "__module__", None)
-    return (
-        type(home) is str and home.startswith("torch.optim.") and not attribute(optimizer, "_optimizer_step_pre_hooks")
-    )
+    return type(home) is str and home.startswith("torch.optim.")
 
 
 class Updates:
@@ -44,6 +42,7 @@ class Updates:
         self._scaler_steps = False
         self._stepped = False
         self._updating: list[Any] = []
+        self._are_plain = True  # Those parameters.
         self._buffers.forget()
         _peers.begin_session()
 
@@ -55,25 +54,25 @@ class Updates:
         finally:
             self._scaler_steps = False
         if not self._stepped and not self._loop.capturing:
-            self._guarded_check(snapshot, Guard.SKIPPED, is_first=False)
+            self._guarded_check(snapshot, Guard.SKIPPED, is_first=False, is_torchs=False)
             self._keep_buffers_good(skipped=True)
         return result
 
     @guarded
-    def before(self, snapshot: Snapshot, is_first: bool) -> bool:
+    def before(self, snapshot: Snapshot, is_first: bool, is_torchs: bool) -> bool:
         """Returns whether it has taken the gradients away, so that the step is skipped."""
         self._stepped = True
         if self._loop.capturing:
             return False
         if self._scaler_steps:
-            self._keep_buffers_good(self._check(snapshot, Guard.SCALER, is_first))
+            self._keep_buffers_good(self._check(snapshot, Guard.SCALER, is_first, is_torchs))
             return False
-        guard = Guard.NONE if is_torchs_own(snapshot.optimizer) else Guard.UNKNOWN
+        guard = Guard.NONE if is_torchs else Guard.UNKNOWN
         if not self._skips:
-            self._check(snapshot, guard, is_first)
+            self._check(snapshot, guard, is_first, is_torchs)
             return False
         # The other ranks wait for this one's vote, even if its check fails.
-        bad = self._guarded_check(snapshot, guard, is_first)
+        bad = self._guarded_check(snapshot, guard, is_first, is_torchs)
         agreed = _peers.any_step_is_bad(bool(bad))
         if agreed is None:
             remedy = b"the ranks did not all reach it in time, so each decided for itself"
@@ -93,29 +92,25 @@ class Updates:
         if self._loop.sampled:
             self._note_second_moments(optimizer)
         if self._watching or self._updating or self._loop.sampled:
-            listed = handles(plain_parameters(self._updating))
-            self._tracer.after_update(*listed.buffer_info())
+            self._tracer.after_update(self._updating if self._are_plain else list(map(plain, self._updating)))
             self._updating = []
 
-    def _check(self, snapshot: Snapshot, guard: Guard, is_first: bool) -> bool:
-        groups = snapshot.groups
-        parameters, gradients = with_gradients(snapshot.parameters)
-        others = self._other_gradients(snapshot) if self._watching else []
-        listed = handles(plain_parameters(parameters) + gradients + others)
+    def _check(self, snapshot: Snapshot, guard: Guard, is_first: bool, is_torchs: bool) -> bool:
+        parameters, tensors, gradients = with_gradients(snapshot.parameters)
         bad = self._tracer.before_update(
-            listed.buffer_info()[0],
-            len(gradients),
-            len(others),
+            tensors,
+            gradients,
+            self._other_gradients(snapshot) if self._watching and self._loop.has_several_optimizers else [],
             guard,
             is_first,
-            facts.has_odd_settings(groups),
             snapshot.identity,
-            *facts.highest_rate(groups),
+            *facts.settings(snapshot.groups),
             facts.gradient_scale(snapshot.optimizer) if guard == Guard.SCALER else None,
+            is_torchs,
         )
         self._loop.raise_incident()
         if guard == Guard.UNKNOWN or (self._watching and guard != Guard.SKIPPED):
-            self._updating = parameters
+            self._updating, self._are_plain = parameters, tensors is parameters
         return bool(bad)
 
     _guarded_check = guarded(_check)
@@ -128,8 +123,7 @@ class Updates:
             correction = facts.bias_correction(optimizer)
         finally:
             self._tracer.hide_ops(False)
-        listed = handles(pair[side] for side in (0, 1) for pair in pairs)
-        self._tracer.note_second_moments(listed.buffer_info()[0], len(pairs), correction)
+        self._tracer.note_second_moments(*map(list, zip(*pairs, strict=True)), correction)
 
     def _other_gradients(self, snapshot: Snapshot) -> list[Any]:
         """The step's log ends at the first update, so they have to be checked by then."""
@@ -138,4 +132,4 @@ class Updates:
             return []
         known = set(map(id, snapshot.parameters))
         others = {id(p): p for other in optimizers for p in Snapshot(other).parameters if id(p) not in known}
-        return with_gradients(list(others.values()))[1]
+        return with_gradients(list(others.values()))[2]
