@@ -332,19 +332,13 @@ bool Tracer::BeforeUpdate(Update& update) {
     check->check = {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
                     /*gradient=*/true};
     for (size_t i = 0; i < update.gradients.size(); ++i) {
-      recorder_.RecordGradient(*check, update.gradients[i],
-                               update.parameters[i]);
+      WithValuesOf(update.gradients[i], [&](const at::Tensor& gradient) {
+        recorder_.RecordGradient(*check, gradient, update.parameters[i]);
+      });
     }
     scans_.FlushAll();
     if (!scaled) AppendCheck(check);
-    // The tape cannot follow a sparse gradient, so the wait would not keep that
-    // model's weights good. Only on the host does it cost nothing.
-    const bool is_futile =
-        std::any_of(update.gradients.begin(), update.gradients.end(),
-                    [](const at::Tensor& gradient) {
-                      return gradient.is_sparse() && !gradient.is_cpu();
-                    });
-    if (options_.keep_going() || is_futile) return;
+    if (options_.keep_going()) return;
     window_.Drain();
     if (check->inputs.size() != update.gradients.size()) return;
     if (update.gradient_norms.empty())

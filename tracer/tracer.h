@@ -128,6 +128,8 @@ class Tracer final : public Session {
   void Drain();
   // The ops that come next will not be seen, so it forgets what it has held.
   void EndStretch();
+  // Since then, a backward pass has given finite gradients.
+  void NoteGoodGradients();
   // In place of Begin(), for an op that is not traced but may assert on a GPU.
   // With `wait`, it returns whether the op is bound to.
   bool Guard(TracedCall& call, bool wait);

@@ -49,6 +49,11 @@ void Tracer::EndStretch() {
   });
 }
 
+void Tracer::NoteGoodGradients() {
+  const Lock lock(mutex_);
+  damage_.NoteGoodGradients();
+}
+
 bool Tracer::Guard(TracedCall& call, bool wait) {
   bool asserts = false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {

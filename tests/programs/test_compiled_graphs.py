@@ -166,6 +166,21 @@ def test_watch_opens_such_a_graph_in_a_rerun_also_if_the_step_is_a_sampled_one(t
     assert gist(only(result)) == ("incident", "inf", "aten::div", "backward", 2)
 
 
+@pytest.mark.parametrize(("bad_steps", "counts"), [({2, 3, 4}, [3]), ({2, 3, 5, 6}, [])])
+def test_watch_counts_lost_steps_in_a_row_though_such_a_graph_is_never_traced(tmp_path, device, bad_steps, counts):
+    torch.compiler.reset()
+    weight = nn.Parameter(torch.ones(4096, device=device))
+    optimizer, root = torch.optim.SGD([weight], lr=0), torch.compile(lambda x: x.sqrt().sum())
+    with traced(tmp_path, nanhound.watch, window_bytes=4096) as result:
+        for step in range(8):
+            optimizer.zero_grad()
+            root(weight * (step not in bad_steps)).backward()
+            if nn.utils.clip_grad_norm_([weight], 1.0).isfinite():
+                optimizer.step()
+    incidents = [finding for finding in result.findings if finding.severity == "incident"]
+    assert (bool(result.findings), [found.raw["damage"]["skipped_steps"] for found in incidents]) == (True, counts)
+
+
 def test_a_scaler_probes_in_silence_between_graphs(block, device):
     layers = nn.ModuleList(nn.Linear(8, 8) for _ in range(2)).to(device)
     optimizer, scaler = torch.optim.SGD(layers.parameters()), torch.amp.GradScaler(device, init_scale=2.0**12)

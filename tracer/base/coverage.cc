@@ -26,8 +26,10 @@ GapText TextOf(Gap gap) {
       "please report this, with `nanhound show --env`";
   switch (gap) {
     case Gap::kOpaqueResults:
-      return {"results that are sparse, nested, quantized or on another device",
-              "a NaN in one is found where it reaches a plain tensor"};
+      return {
+          "results that are nested, quantized, compressed sparse or on another "
+          "device",
+          "a NaN in one is found where it reaches a plain tensor"};
     case Gap::kKernelNames:
       return {"the names of kernels, and launches outside any op"};
     case Gap::kKernelsOutsideOps:

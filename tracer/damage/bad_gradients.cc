@@ -85,7 +85,7 @@ std::optional<FindingRequest> BadGradients::EndRound(const Op* update) {
     return std::nullopt;
   const Round round = std::exchange(round_, {});
   if (!round.chain) {
-    lost_in_a_row_ = probes_in_a_row_ = 0;
+    ForgetLostRounds();
     return std::exchange(warning_, std::nullopt);
   }
 
@@ -136,7 +136,6 @@ std::vector<FindingRequest> BadGradients::Flush() {
   std::vector<FindingRequest> requests;
   if (auto found = EndRound(nullptr)) requests.push_back(*std::move(found));
   if (warning_) requests.push_back(*std::exchange(warning_, std::nullopt));
-  lost_in_a_row_ = probes_in_a_row_ = 0;
   return requests;
 }
 

@@ -24,7 +24,9 @@ class BadGradients {
   // incident, or the warning of rounds that have turned out not to be one.
   std::optional<FindingRequest> Follow(const Op& op);
   // The next ops will not be seen, so it ends the round and holds nothing back.
+  // It goes on counting the lost rounds in a row, until ForgetLostRounds().
   std::vector<FindingRequest> Flush();
+  void ForgetLostRounds() { lost_in_a_row_ = probes_in_a_row_ = 0; }
 
   // Those that it may yet report. Some may be null.
   std::vector<Chain> chains() const;

@@ -367,6 +367,7 @@ void DamageDetector::Finish() {
   }
   saw_backward_ = false;
   CloseBirths();
+  gradients_.ForgetLostRounds();
 }
 
 void DamageDetector::AddIgnored(pb::Finding* finding) const {

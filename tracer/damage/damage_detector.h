@@ -62,6 +62,8 @@ class DamageDetector : public Window::Listener {
 
   // Every op has settled, and those that come next will not be seen.
   void CloseBirths();
+  // Those ops have included a backward pass with finite gradients.
+  void NoteGoodGradients() { gradients_.ForgetLostRounds(); }
   // The calls before a CUDA graph's capture often get dummy inputs.
   void ExcuseWarmUp() { nan_outputs_.ForgetIfUnused(); }
   // The program or a test is ending, and every op has settled.

@@ -24,13 +24,16 @@ namespace {
 
 constexpr int64_t kDefaultSliceBytes = 512 << 20;
 constexpr int64_t kDefaultWholeStepBytes = int64_t{8} << 30;
-// This fraction of --slice is left for the records that go with the tensors.
-constexpr int64_t kBudgetPerRecordByte = 64;
 constexpr size_t kMaxFindings = 256;
 constexpr size_t kMaxFindingsPerTest = 8;
 // In slice budgets: once a trace is this large, findings have no tensors.
 constexpr int64_t kRoomForWarnings = 4;
 constexpr int64_t kRoomForIncidents = 12;
+
+// The rest is left for the records that go with them.
+int64_t BudgetOfTensors(int64_t slice_bytes) {
+  return slice_bytes - slice_bytes / 64;
+}
 
 // For --fp16-range, whose origin has a large element but no bad one.
 void FindElementBeyondFloat16(SliceRequest* request) {
@@ -160,9 +163,9 @@ void FindingBuilder::AddInputsOfLaunch(const FindingRequest& found,
   }
   const Birth& birth = *found.chain->birth;
   if (const Shared<Op> op = birth.op.lock()) {
-    SaveInputsOfLaunch(
-        *found.diagnosis->launch, OperandOfBirth(birth, *op).storage, *tape,
-        slice_bytes_ - slice_bytes_ / kBudgetPerRecordByte, draft);
+    SaveInputsOfLaunch(*found.diagnosis->launch,
+                       OperandOfBirth(birth, *op).storage, *tape,
+                       BudgetOfTensors(slice_bytes_), draft);
   }
 }
 
@@ -179,7 +182,7 @@ void FindingBuilder::AddSlice(FindingRequest& found, Draft* draft) {
                         draft->finding.outside_dispatcher();
   request.whole_step =
       whole_step_ && !request.origin_only && found.severity == pb::INCIDENT;
-  request.budget = slice_bytes_ - slice_bytes_ / kBudgetPerRecordByte;
+  request.budget = BudgetOfTensors(slice_bytes_);
   const SliceChoice choice = ChooseSlice(request);
   // Of a lost device only the indices are left, however large the rest was.
   if (why_no_tensors == nullptr && !choice.origin_fits && !lost) {

@@ -34,16 +34,10 @@ void AddPath(const Chain& end, pb::Finding* finding) {
   std::reverse(path.pointer_begin(), path.pointer_end());
 }
 
-bool IsTritons(const Birth& birth) {
-  return birth.entry == ValueSource::kComputed &&
-         birth.context.own.op->is_triton;
-}
-
 const char* NoteOn(const Birth& birth, const BirthKind& diagnosis) {
-  if (IsTritons(birth)) {
+  if (birth.by_triton()) {
     return "This Triton kernel wrote the value, and none of its inputs "
-           "accounts "
-           "for it.";
+           "accounts for it.";
   }
   if (diagnosis.outside_dispatcher && birth.context.compiled_op != 0) {
     return "The kernels that torch.compile made gave this value, but the same "
@@ -144,11 +138,11 @@ void DescribeBirth(FindingRequest& found, Batches& batches,
     if (op && op->compiled_graph) {
       *finding->mutable_compiled_graph() = *op->compiled_graph;
       kernel = op->compiled_graph->kernel();
-    } else if (IsTritons(birth)) {
+    } else if (birth.by_triton()) {
       kernel =
           std::string{absl::StripPrefix(finding->site().op(), kTritonOpPrefix)};
     }
-    if (op && (op->compiled_graph || IsTritons(birth))) {
+    if (op && (op->compiled_graph || birth.by_triton())) {
       found.end.origin = op;
       found.end.birth = &birth;
     }

@@ -159,7 +159,7 @@ class Encoder {
       *argument->mutable_tensor() =
           EncodeTensor(input, choice_.BoxOf(input),
                        save && !choice_.tables.contains(&input));
-      if (input.opaque) {
+      if (input.opaque || op.has_sparse) {
         argument->set_unsupported("sparse, nested, meta or subclass tensor");
       }
     };

@@ -38,7 +38,8 @@ enum class Refusal {
   kOpCount,
   kNeedsWholeBatch,
   kNotHeld,
-  kTriton
+  kTriton,
+  kSparse
 };
 
 const char* Explain(Refusal refusal, const SliceRequest& request) {
@@ -50,6 +51,8 @@ const char* Explain(Refusal refusal, const SliceRequest& request) {
       return "the slice has as many ops as it can hold";
     case Refusal::kNeedsWholeBatch:
       return "it needs more of the batch than fits the --slice budget";
+    case Refusal::kSparse:
+      return "replay cannot run an op on sparse tensors";
     case Refusal::kTriton:
       return "replay cannot launch a Triton kernel";
     default:
@@ -168,6 +171,7 @@ class SliceFiller::Attempt {
   Refusal Join(const OpPosition& at, bool on_chain, double share,
                int depth = 0) {
     if (at.op->kind()->is_triton) return Refusal::kTriton;
+    if (at.op->has_sparse) return Refusal::kSparse;
     const OpDims& dims = filler_->DimsOf(at);
     std::optional<LabelRanges> ranges = on_chain
                                             ? cut_.RangesAfter(dims, choice_)

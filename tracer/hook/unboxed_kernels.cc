@@ -2,6 +2,8 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale_ops.h>
+#include <ATen/ops/_embedding_bag_backward_ops.h>
+#include <ATen/ops/_embedding_bag_ops.h>
 #include <ATen/ops/_foreach_add_ops.h>
 #include <ATen/ops/_foreach_addcdiv_ops.h>
 #include <ATen/ops/_foreach_addcmul_ops.h>
@@ -20,6 +22,7 @@
 #include <ATen/ops/addr_ops.h>
 #include <ATen/ops/arange_ops.h>
 #include <ATen/ops/as_strided_ops.h>
+#include <ATen/ops/binary_cross_entropy_with_logits_ops.h>
 #include <ATen/ops/cat_ops.h>
 #include <ATen/ops/clamp_ops.h>
 #include <ATen/ops/clone_ops.h>
@@ -261,7 +264,8 @@ std::optional<c10::KernelFunction> UnboxedKernelFor(
       ops::native_layer_norm, ops::native_layer_norm_backward, ops::neg,
       ops::permute, ops::resize_, ops::select_int, ops::slice_Tensor,
       ops::split_Tensor, ops::transpose_int, ops::unsqueeze, ops::view,
-      ops::where_self, ops::zero_>();
+      ops::_embedding_bag, ops::_embedding_bag_backward, ops::arange_start_step,
+      ops::binary_cross_entropy_with_logits, ops::where_self, ops::zero_>();
   const auto found = kernels.find(TypesOf(op.schema()));
   if (found == kernels.end()) return std::nullopt;
   try {

@@ -179,8 +179,8 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   const auto tensor = Restore(output);
   if (!tensor.ok()) return;
   FindBadElements(birth, output, *tensor, diagnosis);
-  if (op.compiled_graph || op.kind()->is_triton)
-    return BlameOutside(birth, std::nullopt, diagnosis);
+  if (diagnosis->outside_dispatcher) return;
+  if (op.compiled_graph) return BlameOutside(birth, std::nullopt, diagnosis);
   const OpAroundElement around = Around(op, output, diagnosis->element);
   if (WasWrittenOutside(birth, op, around, diagnosis) || !diagnosis->element)
     return;
@@ -190,7 +190,7 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
         return input.value && input.value->dirty() &&
                op.Joins(input, op.PositionOf(output));
       }));
-  if (op.kind()->info.is_pointwise() || op.kind()->copies) {
+  if (!op.has_sparse && (op.kind()->info.is_pointwise() || op.kind()->copies)) {
     AddOperands(op, output, &element);
   }
 
@@ -236,8 +236,7 @@ pb::Kind KindByName(const Birth& birth) {
 BirthKind Diagnose(const Birth& birth) {
   BirthKind diagnosis{.kind = KindByName(birth)};
   const Shared<Op> op = birth.op.lock();
-  if (birth.entry == ValueSource::kComputed && birth.context.own.op->is_triton)
-    BlameOutside(birth, std::nullopt, &diagnosis);
+  if (birth.by_triton()) BlameOutside(birth, std::nullopt, &diagnosis);
   if (!op) return diagnosis;
   try {
     if (birth.entry == ValueSource::kComputed) {

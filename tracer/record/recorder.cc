@@ -58,6 +58,10 @@ void AddConstant(const c10::IValue& argument, Census* constants) {
   constants->neg_inf += number == -INFINITY ? 1 : 0;
 }
 
+void NoteIfSparse(const at::Tensor& tensor, Op& op) {
+  if (tensor.is_sparse()) op.partly_traced = op.has_sparse = true;
+}
+
 // Calls `visit(tensor, input)` for each tensor argument that the op writes.
 template <typename Visit>
 void ForEachWritten(Op& op, Arguments arguments, Visit&& visit) {
@@ -67,7 +71,9 @@ void ForEachWritten(Op& op, Arguments arguments, Visit&& visit) {
     if (input == op.inputs.end() || input->slot != slot) continue;
     const bool writes = info.AccessTo(slot, arguments).writes;
     ForEachTensor(arguments[slot], [&](const at::Tensor& tensor, int) {
-      if (writes) visit(tensor, *input);
+      if (writes)
+        WithValuesOf(tensor,
+                     [&](const auto& values) { visit(values, *input); });
       ++input;
     });
   }
@@ -162,7 +168,10 @@ void Recorder::RecordArguments(Op& op, Arguments arguments) {
     if (argument.isTensor() || IsListOfTensors(argument)) {
       const bool reads = info.AccessTo(slot, arguments).reads;
       ForEachTensor(argument, [&](const at::Tensor& tensor, int position) {
-        AddInput(op, tensor, slot, position, reads);
+        NoteIfSparse(tensor, op);
+        WithValuesOf(tensor, [&](const at::Tensor& values) {
+          AddInput(op, values, slot, position, reads);
+        });
       });
     }
     if (IsListOfTensors(argument)) {
@@ -225,7 +234,8 @@ void Recorder::PrepareWrites(Op& op, Arguments arguments, bool may_copy) {
     if (input.role.type != pb::Damage::NONE) {
       input.replaced = input.value ? input.value : state.Find(*region);
     }
-    if (may_copy && input.slot == 0 && input.position < 0) {
+    if (may_copy && input.slot == 0 && input.position < 0 &&
+        IsPlain(arguments[0].toTensor())) {
       op.written_rows = Selection::OfRowsWrittenBy(op.kind()->info, arguments);
     }
     targets.push_back({&state, &StorageOf(tensor), &input, *std::move(region)});
@@ -249,8 +259,11 @@ void Recorder::RecordOutputs(const Shared<Op>& op, Arguments arguments,
       ++index;
       if (is_argument) return;
       op->outputs.emplace_back(slot, position).index = index - 1;
-      if (!FillOutput(op, tensor, ValueSource::kComputed))
-        op->outputs.pop_back();
+      NoteIfSparse(tensor, *op);
+      WithValuesOf(tensor, [&](const at::Tensor& values) {
+        if (!FillOutput(op, values, ValueSource::kComputed))
+          op->outputs.pop_back();
+      });
     });
   }
   ForEachWritten(*op, arguments, [&](const at::Tensor& tensor, Operand& in) {

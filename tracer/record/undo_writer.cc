@@ -154,7 +154,7 @@ void UndoWriter::BeforeWrites(Op& op, std::vector<Target> targets,
     const bool needed = target.argument->value || plan.version->borrowed() ||
                         target.state->IsOnTape(plan.undo.region);
     if (may_copy && needed && plan.undo.selection) {
-      Gather(plan);
+      if (!op.needs_no_copies) Gather(plan);
     } else {
       plan.wants_copy =
           may_copy && needed && !UseRecipe(op, plan) && !op.needs_no_copies;

@@ -44,6 +44,7 @@ struct LogEntry {
   Type type = Type::kOp;
   bool promoted = false;
   bool autocast_enabled = false;
+  bool gives_sparse = false;  // Its result is only that tensor's values.
 };
 
 // A plain tensor of the call that is being logged. It is not held.
@@ -69,9 +70,9 @@ inline uint64_t KeyOf(const LogEntry& entry) {
   key = Mix(key, context.step, both(context.node, context.compiled_op));
   const uint32_t flags =
       context.phase << 16 | static_cast<int>(entry.activity) << 12 |
-      static_cast<int>(entry.type) << 8 | entry.role.gradient << 4 |
-      entry.promoted << 3 | entry.autocast_enabled << 2 |
-      context.autocast << 1 | context.in_graph;
+      static_cast<int>(entry.type) << 8 | entry.gives_sparse << 5 |
+      entry.role.gradient << 4 | entry.promoted << 3 |
+      entry.autocast_enabled << 2 | context.autocast << 1 | context.in_graph;
   return Mix(key, flags, both(entry.role.type, entry.role.name));
 }
 

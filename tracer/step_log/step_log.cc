@@ -28,8 +28,10 @@ void ForEachUse(const TracedCall& call, bool Access::*flag, Visit&& visit) {
   for (size_t slot = 0; slot < call.arguments.size(); ++slot) {
     const Access access = call.kind().info.AccessTo(slot, call.arguments);
     if (!(access.*flag)) continue;
-    ForEachTensor(call.arguments[slot], [&](const at::Tensor& tensor, int) {
-      if (IsPlain(tensor) && HasElements(tensor)) visit(tensor, slot, access);
+    ForEachTensor(call.arguments[slot], [&](const at::Tensor& given, int) {
+      WithValuesOf(given, [&](const at::Tensor& tensor) {
+        if (IsPlain(tensor) && HasElements(tensor)) visit(tensor, slot, access);
+      });
     });
   }
 }
@@ -65,7 +67,8 @@ void StepLog::BeforeWrites(const TracedCall& call) {
         (!storages_[id].unwritten || kind.is_triton)) {
       return;
     }
-    const bool has_rows = slot == 0 && call.arguments[0].isTensor();
+    const bool has_rows = slot == 0 && call.arguments[0].isTensor() &&
+                          IsPlain(call.arguments[0].toTensor());
     storages_.BeforeWrite(
         tensor, access.reads || is_read(tensor), accumulates,
         has_rows ? Selection::OfRowsWrittenBy(kind.info, call.arguments)
@@ -205,9 +208,17 @@ inline void StepLog::NoteWrites(const OpTraits& kind, size_t arguments) {
                                 !kind.info.Has(OpFact::kOverwrites)
                           : kind.may_rerun;
   if (collective) results = {};
-  const LogEntry entry{.context = call.context,
-                       .activity = call.activity,
-                       .promoted = call.promoted};
+  LogEntry entry{.context = call.context,
+                 .activity = call.activity,
+                 .promoted = call.promoted};
+  // Its values stand for a sparse result, such as the gradient of a table.
+  c10::IValue values;
+  if (results.size() == 1 && results[0].isTensor() &&
+      results[0].toTensor().is_sparse()) [[unlikely]] {
+    values = SparseValuesOf(results[0].toTensor());
+    results = values;
+    entry.gives_sparse = true;
+  }
   Begin(entry);
   whole = whole && AddArguments(call, /*has_run=*/true);
   for (const c10::IValue& result : results) {

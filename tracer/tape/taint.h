@@ -38,6 +38,9 @@ enum class Strength : uint8_t {
 };
 
 struct Birth {
+  bool by_triton() const {
+    return entry == ValueSource::kComputed && context.own.op->is_triton;
+  }
   bool infinite() const { return born != kNan; }
 
   uint64_t serial = 0;  // Rises with time.

@@ -179,6 +179,8 @@ struct Op {
   bool needs_no_copies = false;
   bool sends = false;          // It hands its inputs to another process.
   bool partly_traced = false;  // Some argument could not be kept.
+  // Some operand is only the values of a sparse tensor. It is partly traced.
+  bool has_sparse = false;
   // It is on the tape only in case it asserts. None of its tensors is followed.
   bool guard_only = false;
   uint8_t pin_depth = 0;

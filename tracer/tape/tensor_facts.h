@@ -31,6 +31,15 @@ inline const c10::Storage& StorageOf(const at::Tensor& plain) {
 // Undefined unless it is an ordinary sparse tensor. It runs no op.
 at::Tensor SparseValuesOf(const at::Tensor& tensor);
 
+// Returns `visit(tensor)`, or for an ordinary sparse one, `visit(its values)`.
+template <typename Visit>
+decltype(auto) WithValuesOf(const at::Tensor& tensor, Visit&& visit) {
+  // A second reference to a tensor may take the GIL.
+  const at::Tensor values =
+      tensor.is_sparse() ? SparseValuesOf(tensor) : at::Tensor();
+  return visit(values.defined() ? values : tensor);
+}
+
 // Whether its memory can change or vanish with no op, as NumPy's can. One that
 // has moved into shared memory has lost only its allocator.
 inline bool IsBorrowed(const c10::Storage& storage) {

@@ -2,8 +2,8 @@
 // rows of a sparse one, which takes the device a third of the step. The check
 // of the gradients would wait behind that, and the host with it. So just before
 // such an op, this scans all that the backward pass has made and still holds.
-// If that is finite, and nothing else is computed until the update, so are the
-// gradients. In any other case it says nothing, and they are checked as usual.
+// If that is finite, so are the gradients that nothing else has written
+// since. In any other case it says nothing, and they are checked as usual.
 //
 // What another stream or an extension's kernel writes later is seen only by
 // the check of the weights. Not thread-safe.
@@ -14,10 +14,8 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "absl/types/span.h"
-#include "tracer/record/traced_call.h"
 #include "tracer/step_log/step_checks.h"
 #include "tracer/step_log/step_log.h"
 
@@ -30,12 +28,7 @@ class EarlyCheck {
       : log_(log), scanners_(scanners) {}
 
   // For an op with OpFact::kSpreads.
-  void BeforeSpread(const TracedCall& call);
-  // For each op of the step, after the log has had it.
-  void AfterOp(const TracedCall& call, Arguments results) {
-    if (log_size_ != kNone) [[unlikely]]
-      Follow(call, results);
-  }
+  void BeforeSpread(const OpContext& context);
   // No gradient is larger than the result. Nothing if it cannot tell that all
   // are finite. It may wait for the scan.
   std::optional<double> BoundOf(absl::Span<const at::Tensor> gradients);
@@ -43,19 +36,15 @@ class EarlyCheck {
   void Clear();
 
  private:
-  void Follow(const TracedCall& call, Arguments results);
-  bool IsScanned(StorageId id) const;
-  bool Covers(const at::Tensor& tensor) const;
+  bool WasScanned(StorageId id, c10::ScalarType dtype) const;
+  bool Covers(const at::Tensor& gradient) const;
 
   const StepLog* const log_;
   Scanners* const scanners_;
-  // At the first such op since anything else was computed; else kNone.
-  uint32_t log_size_ = kNone;
+  uint32_t scanned_at_ = kNone;  // The entry of the step's first such op.
   // Only if the last step would have had a use for it.
   std::optional<StepChecks> scan_;
   bool was_of_use_ = false;
-  // Of the values of the sparse results.
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> spread_;
 };
 
 }  // namespace nanhound

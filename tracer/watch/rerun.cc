@@ -188,7 +188,13 @@ class Rerunner {
     const LoggedTensors logged = log_.ResultsOf(entry);
     bool same = results.size() == logged.size();
     for (size_t i = 0; same && i < results.size(); ++i) {
-      same = memory_.Put(logged[i], results[i]);
+      same = WithValuesOf(results[i], [&](const at::Tensor& result) {
+        return memory_.Put(logged[i], result);
+      });
+    }
+    if (const FailedCheck* sum = request_.sparse_gradient;
+        same && sum != nullptr && log_[entry].gives_sparse) {
+      tracer_->Check(sum->context, SparseValuesOf(results[0]), sum->role, {});
     }
     return same || Halt(entry, "gave a result of another shape");
   }

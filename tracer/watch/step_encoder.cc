@@ -44,7 +44,8 @@ class StepEncoder {
     for (uint32_t entry = 0; entry < log_.size(); ++entry) {
       const LogEntry& logged = log_[entry];
       if (logged.type == LogEntry::Type::kCheck) AddSubject(entry);
-      if (logged.type != LogEntry::Type::kOp) continue;
+      // No op is logged that takes a sparse tensor, either.
+      if (logged.type != LogEntry::Type::kOp || logged.gives_sparse) continue;
       if (logged.context.own.op->is_graph)
         return absl::FailedPreconditionError(kHasCompiledGraph);
       if (logged.context.own.op->is_triton)
@@ -92,6 +93,13 @@ class StepEncoder {
                         : at::kByte;
     storage.used =
         storage.used.value_or(ExtentOf(tensor)).Hull(ExtentOf(tensor));
+  }
+
+  // Whether an op that is left out of the slice made it.
+  bool IsOfSparse(StorageId id) const {
+    const LoggedStorage& logged = log_.storages()[id];
+    return !storages_[id].index && !logged.input &&
+           logged.last_writer != kNone && log_[logged.last_writer].gives_sparse;
   }
 
   int64_t BytesOfInputs() const {
@@ -211,6 +219,10 @@ class StepEncoder {
     const auto fill = [&](pb::Argument& argument) {
       if (!argument.has_tensor()) return;
       const LoggedTensor& tensor = tensors[index];
+      if (tensor.storage != kNone && IsOfSparse(tensor.storage)) {
+        status.Update(absl::FailedPreconditionError(
+            "it computes with the values of a sparse tensor"));
+      }
       const bool loads = tensor.storage != kNone &&
                          !storages_[tensor.storage].index &&
                          log_.storages()[tensor.storage].input;

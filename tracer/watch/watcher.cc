@@ -122,10 +122,8 @@ double Watcher::Judge(Update* update, bool must_catch_up) {
       if (const std::optional<Region> region = TracedRegionOf(parameter)) {
         check.role.name = RoleOf(StorageOf(parameter), region->extent).name;
       }
-      if (!tracing_ && unseen_code_.empty()) {
-        check.entry = log_.AddCheck(
-            check.context, update->gradients[check.index], check.role, {});
-      }
+      if (!tracing_ && unseen_code_.empty())
+        LogFailure(update->gradients[check.index], check);
     } else if (check.role.type == pb::Damage::BUFFER && check.role.name == 0) {
       NameByStorage(check);
     } else if (check.role.type == pb::Damage::LOSS && stretch_.scales_loss &&
@@ -138,6 +136,8 @@ double Watcher::Judge(Update* update, bool must_catch_up) {
                         check.role.type == pb::Damage::LOSS);
     failed.push_back(std::move(check));
   }
+  if (!tracing_ && failed.empty() && stretch_.after_backward && log_.size() > 0)
+    tracer_->NoteGoodGradients();
   if (tracing_ || tracer_->ended() || (failed.empty() && !must_catch_up)) {
     return verdict.largest_gradient;
   }
@@ -164,6 +164,7 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
       .with_peers = !failed.empty() && PeersRerunToo(log_, step)};
   for (const FailedCheck& check : failed) {
     request.failed_checks.insert(check.entry);
+    if (check.sparse_and_unlogged) request.sparse_gradient = &check;
     // Stopping there spares the memory that the backward pass would need.
     if (check.role.type == pb::Damage::LOSS && check.entry != kNone &&
         !request.with_peers) {
@@ -181,6 +182,8 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
       LaunchLog::Get().foreign_launches() > foreign_launches_) {
     rerun.flaw = "the program launches kernels outside any op";
   }
+  if (rerun.flaw.empty() && request.sparse_gradient != nullptr)
+    rerun.flaw = "an op on sparse tensors cannot be run again";
   tracer_->Drain();
   tracer_->CheckGpu();
   if (tracer_->ended()) return;

@@ -90,7 +90,7 @@ void Watcher::Prepare(TracedCall& call) {
   // count.
   if (call.kind().spreads && options_.keep_going() &&
       !options_.skip_bad_steps())
-    early_check_.BeforeSpread(call);
+    early_check_.BeforeSpread(call.context);
 }
 
 inline bool Watcher::IsLong() const {
@@ -181,12 +181,8 @@ void Watcher::End(TracedCall& call, Arguments results) {
     const bool logs = Logs(call.context, thread);
     if (logs) Follow(call);
     if (tracing_ || !unseen_code_.empty()) return;
-    if (!logs || traced) {
-      early_check_.Clear();
-      return log_.LeaveOut(call);
-    }
+    if (!logs || traced) return log_.LeaveOut(call);
     const absl::Span<const TensorUse> arguments = log_.AddOp(call, results);
-    early_check_.AfterOp(call, results);
     if (!call.kind().info.may_write()) return;
     for (const TensorUse& argument : arguments) {
       if (!argument.written) continue;

@@ -182,6 +182,7 @@ def test_passes_unusual_tensors_through(trace, device, verb):
         conjugate = torch.complex(dense, dense).conj()
         return [
             (dense.to_sparse() * 2).to_dense(),
+            (dense.to_sparse_csr() * 2).to_dense(),
             nested.sin().values(),
             torch.tensor(meta.shape),
             conjugate @ conjugate.t(),

@@ -292,8 +292,8 @@ def test_a_fault_at_a_random_op_is_found_the_same_either_way(trace, device, buil
 
 
 @pytest.mark.parametrize("last_gradient", [1.0, 1e30])
-def test_a_large_update_is_copied_only_if_it_could_go_wrong(trace, device, last_gradient):
-    weight = torch.nn.Parameter(torch.ones(1 << 26, device=device))
+def test_an_update_is_copied_only_if_it_could_go_wrong(trace, device, last_gradient):
+    weight = torch.nn.Parameter(torch.ones(1 << 20, device=device))
     optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
     with trace(window_bytes=2 << 30) as result:
         for gradient in (1.0, 1.0, last_gradient):
@@ -301,3 +301,16 @@ def test_a_large_update_is_copied_only_if_it_could_go_wrong(trace, device, last_
     # The first step overwrites the weight, and a later one its momentum too.
     copies = round(result.run.raw["coverage"]["copied_bytes"] / weight.nbytes)
     assert (result.findings, copies) == ((), 1 if last_gradient == 1 else 3)
+
+
+def test_under_a_scaler_too_an_update_that_cannot_go_wrong_is_not_copied(trace, device):
+    weight = torch.nn.Parameter(torch.ones(1 << 20, device=device))
+    optimizer, scaler = torch.optim.SGD([weight], lr=0.1, momentum=0.9), torch.amp.GradScaler(device)
+    with trace() as result:
+        for _ in range(5):
+            optimizer.zero_grad()
+            scaler.scale(weight[:4].sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    # Each gradient as it is unscaled, and the weight in the first step.
+    assert (result.findings, round(result.run.raw["coverage"]["copied_bytes"] / weight.nbytes)) == ((), 5 + 1)

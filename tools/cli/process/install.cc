@@ -71,6 +71,7 @@ absl::StatusOr<Launch> ReplayLaunch(const std::vector<std::string>& arguments) {
   launch.variables["LD_LIBRARY_PATH"] =
       Prepended(TorchLibraryPath(), "LD_LIBRARY_PATH");
   // A whole step may fill the card, so no memory may be lost between blocks.
+  // What the user has set is meant for the job, and may name another allocator.
   if (!arguments.empty() && arguments[0] != "replay")
     launch.variables["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True";
   return launch;
