@@ -117,6 +117,8 @@ constexpr OpRow kRows[] = {
     {.name = "_unsafe_view", .facts = {kOnlyMetadata}},
     {.name = "unsafe_split", .facts = {kOnlyMetadata}},
     {.name = "unsafe_split_with_sizes", .facts = {kOnlyMetadata}},
+    {.name = "_sparse_coo_tensor_with_dims_and_tensors",
+     .facts = {kOnlyMetadata}},
     {.name = "record_stream", .facts = {kOnlyMetadata}},
     {.name = "set", .facts = {kOnlyMetadata}},
     {.name = "resize", .facts = {kOnlyMetadata}},

@@ -52,8 +52,7 @@ void ScanQueue::Add(Shared<Op> op) {
   for (const Operand& input : op->inputs) {
     if (!input.value) continue;
     Value& value = *input.value;
-    // An op may only wrap a gradient's values up again.
-    value.read |= !op->has_sparse || !op->outputs.empty();
+    value.read = true;
     if (!input.passed_on || first_float == nullptr) continue;
     if (value.state != State::kOpen || value.witness) continue;
     // Outputs are in the order of their positions, unless some were empty.

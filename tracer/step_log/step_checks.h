@@ -30,7 +30,6 @@ struct FailedCheck {
   c10::Device device = c10::kCPU;
   c10::ScalarType dtype = at::kFloat;
   Census census;
-  bool sparse_and_unlogged = false;  // See RerunRequest::sparse_gradient.
 };
 
 class StepChecks {

@@ -192,10 +192,6 @@ class Rerunner {
         return memory_.Put(logged[i], result);
       });
     }
-    if (const FailedCheck* sum = request_.sparse_gradient;
-        same && sum != nullptr && log_[entry].gives_sparse) {
-      tracer_->Check(sum->context, SparseValuesOf(results[0]), sum->role, {});
-    }
     return same || Halt(entry, "gave a result of another shape");
   }
 

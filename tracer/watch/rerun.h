@@ -9,7 +9,6 @@
 #include <string>
 
 #include "absl/container/flat_hash_set.h"
-#include "tracer/step_log/step_checks.h"
 #include "tracer/step_log/step_log.h"
 #include "tracer/tracer.h"
 
@@ -22,9 +21,6 @@ struct RerunRequest {
   uint32_t end = 0;
   bool with_peers = false;  // Else it runs no collective.
   absl::flat_hash_set<uint32_t> failed_checks;
-  // One that no logged op made, such as the sum for two lookups of a table.
-  // Each sparse result is checked in its place.
-  const FailedCheck* sparse_gradient = nullptr;
 };
 
 struct RerunResult {

@@ -122,8 +122,13 @@ double Watcher::Judge(Update* update, bool must_catch_up) {
       if (const std::optional<Region> region = TracedRegionOf(parameter)) {
         check.role.name = RoleOf(StorageOf(parameter), region->extent).name;
       }
-      if (!tracing_ && unseen_code_.empty())
-        LogFailure(update->gradients[check.index], check);
+      if (!tracing_ && unseen_code_.empty()) {
+        const at::Tensor& gradient = update->gradients[check.index];
+        check.entry = log_.AddCheck(
+            check.context,
+            gradient.is_sparse() ? SparseValuesOf(gradient) : gradient,
+            check.role, {});
+      }
     } else if (check.role.type == pb::Damage::BUFFER && check.role.name == 0) {
       NameByStorage(check);
     } else if (check.role.type == pb::Damage::LOSS && stretch_.scales_loss &&
@@ -164,7 +169,6 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
       .with_peers = !failed.empty() && PeersRerunToo(log_, step)};
   for (const FailedCheck& check : failed) {
     request.failed_checks.insert(check.entry);
-    if (check.sparse_and_unlogged) request.sparse_gradient = &check;
     // Stopping there spares the memory that the backward pass would need.
     if (check.role.type == pb::Damage::LOSS && check.entry != kNone &&
         !request.with_peers) {
@@ -182,8 +186,6 @@ void Watcher::CatchUp(const std::vector<FailedCheck>& failed) {
       LaunchLog::Get().foreign_launches() > foreign_launches_) {
     rerun.flaw = "the program launches kernels outside any op";
   }
-  if (rerun.flaw.empty() && request.sparse_gradient != nullptr)
-    rerun.flaw = "an op on sparse tensors cannot be run again";
   tracer_->Drain();
   tracer_->CheckGpu();
   if (tracer_->ended()) return;

@@ -140,8 +140,6 @@ class Watcher final : public Session, private StepStorages::Host {
   void JudgeWeights() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool NeedsTracing(const Update& update, double largest_gradient)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void LogFailure(const at::Tensor& gradient, FailedCheck& check)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void NameByStorage(FailedCheck& check);
   void NoteNonFiniteWeights(absl::Span<const at::Tensor> parameters)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -91,18 +91,6 @@ bool Watcher::NeedsTracing(const Update& update, double largest_gradient) {
              log_.storages().BudgetOn(update.parameters.front().device());
 }
 
-void Watcher::LogFailure(const at::Tensor& gradient, FailedCheck& check) {
-  const at::Tensor values = SparseValuesOf(gradient);
-  if (values.defined()) {
-    const StorageId id = log_.storages().Find(StorageOf(values));
-    check.sparse_and_unlogged =
-        id == kNone || log_.storages()[id].last_writer == kNone;
-  }
-  if (check.sparse_and_unlogged) return;
-  check.entry = log_.AddCheck(
-      check.context, values.defined() ? values : gradient, check.role, {});
-}
-
 void Watcher::NameByStorage(FailedCheck& check) {
   if (const c10::Storage storage{check.storage.lock()}) {
     const Role role = RoleOf(storage, check.extent);
