@@ -206,6 +206,7 @@ void Tracer::End(TracedCall& call, Arguments results) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const Shared<Op> op = std::move(call.op);
     op->promoted = call.promoted;
+    if (call.kind().unscales) scaler_will_wait_ = true;
     if (!op->guard_only) {
       recorder_.RecordOutputs(op, call.arguments, results);
       failures_.AfterOp(*op);
@@ -216,6 +217,15 @@ void Tracer::End(TracedCall& call, Arguments results) {
     if (worker_ && op->sends) window_.Drain();
   });
   Discard(call);
+}
+
+void Tracer::BeforeRead() {
+  // GradScaler waits for the device, which then idles until the host has caught
+  // up. So the verdicts are settled during that wait, not after it.
+  if (!scaler_will_wait_ || ThisThread().activity != Activity::kOptimizer)
+    return;
+  scaler_will_wait_ = false;
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { window_.Drain(); });
 }
 
 void Tracer::UseGpu(c10::Device gpu) {
@@ -321,7 +331,7 @@ void Tracer::AppendCheck(Shared<Op> check) {
 bool Tracer::BeforeUpdate(Update& update) {
   if (IsPaused()) return false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    update_needs_no_copies_ = false;
+    update_needs_no_copies_ = scaler_will_wait_ = false;
     if (update.guard == Update::Guard::kSkipped) return;
     const bool unguarded = update.guard == Update::Guard::kNone;
     const bool scaled = update.guard == Update::Guard::kScaler;

@@ -70,6 +70,8 @@ class Tracer final : public Session {
   FixApplier* fixer() const { return fix_applier_.get(); }
   // For a call that was begun, and may not have ended.
   void Discard(TracedCall& call);
+  // The program is about to read a number from a tensor.
+  void BeforeRead();
   void NoteLoss(double loss);
   void NoteSkippedUpdate();
   // `steps` are those that the optimizer had done, if it counts them.
@@ -175,6 +177,7 @@ class Tracer final : public Session {
   std::atomic<int> gpu_index_ = -1;
   std::atomic<bool> ended_ = false;
   std::atomic<bool> has_batches_ = false;
+  std::atomic<bool> scaler_will_wait_ = false;
   std::atomic<bool> let_some_go_for_good_ = false;
 
   // Members that hold ops come after the pool, the ledgers, the storages and

@@ -160,12 +160,12 @@ def test_a_step_that_does_not_fit_in_fp32_is_compared_in_pieces(tmp_path, gpu):
     model = nn.Sequential(nn.Linear(8, 1024), *(nn.Tanh() for _ in range(200))).bfloat16()
 
     def loss_of(model, x):
-        return model(x.bfloat16().repeat(256, 1)).float().square().mean()
+        return model(x.bfloat16().repeat(64, 1)).float().square().mean()
 
     whole = compare(tmp_path, gpu, loss_of, model, rate=0)
     torch.cuda.empty_cache()
-    # The 200 activations take 12.5 GiB in fp32.
-    taken = torch.empty(torch.cuda.mem_get_info()[0] - (8 << 30), dtype=torch.uint8, device=gpu)
+    # The 200 activations take 3.1 GiB in fp32.
+    taken = torch.empty(torch.cuda.mem_get_info()[0] - (3 << 30), dtype=torch.uint8, device=gpu)
     pieces = ask("compare", tmp_path)
     del taken
     torch.cuda.empty_cache()

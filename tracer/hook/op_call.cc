@@ -60,6 +60,7 @@ class Call {
         IsExternal(arguments_[1].toStream()) && AllPlain()) {
       session.LetGo(arguments_[0].toTensor().storage(), /*for_good=*/true);
     }
+    if (kind_->reads_out) session.tracer().BeforeRead();
     try {
       Run();
     } catch (const std::exception& error) {
