@@ -83,7 +83,7 @@ void DamageDetector::OnSettled(const Shared<Op>& op) {
       if (op->outputs[i].value->chains()) OnNonFiniteOutput(op, i);
       if (fp16_range_) WarnOfRange(op, i);
     }
-    if (save_every_op_ && !op->outputs.empty()) {
+    if (save_every_op_ && !op->outputs.empty() && !op->gives_sparse) {
       findings_->Save(findings_->Prepare({.severity = pb::WARNING,
                                           .kind = pb::KIND_UNSPECIFIED,
                                           .end = {.last = op}}));

@@ -260,6 +260,7 @@ void Recorder::RecordOutputs(const Shared<Op>& op, Arguments arguments,
       if (is_argument) return;
       op->outputs.emplace_back(slot, position).index = index - 1;
       NoteIfSparse(tensor, *op);
+      op->gives_sparse |= tensor.is_sparse();
       WithValuesOf(tensor, [&](const at::Tensor& values) {
         if (!FillOutput(op, values, ValueSource::kComputed))
           op->outputs.pop_back();
@@ -269,6 +270,8 @@ void Recorder::RecordOutputs(const Shared<Op>& op, Arguments arguments,
   ForEachWritten(*op, arguments, [&](const at::Tensor& tensor, Operand& in) {
     Operand& output = op->outputs.emplace_back(in.slot, in.position);
     output.in_place = true;
+    op->gives_sparse |= arguments[in.slot].isTensor() &&
+                        arguments[in.slot].toTensor().is_sparse();
     output.replaced = std::move(in.replaced);
     if (!FillOutput(
             op, tensor,

@@ -181,6 +181,7 @@ struct Op {
   bool partly_traced = false;  // Some argument could not be kept.
   // Some operand is only the values of a sparse tensor. It is partly traced.
   bool has_sparse = false;
+  bool gives_sparse = false;  // That is an output.
   // It is on the tape only in case it asserts. None of its tensors is followed.
   bool guard_only = false;
   uint8_t pin_depth = 0;
