@@ -343,6 +343,7 @@ bool Tracer::BeforeUpdate(Update& update) {
                     /*gradient=*/true};
     for (size_t i = 0; i < update.gradients.size(); ++i) {
       WithValuesOf(update.gradients[i], [&](const at::Tensor& gradient) {
+        mutex_.AssumeHeld();
         recorder_.RecordGradient(*check, gradient, update.parameters[i]);
       });
     }
