@@ -104,8 +104,11 @@ __device__ __forceinline__ Tally ScanDense(const ScanWork& work, Share share,
   const Split split(work.data, work.row_bytes);
   const auto* vectors =
       reinterpret_cast<const uint4*>(work.data + split.head_bytes);
-  for (uint64_t first = uint64_t{share.block} * kTileVectors + threadIdx.x;
-       first < split.vectors; first += uint64_t{share.blocks} * kTileVectors) {
+  // From the end, which the kernel before has left in the cache, to the start,
+  // which the next one reads first.
+  const uint64_t tiles = (split.vectors + kTileVectors - 1) / kTileVectors;
+  for (uint64_t tile = share.block; tile < tiles; tile += share.blocks) {
+    const uint64_t first = (tiles - 1 - tile) * kTileVectors + threadIdx.x;
     uint4 loaded[kVectorsPerThread];
 #pragma unroll
     for (int i = 0; i < kVectorsPerThread; ++i) {

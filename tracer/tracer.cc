@@ -6,7 +6,6 @@
 #include <bit>
 #include <cstdlib>
 #include <exception>
-#include <limits>
 #include <utility>
 
 #include "absl/cleanup/cleanup.h"
@@ -42,29 +41,6 @@ bool WritesParameter(const Op& op, Arguments arguments) {
         return in.role.type == pb::Damage::PARAMETER &&
                op.kind()->info.AccessTo(in.slot, arguments).writes;
       });
-}
-
-// Empty where no scan has given it.
-std::vector<std::optional<double>> NormsOfInputs(const Op& check) {
-  std::vector<std::optional<double>> norms;
-  for (const Operand& input : check.inputs) {
-    const Value* value = input.value.get();
-    norms.push_back(value != nullptr && value->measured && value->has_squares
-                        ? std::optional(NormOf(value->census))
-                        : std::nullopt);
-  }
-  return norms;
-}
-
-// Infinite unless each was scanned, and is finite.
-double LargestOfInputs(const Op& check) {
-  double largest = 0;
-  for (const Operand& input : check.inputs) {
-    if (!input.value || !input.value->measured || input.value->dirty())
-      return std::numeric_limits<double>::infinity();
-    largest = std::max(largest, input.value->census.max_abs);
-  }
-  return largest;
 }
 
 bool SpeaksOfCuda(const std::string& message) {
@@ -176,6 +152,8 @@ void Tracer::Begin(TracedCall& call) {
     const OpInfo& info = call.kind().info;
     window_.SetPhase(call.context.phase);
     window_.BeforeOp();
+    // The wait before the update then need not last until this op is done.
+    if (call.kind().spreads) scans_.FlushAll();
     Shared<Op> op = NewOp(call.context);
     op->promoted = call.promoted;
     update_needs_no_copies_ &= call.context.phase == pb::OPTIMIZER;
@@ -217,15 +195,6 @@ void Tracer::End(TracedCall& call, Arguments results) {
     if (worker_ && op->sends) window_.Drain();
   });
   Discard(call);
-}
-
-void Tracer::BeforeRead() {
-  // GradScaler waits for the device, which then idles until the host has caught
-  // up. So the verdicts are settled during that wait, not after it.
-  if (!scaler_will_wait_ || ThisThread().activity != Activity::kOptimizer)
-    return;
-  scaler_will_wait_ = false;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { window_.Drain(); });
 }
 
 void Tracer::UseGpu(c10::Device gpu) {
@@ -326,59 +295,6 @@ void Tracer::AppendCheck(Shared<Op> check) {
   }
   scans_.Submit();
   Append(std::move(check));
-}
-
-bool Tracer::BeforeUpdate(Update& update) {
-  if (IsPaused()) return false;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    update_needs_no_copies_ = scaler_will_wait_ = false;
-    if (update.guard == Update::Guard::kSkipped) return;
-    const bool unguarded = update.guard == Update::Guard::kNone;
-    const bool scaled = update.guard == Update::Guard::kScaler;
-    update_may_hide_writes_ = !unguarded && !scaled;
-    // Under a GradScaler, the gradients are looked at only to spare copies.
-    if (scaled && (!update.uses_gradients || CouldMakeFault(update, 0))) return;
-    const Shared<Op> check = NewOp(update.context);
-    check->check = {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
-                    /*gradient=*/true};
-    for (size_t i = 0; i < update.gradients.size(); ++i) {
-      WithValuesOf(update.gradients[i], [&](const at::Tensor& gradient) {
-        mutex_.AssumeHeld();
-        recorder_.RecordGradient(*check, gradient, update.parameters[i]);
-      });
-    }
-    scans_.FlushAll();
-    if (!scaled) AppendCheck(check);
-    if (options_.keep_going()) return;
-    window_.Drain();
-    if (check->inputs.size() != update.gradients.size()) return;
-    if (update.gradient_norms.empty())
-      update.gradient_norms = NormsOfInputs(*check);
-    // A birth that is still followed may need the weights for its slice.
-    update_needs_no_copies_ = update.uses_gradients && !damage_.HoldsSome() &&
-                              !CouldMakeFault(update, LargestOfInputs(*check));
-    // Only a copy can tell a weight's own infinities from new ones.
-    for (const at::Tensor& parameter : update.parameters)
-      update_needs_no_copies_ &= recorder_.IsKnownClean(parameter);
-  });
-  return false;
-}
-
-void Tracer::AfterUpdate(absl::Span<const at::Tensor> parameters) {
-  if (IsPaused()) return;
-  const OpContext context = CaptureContext(nullptr);
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    // Fused optimizers from outside torch write through raw pointers.
-    if (!std::exchange(update_may_hide_writes_, false)) return;
-    if (options_.keep_going()) window_.Drain();
-    if (!damage_.gradients_spoilt()) return;
-    Shared<Op> check = NewOp(context);
-    check->rewritten = true;
-    for (const at::Tensor& parameter : parameters)
-      recorder_.RecordRewritten(*check, parameter);
-    AppendCheck(std::move(check));
-    window_.Drain();
-  });
 }
 
 void Tracer::Settle() {

@@ -162,6 +162,10 @@ class Tracer final : public Session {
   Shared<Op> NewOp(const OpContext& context)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Append(Shared<Op> op) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CheckGradients(const Update& update)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // Takes the norms from those that are in, and decides if copies are needed.
+  void ReadVerdicts(Update& update) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Settle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WriteSummary(bool finished) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

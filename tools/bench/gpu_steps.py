@@ -39,7 +39,7 @@ class Plan:
 
 PLANS = {
     # First, since a process that has trained is not taken for one that only infers.
-    "llama_generate": Plan(7, steps=1),
+    "llama_generate": Plan(11, steps=1),
     "gpt2": Plan(3, takes_turns=False),
     "llama_1b": Plan(3, takes_turns=False),
     "resnet50": Plan(5, takes_turns=False),
@@ -88,6 +88,9 @@ def serve(anomaly: bool) -> None:
             step = build_step(argument)
             # After this warm-up, the sampled step of each ten is the sixth.
             count = 2 if PLANS[argument].steps == 1 else 3 + (2 - steps_done) % SAMPLED_EVERY
+        # Another process has had the cores, and their caches.
+        for _ in range(SAMPLED_EVERY if count > SAMPLED_EVERY and verb == "time" else 0):
+            step()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
         torch.cuda.reset_peak_memory_stats()
         events[0].record()

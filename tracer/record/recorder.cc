@@ -310,6 +310,7 @@ bool Recorder::FillOutput(const Shared<Op>& op, const at::Tensor& tensor,
   operand.value = NewValue(*std::move(region), entry, op->context);
   Value& value = *operand.value;
   value.producer = op;
+  value.unscaled = op->kind()->unscales && operand.slot == 0;
   value.output = op->outputs.size() - 1;
   if (op->kind()->info.has_scratch() && value.output > 0) {
     value.is_float = false;
@@ -379,12 +380,12 @@ void Recorder::RecordGradient(Op& check, const at::Tensor& gradient,
                               /*gradient=*/true};
 }
 
-bool Recorder::IsKnownClean(const at::Tensor& tensor) {
+const Value* Recorder::VerdictOn(const at::Tensor& tensor) {
   const std::optional<Region> region = TracedRegionOf(tensor);
   const Shared<Value> value =
       region ? storages_->Of(StorageOf(tensor)).Find(*region) : nullptr;
-  return value && value->state == State::kKnown && !value->unknown &&
-         !value->dirty();
+  return value && value->state == State::kKnown && !value->unknown ? value.get()
+                                                                   : nullptr;
 }
 
 void Recorder::RecordAllocation(const OpContext& context,

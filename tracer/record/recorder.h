@@ -44,8 +44,8 @@ class Recorder {
   Shared<Value> RecordUnseenWrite(const OpContext& context,
                                   const at::Tensor& tensor);
   // Notes where memory that no op wrote came from.
-  // Whether the verdict on its contents is in, and says that they are finite.
-  bool IsKnownClean(const at::Tensor& tensor);
+  // Its contents, if their verdict is in. That lasts until the next op.
+  const Value* VerdictOn(const at::Tensor& tensor);
   void RecordAllocation(const OpContext& context, const at::Tensor& tensor);
   void SetRole(const at::Tensor& tensor, Role role);
 

@@ -30,7 +30,24 @@ bool MayInherit(const Value& value) {
                                     });
 }
 
+// Whether it may be a weight's gradient, whose norm the history wants.
+bool WantsSquares(const Operand& operand) {
+  const Value& value = *operand.value;
+  if (operand.dtype != at::kFloat || value.read || value.other_rows)
+    return false;
+  return value.unscaled ||
+         (value.gradient && operand.bytes() >= kLeastBytesToSumApart);
+}
+
 }  // namespace
+
+bool OnlySpreads(const Op& op) {
+  const auto is_float = [](const Operand& input) {
+    return c10::isFloatingType(input.dtype);
+  };
+  return op.kind()->spreads && op.gives_sparse &&
+         std::count_if(op.inputs.begin(), op.inputs.end(), is_float) == 1;
+}
 
 ScanQueue::ScanQueue(int cpu_delay_polls, Coverage* coverage)
     : coverage_(coverage), scanners_(cpu_delay_polls) {}
@@ -65,7 +82,8 @@ void ScanQueue::Add(Shared<Op> op) {
       value.witness = output.value;
     }
   }
-  if (first_float != nullptr && op->kind()->keeps_finite && !op->promoted) {
+  if (first_float != nullptr && !op->promoted &&
+      (op->kind()->keeps_finite || OnlySpreads(*op))) {
     const Shared<Value>& input = op->inputs.front().value;
     if (input && input->entry == ValueSource::kComputed &&
         first_float->value->state == State::kOpen) {
@@ -88,10 +106,7 @@ void ScanQueue::Request(const Operand& operand, Scannable elements) {
   operand.value->witness.reset();
   operand.value->state = State::kScanning;
   const bool is_part = operand.value->other_rows != nullptr;
-  // It may be a weight's gradient, whose norm the history wants.
-  const bool squares = operand.value->gradient && !operand.value->read &&
-                       !is_part && operand.dtype == at::kFloat &&
-                       operand.bytes() >= kLeastBytesToSumApart;
+  const bool squares = WantsSquares(operand);
   auto batch = std::find_if(
       requested_.begin(), requested_.end(), [&](const Batch& other) {
         return other.device == operand.device &&

@@ -16,6 +16,9 @@
 
 namespace nanhound {
 
+// Whether no element of the op's result is larger than all of its first input.
+bool OnlySpreads(const Op& op);
+
 // A stream can be stuck on a peer that waits for this host to move on.
 inline constexpr absl::Duration kScanPatience = absl::Seconds(30);
 

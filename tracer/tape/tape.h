@@ -60,6 +60,7 @@ struct Value {
   State state = State::kLazy;
   bool is_float = false;
   bool measured = false;     // It was scanned, so max_abs is right too.
+  bool unscaled = false;     // GradScaler has just made it ready for an update.
   bool has_squares = false;  // And so is the sum of its squares.
   bool unknown = false;      // It was lost before it could be scanned.
   bool judged = false;       // `taint` is final.

@@ -19,12 +19,11 @@ from nanhound._tensors import (
     states,
 )
 
-_NO_NUMBER = float("nan")  # It is told from a NaN of the program's by its identity.
+_NUMBERS = {float, int}
 
 
-def _setting(group: dict[str, Any], name: str, default: float) -> float:
-    value: Any = dict.get(group, name, default)
-    if type(value) is float or type(value) is int:
+def _number(value: Any, default: float | None) -> Any:
+    if type(value) is int:
         return value
     # A schedule may give one of NumPy's.
     return float.__float__(value) if is_a(value, float) else default
@@ -37,16 +36,20 @@ def _if_single(value: object) -> torch.Tensor | None:
 def settings(groups: list[dict[str, Any]]) -> tuple[bool, float, torch.Tensor | None]:
     """Whether one could make a NaN; the highest rate, or NaN if none is a number; and the first, if it is a tensor."""
     are_odd, highest, tensor = False, math.nan, None
+    get: Any = dict.get
     for group in groups:
-        rate, decay = _setting(group, "lr", _NO_NUMBER), _setting(group, "weight_decay", 0)
-        if rate is _NO_NUMBER:
+        rate, decay = get(group, "lr"), get(group, "weight_decay", 0)
+        momentum, eps = get(group, "momentum", 0), get(group, "eps", 1)
+        if not {type(rate), type(decay), type(momentum), type(eps)} <= _NUMBERS:
+            tensor = _if_single(rate) if group is groups[0] else tensor
+            rate, decay, momentum, eps = _number(rate, None), _number(decay, 0), _number(momentum, 0), _number(eps, 1)
+        if rate is None:
             rate = 0
-            tensor = _if_single(dict.get(group, "lr")) if group is groups[0] else tensor
         elif not rate <= highest:
             highest = rate
         # Within these, no weight grows faster than its gradients add up.
-        is_bounded = -1e3 <= rate <= 1e3 and 0 <= rate * decay <= 1 and _setting(group, "momentum", 0) <= 1
-        are_odd |= not (is_bounded and 1e-30 <= _setting(group, "eps", 1) < math.inf)
+        is_bounded = -1e3 <= rate <= 1e3 and 0 <= rate * decay <= 1 and momentum <= 1
+        are_odd |= not (is_bounded and 1e-30 <= eps < math.inf)
     return are_odd, highest, tensor
 
 
