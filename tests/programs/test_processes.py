@@ -27,6 +27,21 @@ def test_an_incident_runs_the_programs_clean_up_and_its_own_sitecustomize(tmp_pa
     assert marks_origin(only(run))
 
 
+def test_daemon_threads_may_be_in_a_hook_as_the_program_exits(tmp_path):
+    source = """
+        import threading, time, torch
+        one = torch.ones(1)
+        def read():
+            while True:
+                one.tolist()
+        for _ in range(8):
+            threading.Thread(target=read, daemon=True).start()
+        time.sleep(0.2)
+        """
+    process, run = run_script(tmp_path, source)
+    assert (process.returncode, run.finished) == (0, True), process.stderr
+
+
 def test_a_program_that_dies_before_importing_torch(tmp_path):
     process, run = run_script(tmp_path, "import numpy\nimport no_such_module  # origin\n")
     assert (process.returncode, only(run).kind, marks_origin(only(run))) == (1, "program_error", True)

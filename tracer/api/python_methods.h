@@ -24,7 +24,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/container/inlined_vector.h"
 #include "absl/types/span.h"
 #include "tracer/base/cpython.h"
@@ -141,19 +140,23 @@ struct Caller<kFunction, kMayWait> {
                        std::index_sequence<kIndices...>) {
     const std::tuple<Argument<Values>...> arguments(objects[kIndices]...);
     if (PyErr_Occurred() != nullptr) return nullptr;
-    const auto run = [&] {
-      void* thread = kMayWait ? PyEval_SaveThread() : nullptr;
-      const absl::Cleanup take_gil = [thread] {
-        if (thread != nullptr) PyEval_RestoreThread(thread);
-      };
-      return kFunction(std::get<kIndices>(arguments).value...);
-    };
-    if constexpr (std::is_void_v<Result>) {
-      run();
-      return None();
-    } else {
-      return ObjectOf(run());
+    std::conditional_t<std::is_void_v<Result>, bool, Result> result = {};
+    std::exception_ptr error;
+    void* thread = kMayWait ? PyEval_SaveThread() : nullptr;
+    try {
+      if constexpr (std::is_void_v<Result>) {
+        kFunction(std::get<kIndices>(arguments).value...);
+      } else {
+        result = kFunction(std::get<kIndices>(arguments).value...);
+      }
+    } catch (const std::exception&) {
+      error = std::current_exception();
     }
+    // Not in a destructor: as Python exits, this ends a daemon thread by
+    // unwinding it.
+    if (thread != nullptr) PyEval_RestoreThread(thread);
+    if (error) std::rethrow_exception(error);
+    return std::is_void_v<Result> ? None() : ObjectOf(result);
   }
 };
 
