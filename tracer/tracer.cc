@@ -26,6 +26,8 @@ constexpr int64_t kWorkerWindowBytes = 32 << 20;
 // A killed program must leave a trace that says so. So a summary is written at
 // the first op, and each time the ops have grown by this factor.
 constexpr uint64_t kOpsGrowthPerSummary = 128;
+// Also as the steps double, but a summary can take longer than a small step.
+constexpr std::chrono::seconds kTimeBetweenSummaries(1);
 // A program that has run this many ops with no backward pass and no step is
 // taken for inference.
 constexpr uint64_t kOpsBeforeInference = 20'000;
@@ -333,7 +335,11 @@ void Tracer::EndStep() {
     const uint64_t written = coverage_.written_bytes;
     samples_step_ = history_.Samples(
         step_, written - std::exchange(bytes_before_step_, written));
-    if (std::has_single_bit<uint64_t>(step_) && !aside) {
+    const bool is_due =
+        step_ == 1 || (std::has_single_bit<uint64_t>(step_) &&
+                       std::chrono::steady_clock::now() - summarised_at_ >=
+                           kTimeBetweenSummaries);
+    if (is_due && !aside) {
       WriteSummary(/*finished=*/false);
     }
   });
@@ -400,6 +406,7 @@ std::optional<std::string> Tracer::TakeIncident() {
 
 void Tracer::WriteSummary(bool finished) {
   summarised_findings_ = findings_.findings();
+  summarised_at_ = std::chrono::steady_clock::now();
   Coverage coverage = coverage_;
   if (const uint64_t launches =
           LaunchLog::Get().foreign_launches() - foreign_launches_before_) {

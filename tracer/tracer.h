@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -206,6 +207,7 @@ class Tracer final : public Session {
   uint64_t bytes_before_step_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t foreign_launches_before_ ABSL_GUARDED_BY(mutex_);
   uint64_t ops_at_next_summary_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::chrono::steady_clock::time_point summarised_at_ ABSL_GUARDED_BY(mutex_);
   uint32_t summarised_findings_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t reruns_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t skipped_updates_ ABSL_GUARDED_BY(mutex_) = 0;

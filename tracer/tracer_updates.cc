@@ -12,12 +12,13 @@ namespace {
 
 // No element is larger. Infinite unless a scan has shown that all are finite.
 double BoundOf(const Value* value) {
-  if (value != nullptr && value->measured && !value->dirty())
-    return value->census.max_abs;
-  const Shared<Op> producer = value ? value->producer.lock() : nullptr;
+  constexpr double kUnbounded = std::numeric_limits<double>::infinity();
+  if (value == nullptr || value->dirty()) return kUnbounded;
+  if (value->measured) return value->census.max_abs;
+  const Shared<Op> producer = value->producer.lock();
   return producer && OnlySpreads(*producer)
              ? BoundOf(producer->inputs.front().value.get())
-             : std::numeric_limits<double>::infinity();
+             : kUnbounded;
 }
 
 }  // namespace

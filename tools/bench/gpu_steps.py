@@ -3,8 +3,9 @@
 Each has a process of its own. A host's speed drifts by more than `watch` costs, so where the card has room the
 processes take turns at short rounds on the same two cores, and the figure is the median of the rounds' ratios to bare.
 
-`watch` is told to sample one step in ten, so that a short run meets some. Its figure counts what a sampled step
-and its two neighbours take beyond three other steps, at the default rate of one in a hundred.
+`watch` samples one step in a hundred, and the quickest workloads have rounds of that length. For the others it is told
+to sample one in ten. Its figure then counts what a sampled step and its two neighbours take beyond three other steps,
+once in a hundred.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from typing import Any
 
 SAMPLED_EVERY = 10
 DEFAULT_SAMPLED_EVERY = 100
+DENSELY = ["--history-every", str(SAMPLED_EVERY)]
 CORES_TO_TIME_ON = 2
 
 
@@ -35,20 +37,21 @@ class Plan:
     rounds: int
     steps: int = SAMPLED_EVERY
     takes_turns: bool = True
+    empties_cache: bool = False  # After each round, to make room for the next process.
 
 
 PLANS = {
     # First, since a process that has trained is not taken for one that only infers.
     "llama_generate": Plan(11, steps=1),
-    "gpt2": Plan(3, takes_turns=False),
+    "gpt2": Plan(5, empties_cache=True),
     "llama_1b": Plan(3, takes_turns=False),
-    "resnet50": Plan(5, takes_turns=False),
+    "resnet50": Plan(7, empties_cache=True),
     "llama_full_card": Plan(1, takes_turns=False),
     "mask_rcnn": Plan(5),
     "tiny_gpt": Plan(9, steps=20),
-    "sparse_table": Plan(15, steps=50),
+    "sparse_table": Plan(15, steps=DEFAULT_SAMPLED_EVERY),
     "llama_compiled": Plan(3, takes_turns=False),
-    "tiny_gpt_graphed": Plan(9, steps=50),
+    "tiny_gpt_graphed": Plan(9, steps=DEFAULT_SAMPLED_EVERY),
 }
 
 
@@ -78,6 +81,7 @@ def serve(anomaly: bool) -> None:
 
     torch.autograd.set_detect_anomaly(anomaly)
     step: Callable[[], object] = dict
+    plan = Plan(0)
     steps_done = 0
     cores = os.sched_getaffinity(0)
     for line in sys.stdin:
@@ -85,11 +89,11 @@ def serve(anomaly: bool) -> None:
         count = int(argument) if verb == "time" else 0
         move_to(set(sorted(cores)[-CORES_TO_TIME_ON:]) if verb == "time" else cores)
         if verb == "build":
-            step = build_step(argument)
+            step, plan = build_step(argument), PLANS[argument]
             # After this warm-up, the sampled step of each ten is the sixth.
-            count = 2 if PLANS[argument].steps == 1 else 3 + (2 - steps_done) % SAMPLED_EVERY
+            count = 2 if plan.steps == 1 else 3 + (2 - steps_done) % SAMPLED_EVERY
         # Another process has had the cores, and their caches.
-        for _ in range(SAMPLED_EVERY if count > SAMPLED_EVERY and verb == "time" else 0):
+        for _ in range(SAMPLED_EVERY if count > 1 and plan.takes_turns and verb == "time" else 0):
             step()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
         torch.cuda.reset_peak_memory_stats()
@@ -102,6 +106,7 @@ def serve(anomaly: bool) -> None:
         if verb == "free":
             step = dict
             gc.collect()
+        if verb == "free" or plan.empties_cache:
             torch.cuda.empty_cache()
         times = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
         print(json.dumps({"ms": times, "peak_gib": torch.cuda.max_memory_allocated() / 2**30}), flush=True)
@@ -110,6 +115,7 @@ def serve(anomaly: bool) -> None:
 class Contestant:
     def __init__(self, name: str, prefix: list[str], stack: contextlib.ExitStack) -> None:
         self.name = name
+        self._samples_densely = "--history-every" in prefix
         command = [*prefix, sys.executable, __file__, "--serve", *(["--anomaly"] if name == "anomaly" else [])]
         self._process = stack.enter_context(
             subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -121,7 +127,7 @@ class Contestant:
         return json.loads(self._process.stdout.readline())
 
     def step_ms(self, times: list[float]) -> float:
-        if not self.name.startswith("watch") or len(times) < SAMPLED_EVERY:
+        if not self._samples_densely or len(times) < SAMPLED_EVERY:
             return statistics.mean(times)
         near_sample = [4 <= step % SAMPLED_EVERY < 7 for step in range(len(times))]
         ordinary = statistics.mean(time for time, near in zip(times, near_sample, strict=True) if not near)
@@ -148,7 +154,7 @@ def compare(workload: str, contestants: list[Contestant]) -> None:
         ratio = statistics.median(own / base for own, base in zip(times[other], times[bare], strict=True))
         cells.append(f"{ratio:.3f}, {peaks[other] - peaks[bare]:+.2f} GiB")
     print(workload, *cells, sep=" | ", flush=True)
-    print(workload, {one.name: answers[-1]["ms"] for one, answers in rounds.items()}, file=sys.stderr)
+    print(workload, {one.name: [round(time, 2) for time in own] for one, own in times.items()}, file=sys.stderr)
 
 
 def main() -> None:
@@ -168,16 +174,22 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         prefixes = {
-            "watch": [nanhound, "watch", "--history-every", str(SAMPLED_EVERY), "-o", f"{folder}/watch", "--"],
+            "watch": [nanhound, "watch", "-o", f"{folder}/watch", "--"],
             "run": [nanhound, "run", "-o", f"{folder}/run", "--"],
             "anomaly": [],
         }
         chosen = {"bare": [], **{tool: prefixes[tool] for tool in options.tools}}
         chosen |= {name: shlex.split(prefix) for name, prefix in options.also}
-        contestants = [Contestant(name, prefix, stack) for name, prefix in chosen.items()]
+        by_default = [Contestant(name, prefix, stack) for name, prefix in chosen.items()]
+        densely = [
+            Contestant(one.name, [nanhound, "watch", *DENSELY, "-o", f"{folder}/dense", "--"], stack)
+            if one.name == "watch"
+            else one
+            for one in by_default
+        ]
         print("workload", *chosen, sep=" | ", flush=True)
         for workload in options.workloads:
-            compare(workload, contestants)
+            compare(workload, densely if 1 < PLANS[workload].steps < DEFAULT_SAMPLED_EVERY else by_default)
 
 
 if __name__ == "__main__":

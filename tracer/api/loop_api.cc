@@ -1,8 +1,7 @@
-// The training loop: modules, checks, updates and steps. See api_support.h.
+// The training loop: checks, updates and steps. See api_support.h.
 #include "tracer/api/api_support.h"
 #include "tracer/hook/cpp_steps.h"
 #include "tracer/site/site_table.h"
-#include "tracer/site/stack_capture.h"
 #include "tracer/site/thread_state.h"
 
 namespace nanhound {
@@ -15,37 +14,6 @@ bool Announce(Update update) {
   session->ExpectUpdate(update);
   return session->BeforeUpdate(update);
 }
-
-uint32_t ModuleId(const char* path, const char* type) {
-  return SiteTable::Get().InternName(path, type);
-}
-
-// `code` is that of the function that calls the next two around each module.
-void NameModuleCaller(PythonObject code) { SetModuleCallCode(code.object); }
-
-// Returns the id that was current.
-uint32_t EnterModule(uint32_t id) {
-  ThreadState& thread = ThisThread();
-  EnterModuleCall(thread.stacks);
-  if (thread.module == 0) {
-    thread.trains = true;
-    thread.call = ++CallsByModule()[id];
-    // An optimizer that raised has not said that it was done.
-    if (thread.activity == Activity::kOptimizer) {
-      thread.activity = Activity::kNone;
-    }
-  }
-  return std::exchange(thread.module, id);
-}
-
-// Goes back to the module `outer`, and returns the one that it has left.
-uint32_t LeaveModule(uint32_t outer) {
-  ThreadState& thread = ThisThread();
-  LeaveModuleCall(thread.stacks);
-  return std::exchange(thread.module, outer);
-}
-
-uint32_t CurrentModule() { return ThisThread().module; }
 
 // Returns the one that was current.
 Activity SetActivity(Activity activity) {
@@ -86,11 +54,6 @@ bool BeforeUpdate(Tensors parameters, Tensors gradients, Tensors others,
                   const at::Tensor& gradient_scale, bool uses_gradients) {
   return Announce({parameters, gradients, others, guard, first, odd, optimizer,
                    rate, rate_tensor, gradient_scale, uses_gradients});
-}
-
-void NoteModuleOutput(uint32_t module, const at::Tensor& output) {
-  WithSession(
-      [&](Session& session) { session.NoteModuleOutput(module, output); });
 }
 
 void NoteNormBeforeClipping(const at::Tensor& norm) {
@@ -139,17 +102,11 @@ void NoteBatch(Tensors tensors, Integers rows, Integers indices) {
 }
 
 constinit PythonMethod methods[] = {
-    NeverWaits<ModuleId>("module_id"),
-    NeverWaits<NameModuleCaller>("name_module_caller"),
-    NeverWaits<EnterModule>("enter_module"),
-    NeverWaits<LeaveModule>("leave_module"),
-    NeverWaits<CurrentModule>("current_module"),
     NeverWaits<SetActivity>("set_activity"),
     MayWait<Check>("check"),
     MayWait<CheckIfLoss>("check_if_loss"),
     NeverWaits<Watch>("watch"),
     MayWait<BeforeUpdate>("before_update"),
-    MayWait<NoteModuleOutput>("note_module_output"),
     MayWait<NoteNormBeforeClipping>("note_norm_before_clipping"),
     MayWait<NoteSecondMoments>("note_second_moments"),
     MayWait<AfterUpdate>("after_update"),

@@ -62,7 +62,8 @@ NANHOUND_API void nanhound_add_methods(void* owner, void* tensors,
   tensor_type = tensors;
   find_offset = offset_in;
   for (const absl::Span<PythonMethod> methods :
-       {SessionMethods(), LoopMethods(), GraphMethods(), CudaGraphMethods()}) {
+       {SessionMethods(), LoopMethods(), ModuleMethods(), GraphMethods(),
+        CudaGraphMethods()}) {
     for (PythonMethod& method : methods) {
       void* function = PyCFunction_NewEx(&method, nullptr, nullptr);
       if (function == nullptr) return;

@@ -48,6 +48,7 @@ struct PythonMethod {
 // Each *_api.cc file lists its own. They last as long as the process.
 absl::Span<PythonMethod> SessionMethods();
 absl::Span<PythonMethod> LoopMethods();
+absl::Span<PythonMethod> ModuleMethods();
 absl::Span<PythonMethod> GraphMethods();
 absl::Span<PythonMethod> CudaGraphMethods();
 

@@ -31,6 +31,12 @@ NANHOUND_WEAK void* PyBytes_FromString(const char* text);
 NANHOUND_WEAK int PyObject_SetAttrString(void* object, const char* name,
                                          void* value);
 NANHOUND_WEAK void* PyObject_CallFunctionObjArgs(void* function, ...);
+NANHOUND_WEAK void* PyObject_Call(void* function, void* args, void* kwargs);
+NANHOUND_WEAK void* PyObject_GetAttr(void* object, void* name);
+NANHOUND_WEAK void* PyUnicode_InternFromString(const char* text);
+NANHOUND_WEAK void* PyMethod_New(void* function, void* self);
+NANHOUND_WEAK int Py_EnterRecursiveCall(const char* where);
+NANHOUND_WEAK void Py_LeaveRecursiveCall();
 NANHOUND_WEAK void* PyObject_Type(void* object);
 NANHOUND_WEAK int PyType_IsSubtype(void* type, void* base);
 NANHOUND_WEAK ssize_t PyList_Size(void* list);
@@ -49,6 +55,8 @@ NANHOUND_WEAK void PyErr_SetString(void* type, const char* message);
 NANHOUND_WEAK extern void* PyExc_RuntimeError;
 // NOLINTNEXTLINE(bugprone-reserved-identifier): it is None.
 NANHOUND_WEAK extern char _Py_NoneStruct;
+// NOLINTNEXTLINE(bugprone-reserved-identifier): it is True.
+NANHOUND_WEAK extern char _Py_TrueStruct;
 }
 
 namespace nanhound {

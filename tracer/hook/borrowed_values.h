@@ -20,7 +20,7 @@
 
 namespace nanhound {
 
-inline at::Tensor Borrow(c10::TensorImpl* tensor) {
+[[gnu::always_inline]] inline at::Tensor Borrow(c10::TensorImpl* tensor) {
   using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
   return at::Tensor(Pointer::reclaim(tensor));
 }

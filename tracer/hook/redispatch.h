@@ -36,7 +36,7 @@ class NextKernel {
   template <typename Result, typename... Args>
   [[gnu::always_inline]] Result Call(
       const c10::TypedOperatorHandle<Result(Args...)>& op,
-      c10::DispatchKeySet keys, Args... args) const {
+      c10::DispatchKeySet keys, Args&&... args) const {
     return replaced_
                ? replaced_->call<Result, Args...>(op, keys,
                                                   std::forward<Args>(args)...)
@@ -74,6 +74,7 @@ inline bool IsIgnored(Session& session, const OpTraits& kind,
          session.tracer().fixer() == nullptr;
 }
 
+// Such a session holds no memory that would be worth a second try.
 template <typename Run>
 decltype(auto) RunIgnored(Session& session, const OpTraits& kind,
                           ThreadState& thread, const Run& run) {

@@ -14,6 +14,9 @@
 #include <ATen/ops/_fused_adamw_ops.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_reshape_alias_ops.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention_ops.h>
+#include <ATen/ops/_scaled_dot_product_efficient_attention_ops.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_ops.h>
 #include <ATen/ops/_softmax_ops.h>
 #include <ATen/ops/_sparse_coo_tensor_with_dims_and_tensors_ops.h>
 #include <ATen/ops/_to_copy_ops.h>
@@ -107,7 +110,9 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
 
   Result operator()(c10::DispatchKeySet keys, Args... args) {
     ThreadState& thread = ThisThread();
-    if (IsInnerCall(thread)) return PassOn(keys, args...);
+    if (IsInnerCall(thread))
+      return next_.Call<Result, Args...>(op_, keys,
+                                         std::forward<Args>(args)...);
     const OpTraits& kind = Kind();
     return is_view_.load(std::memory_order_relaxed)
                ? RunView(kind, thread, keys, args...)
@@ -130,7 +135,7 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
 
   [[gnu::noinline]] Result PassOn(c10::DispatchKeySet keys,
                                   const Args&... args) const {
-    return next_.Call<Result, Args...>(op_, keys, args...);
+    return next_.Call<Result, Args...>(op_, keys, Args(args)...);
   }
 
   [[gnu::cold, gnu::noinline]] Result RunBoxed(c10::DispatchKeySet keys,
@@ -139,8 +144,9 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
   }
 
   // Half of a model's ops are views, and most of those need no session.
-  Result RunView(const OpTraits& kind, ThreadState& thread,
-                 c10::DispatchKeySet keys, const Args&... args) const {
+  [[gnu::noinline]] Result RunView(const OpTraits& kind, ThreadState& thread,
+                                   c10::DispatchKeySet keys,
+                                   const Args&... args) const {
     if (!keys.has_backend(c10::BackendComponent::MetaBit)) CountView(thread);
     if (at::sequence_number::peek() != thread.nodes_seen &&
         SessionFor(keys, thread))
@@ -265,7 +271,10 @@ std::optional<c10::KernelFunction> UnboxedKernelFor(
       ops::permute, ops::resize_, ops::select_int, ops::slice_Tensor,
       ops::split_Tensor, ops::transpose_int, ops::unsqueeze, ops::view,
       ops::_embedding_bag, ops::_embedding_bag_backward, ops::arange_start_step,
-      ops::binary_cross_entropy_with_logits, ops::where_self, ops::zero_>();
+      ops::binary_cross_entropy_with_logits, ops::where_self, ops::zero_,
+      ops::_scaled_dot_product_cudnn_attention,
+      ops::_scaled_dot_product_efficient_attention,
+      ops::_scaled_dot_product_flash_attention>();
   const auto found = kernels.find(TypesOf(op.schema()));
   if (found == kernels.end()) return std::nullopt;
   try {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <utility>
 
+#include "absl/container/inlined_vector.h"
 #include "proto/names.h"
 
 namespace nanhound {
@@ -42,7 +43,7 @@ void Thin(Series& series) {
 }  // namespace
 
 Point Quantile(absl::Span<const Point> points, double share) {
-  std::vector<Point> ranked(points.begin(), points.end());
+  absl::InlinedVector<Point, 64> ranked(points.begin(), points.end());
   const auto nth =
       ranked.begin() + static_cast<int64_t>(share * (ranked.size() - 1));
   std::nth_element(

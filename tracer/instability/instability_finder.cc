@@ -228,7 +228,7 @@ void InstabilityFinder::BeginStep(int64_t step) {
   step_ = step;
   if (schedule_.Samples(step_, moves))
     forward_.emplace(step_, &readings_, &history_);
-  // The tracer writes a summary at these steps.
+  // The tracer may write a summary at these steps.
   if (std::has_single_bit<uint64_t>(step_))
     tracer_->SetSeries(history_.ToProto());
 }

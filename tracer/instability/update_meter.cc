@@ -8,6 +8,7 @@
 #include <memory>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/container/flat_hash_map.h"
 
 namespace nanhound {
@@ -78,6 +79,12 @@ void UpdateMeter::ReadRate(const Update& update, const SeriesKey& key,
 void UpdateMeter::ReadGradients(const Update& update, const SeriesKey& key,
                                 const OpContext& context, bool for_total,
                                 const std::vector<std::string>& modules) {
+  // A sparse gradient may repeat rows, so its values do not give its norm. They
+  // count towards the total only if there is nothing else.
+  std::vector<bool> counts;
+  for (const at::Tensor& gradient : update.gradients)
+    counts.push_back(!gradient.is_sparse());
+  if (!absl::c_linear_search(counts, true)) counts.flip();
   std::vector<double> known;
   std::vector<size_t> places;  // Of the rest.
   std::vector<at::Tensor> unknown;
@@ -86,7 +93,7 @@ void UpdateMeter::ReadGradients(const Update& update, const SeriesKey& key,
                                            ? update.gradient_norms[i]
                                            : std::nullopt;
     known.push_back(norm.value_or(0));
-    if (!norm) places.push_back(i);
+    if (!norm && (counts[i] || !modules.empty())) places.push_back(i);
   }
   if (known.empty()) return;
   // Copying references to them all would be slow.
@@ -109,7 +116,8 @@ void UpdateMeter::ReadGradients(const Update& update, const SeriesKey& key,
                                                            read) {
     const double scale = read.empty() ? 1 : read[0];
     double squares = 0;
-    for (const double norm : *norms) squares += norm * norm;
+    for (size_t i = 0; i < norms->size(); ++i)
+      squares += counts[i] ? (*norms)[i] * (*norms)[i] : 0;
     if (for_total)
       history->Add(key, {context.step, std::sqrt(squares) / scale}, context);
     for (const auto& [module, sum] : SquaresByModule(modules, *norms)) {

@@ -76,8 +76,9 @@ enum class OpFact {
 
   // Landmarks of a training step.
   kSeedsBackward,  // backward() makes the gradient of the loss with it.
-  kSpreads,  // If its result is sparse, that holds only its first argument's
-  // elements, or shares of them, unless it is given weights.
+  // If its result is sparse, that holds only its first argument's elements, or
+  // shares of them, unless it is given weights.
+  kSpreads,
   kUnscales,      // GradScaler's check of the gradients.
   kUpdatesScale,  // GradScaler's last op of a step.
 

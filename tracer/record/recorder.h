@@ -43,9 +43,9 @@ class Recorder {
   // No op shows the write. Returns the value that it replaces, if there is one.
   Shared<Value> RecordUnseenWrite(const OpContext& context,
                                   const at::Tensor& tensor);
-  // Notes where memory that no op wrote came from.
   // Its contents, if their verdict is in. That lasts until the next op.
   const Value* VerdictOn(const at::Tensor& tensor);
+  // Notes where memory that no op wrote came from.
   void RecordAllocation(const OpContext& context, const at::Tensor& tensor);
   void SetRole(const at::Tensor& tensor, Role role);
 

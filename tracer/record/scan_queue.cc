@@ -258,7 +258,10 @@ bool ScanQueue::ResolveOutput(const Operand& output) {
     value.measured &= others->measured;
     value.census.max_abs =
         std::max(value.census.max_abs, others->census.max_abs);
-    if (!Clears(*others)) {
+    if (others->state == State::kLazy && Clears(value)) {
+      value.state = State::kLazy;
+      value.entry = ValueSource::kUnseen;
+    } else if (!Clears(*others)) {
       // Only a scan of it all can tell whether the bad rows were overwritten.
       value.state = State::kOpen;
       Request(output);

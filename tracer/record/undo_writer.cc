@@ -93,10 +93,14 @@ void UndoWriter::HoldBorrowed(const Op& op, const Target& target,
 void UndoWriter::ScanWrittenRows(Op& op, const c10::Storage& storage,
                                  Operand& output) {
   const Shared<Value>& before = op.inputs.front().value;
-  if (output.value->state != Value::State::kOpen || !before ||
-      before->entry != ValueSource::kComputed || !LastSeenClean(*before)) {
-    return;
-  }
+  if (output.value->state != Value::State::kOpen || !before) return;
+  const bool is_clean =
+      before->entry == ValueSource::kComputed && LastSeenClean(*before);
+  // A scan of it all pays only if later steps are traced too.
+  const bool stays_unseen =
+      window_->frugal() && before->state == Value::State::kLazy &&
+      before->entry == ValueSource::kUnseen && before->sources.empty();
+  if (!is_clean && !stays_unseen) return;
   const at::Tensor rows =
       op.written_rows->Gather(storage, scans_->ScannerFor(output.device));
   output.value->other_rows = before;

@@ -81,6 +81,7 @@ class Window {
   // A frugal window keeps to kFrugalShare of a GPU, at the cost of waiting for
   // more verdicts.
   void SetFrugal(bool frugal);
+  bool frugal() const { return frugal_; }
   // Call it before an op allocates its results.
   void BeforeOp() {
     if (frugal_) SweepIfLarge();

@@ -33,8 +33,8 @@ uint32_t CaptureStack(StackMemory& memory, bool in_backward);
 
 // The frames outside the innermost module call stay the same from op to op, so
 // CaptureStack() can reuse their hash, if it is told when a module is entered
-// or left. `code` is that of the Python function which calls modules, and which
-// must call the next two around each. Requires the GIL.
+// or left. `code` is that of the Python function which calls modules. The next
+// two must be called around each, inside that function. Requires the GIL.
 void SetModuleCallCode(void* code);
 void EnterModuleCall(StackMemory& memory);
 void LeaveModuleCall(StackMemory& memory);

@@ -140,8 +140,9 @@ bool InOptimizer(const ThreadState& thread) {
 bool InBackward() { return torch::autograd::get_current_graph_task_id() != -1; }
 
 bool AutocastIsOn() {
-  return !c10::impl::tls_is_dispatch_keyset_excluded(c10::DispatchKeySet(
-      {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA}));
+  constexpr c10::DispatchKeySet kAutocast(
+      {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA});
+  return !c10::impl::tls_is_dispatch_keyset_excluded(kAutocast);
 }
 
 void NoteAutocastBlock() {

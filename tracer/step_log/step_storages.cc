@@ -22,11 +22,6 @@ Extent ExtentOfAll(const c10::Storage& storage) {
   return {0, static_cast<int64_t>(storage.nbytes())};
 }
 
-bool CoversStorage(const at::Tensor& tensor) {
-  return tensor.nbytes() == StorageOf(tensor).nbytes() &&
-         tensor.is_non_overlapping_and_dense();
-}
-
 c10::Storage NewStorage(c10::Device device, int64_t bytes) {
   const c10::DeviceGuard guard(device);
   return {c10::Storage::use_byte_size_t(), bytes, AllocatorOf(device),
@@ -69,11 +64,19 @@ StorageId StepStorages::Add(const c10::Storage& storage) {
   return storages_.size() - 1;
 }
 
+StepInput& StepStorages::MakeInput(StorageId id) {
+  if (spare_inputs_.empty())
+    spare_inputs_.push_back(std::make_unique<StepInput>());
+  storages_[id].input = std::move(spare_inputs_.back());
+  spare_inputs_.pop_back();
+  inputs_.push_back(id);
+  return *storages_[id].input;
+}
+
 void StepStorages::Keep(StorageId id, const c10::Storage& storage) {
   LoggedStorage& logged = storages_[id];
   logged.unwritten = false;
-  logged.input = std::make_unique<StepInput>();
-  inputs_.push_back(id);
+  MakeInput(id);
   if (only_refers_) return;
   if (!CannotHold(storage)) {
     logged.input->held = storage;
@@ -123,8 +126,7 @@ std::optional<StepStorages::Place> StepStorages::ReadBorrowed(
     part.bytes = extent.bytes();
     part.detached = true;
     part.allocation = known == kNone ? kNone : storages_[known].allocation;
-    part.input = std::make_unique<StepInput>(StepInput{.read = true});
-    inputs_.push_back(id);
+    MakeInput(id).read = true;
     QueueCopy(part, storage, extent);
     SubmitCopies();
     return Place{id, 0};
@@ -392,8 +394,11 @@ void StepStorages::Clear() {
   std::vector<Statistic> statistics;
   for (const StorageId id : inputs_) {
     LoggedStorage& logged = storages_[id];
-    if (logged.input && logged.input->is_statistic && logged.input->copy)
+    if (!logged.input) continue;
+    if (logged.input->is_statistic && logged.input->copy)
       statistics.push_back({logged.owner, std::move(logged.input->copy)});
+    *logged.input = {};
+    spare_inputs_.push_back(std::move(logged.input));
   }
   if (!statistics.empty()) statistics_ = std::move(statistics);
   storages_.clear();

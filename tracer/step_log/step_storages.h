@@ -187,6 +187,7 @@ class StepStorages {
 
   bool CannotHold(const c10::Storage& storage) const;
   StorageId Add(const c10::Storage& storage);
+  StepInput& MakeInput(StorageId id);
   void NoteUse(StorageId id);
   std::optional<Place> ReadFirst(const at::Tensor& tensor, StorageId id,
                                  const OpInfo* op, size_t slot);
@@ -206,6 +207,8 @@ class StepStorages {
   std::vector<LoggedStorage> storages_;
   absl::flat_hash_map<const c10::StorageImpl*, StorageId> ids_;
   std::vector<StorageId> inputs_;
+  // Freeing hundreds at each step would slow the program's own allocations.
+  std::vector<std::unique_ptr<StepInput>> spare_inputs_;
   std::array<StorageId, kUsesUntilLikelyDead> recent_ = {};
   size_t uses_ = 0;
   double held_since_shrink_ = 0;  // In budgets.

@@ -12,8 +12,15 @@
 namespace nanhound {
 
 int64_t MemoryLedger::Recount() {
+  constexpr size_t kAhead = 6;
   int64_t largest_shared = 0;
   for (size_t i = 0; i < shared_.size();) {
+    // Most have left the cache, and each takes two pointers to reach.
+    if (i + 2 * kAhead < shared_.size()) {
+      __builtin_prefetch(shared_[i + 2 * kAhead]);
+      Prefetch(shared_[i + kAhead]->storage_.unsafeGetStorageImpl(),
+               sizeof(c10::StorageImpl));
+    }
     HeldStorage* held = shared_[i];
     const int64_t bytes = held->storage_.nbytes();
     if (HolderCount(*held->storage_.unsafeGetStorageImpl()) > 1) {

@@ -82,7 +82,8 @@ struct Value {
   // Another value that would be dirty if this one were.
   Shared<Value> witness;
   // If an op wrote only some rows, and only those are scanned: the value that
-  // the other rows belong to. Null again once the op has settled.
+  // the other rows belong to. Null again once the op has settled. If those were
+  // never looked at and the rows are clean, this one then counts as unseen too.
   Shared<Value> other_rows;
   // For a read that matches no single write: the writes that it overlaps.
   PoolVector<Shared<Value>> sources;

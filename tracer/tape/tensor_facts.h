@@ -28,6 +28,11 @@ inline const c10::Storage& StorageOf(const at::Tensor& plain) {
   return plain.unsafeGetTensorImpl()->unsafe_storage();
 }
 
+inline bool CoversStorage(const at::Tensor& plain) {
+  return plain.nbytes() == StorageOf(plain).nbytes() &&
+         plain.is_non_overlapping_and_dense();
+}
+
 // Undefined unless it is an ordinary sparse tensor. It runs no op.
 at::Tensor SparseValuesOf(const at::Tensor& tensor);
 

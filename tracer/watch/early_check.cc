@@ -1,5 +1,6 @@
 #include "tracer/watch/early_check.h"
 
+#include <utility>
 #include <vector>
 
 #include "absl/algorithm/container.h"
@@ -45,8 +46,10 @@ void EarlyCheck::BeforeSpread(const OpContext& context) {
   for (StorageId id = 0; id < log_->storages().size(); ++id) {
     const LoggedStorage& logged = log_->storages()[id];
     if (logged.owner.expired() || !WasScanned(id, logged.dtype)) continue;
-    if (const c10::Storage live = logged.Live())
+    if (const c10::Storage live = logged.Live()) {
       tensors.push_back(ElementsOf(live, logged.dtype));
+      scanned_.push_back(id);
+    }
   }
   if (!scan_.emplace(scanners_)
            .Queue(context, tensors, {.gradient = true})
@@ -54,21 +57,32 @@ void EarlyCheck::BeforeSpread(const OpContext& context) {
     scan_.reset();
 }
 
-std::optional<double> EarlyCheck::BoundOf(
+std::optional<StepChecks::Verdict> EarlyCheck::VerdictOn(
     absl::Span<const at::Tensor> gradients) {
   was_of_use_ = scanned_at_ != kNone &&
                 absl::c_all_of(gradients, [&](const at::Tensor& gradient) {
                   return Covers(gradient);
                 });
   if (!was_of_use_ || !scan_) return std::nullopt;
-  const absl::StatusOr<StepChecks::Verdict> verdict = scan_->Wait();
+  absl::StatusOr<StepChecks::Verdict> verdict = scan_->Wait();
   scan_.reset();
   if (!verdict.ok() || !verdict->failed.empty()) return std::nullopt;
-  return verdict->largest_gradient;
+  const auto norms = std::exchange(verdict->gradient_norms, {});
+  for (const at::Tensor& gradient : gradients) {
+    const bool is_whole = IsPlain(gradient) && CoversStorage(gradient);
+    const StorageId id =
+        is_whole ? log_->storages().Find(StorageOf(gradient)) : kNone;
+    const size_t index = absl::c_lower_bound(scanned_, id) - scanned_.begin();
+    verdict->gradient_norms.push_back(
+        index < norms.size() && scanned_[index] == id ? norms[index]
+                                                      : std::nullopt);
+  }
+  return *std::move(verdict);
 }
 
 void EarlyCheck::Clear() {
   scanned_at_ = kNone;
+  scanned_.clear();
   scan_.reset();
 }
 

@@ -14,6 +14,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "absl/types/span.h"
 #include "tracer/step_log/step_checks.h"
@@ -29,9 +30,10 @@ class EarlyCheck {
 
   // For an op with OpFact::kSpreads.
   void BeforeSpread(const OpContext& context);
-  // No gradient is larger than the result. Nothing if it cannot tell that all
-  // are finite. It may wait for the scan.
-  std::optional<double> BoundOf(absl::Span<const at::Tensor> gradients);
+  // Its largest gradient is only a bound, and it may lack norms. Nothing if it
+  // cannot tell that all are finite. It may wait for the scan.
+  std::optional<StepChecks::Verdict> VerdictOn(
+      absl::Span<const at::Tensor> gradients);
   // The log has been emptied.
   void Clear();
 
@@ -44,6 +46,7 @@ class EarlyCheck {
   uint32_t scanned_at_ = kNone;  // The entry of the step's first such op.
   // Only if the last step would have had a use for it.
   std::optional<StepChecks> scan_;
+  std::vector<StorageId> scanned_;  // In order.
   bool was_of_use_ = false;
 };
 

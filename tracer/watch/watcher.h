@@ -182,7 +182,7 @@ class Watcher final : public Session, private StepStorages::Host {
   StepChecks weight_checks_ ABSL_GUARDED_BY(mutex_);
   EarlyCheck early_check_ ABSL_GUARDED_BY(mutex_);
   // From ExpectUpdate(), if that has left the gradients to the early check.
-  std::optional<double> early_bound_ ABSL_GUARDED_BY(mutex_);
+  std::optional<StepChecks::Verdict> early_verdict_ ABSL_GUARDED_BY(mutex_);
   FailurePolicy policy_ ABSL_GUARDED_BY(mutex_);
   Stretch stretch_ ABSL_GUARDED_BY(mutex_);
   std::optional<OpenUpdate> update_ ABSL_GUARDED_BY(mutex_);

@@ -22,8 +22,8 @@ void Watcher::ExpectUpdate(const Update& update) {
     OpContext context = update.context;
     context.phase = pb::OPTIMIZER;
     const bool unguarded = update.guard == Update::Guard::kNone;
-    early_bound_ = early_check_.BoundOf(update.gradients);
-    if (!early_bound_) {
+    early_verdict_ = early_check_.VerdictOn(update.gradients);
+    if (!early_verdict_) {
       Queue(checks_, context, update.gradients,
             {unguarded ? pb::Damage::PARAMETER : pb::Damage::NONE, 0,
              /*gradient=*/true});
@@ -36,8 +36,11 @@ bool Watcher::BeforeUpdate(Update& update) {
   if (tracer_->IsPaused()) return false;
   bool skip = false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const double largest_gradient =
-        std::max(Judge(&update), early_bound_.value_or(0));
+    double largest_gradient = Judge(&update);
+    if (early_verdict_) {
+      largest_gradient = early_verdict_->largest_gradient;
+      update.gradient_norms = std::move(early_verdict_->gradient_norms);
+    }
     if (tracer_->ended() || update.guard == Update::Guard::kSkipped) return;
     skip = options_.skip_bad_steps() && policy_.bad_step();
 

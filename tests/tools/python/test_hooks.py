@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import signal
+import subprocess
+import sys
 import types
 
 import nanhound
@@ -226,3 +228,29 @@ def test_ten_times_the_job_looks_at_about_ten_times_as_many_tensors(tmp_path, mo
             job(size)
         counts.append(len(looks))
     assert 0 < counts[1] < 15 * counts[0]
+
+
+def test_modules_nest_about_as_deeply_as_without_it(tmp_path):
+    program = """
+import sys, torch, nanhound
+class Nested(torch.nn.Module):
+    def forward(self, depth):
+        try:
+            return self(depth + 1)
+        except RecursionError:
+            return depth
+bare = Nested()(0)
+with nanhound.trace(sys.argv[1]):
+    print(bare - Nested()(0))
+"""
+    done = subprocess.run([sys.executable, "-c", program, tmp_path], capture_output=True, text=True, check=True)
+    assert int(done.stdout) <= 1
+
+
+def test_a_module_that_raises_is_left(tmp_path):
+    model = nn.Sequential(nn.Sequential(nn.Linear(2, 2)), nn.ReLU())
+    with traced(tmp_path) as result:
+        with pytest.raises(TypeError):
+            model[0][0]()
+        torch.ones(1, requires_grad=True).neg().log().backward()
+    assert only(result).module == ""

@@ -79,3 +79,36 @@ def test_weights_of_samples_that_overflow_the_gradient_are_found(block, device):
 
     found = train(block, model, step)
     assert (found.severity, found.step) == ("incident", BAD_STEP)
+
+
+def test_a_row_that_was_bad_all_along_is_not_blamed_on_its_lookup(block, device):
+    model, ids = build(device, nn.Embedding)
+    model.table = nn.Embedding(100_000, 4, sparse=True, device=device)
+    model.table.weight.data[99_999] = torch.nan
+    optimizers = [torch.optim.SGD(part, lr=1e-3) for part in (model.table.parameters(), [model.bias])]
+    with block() as result:
+        for optimizer, rows in zip(optimizers, (ids, ids * 0 + 99_999), strict=True):
+            model.zero_grad()
+            (model.table(rows) * model.bias).sum().backward()
+            optimizer.step()
+    assert only(result).kind == "bad_input", only(result).report()
+
+
+def test_a_sampled_step_reads_only_the_rows_that_it_writes(tmp_path, device):
+    table = nn.Embedding(1_000_000, 4, sparse=True, device=device)
+    optimizer = torch.optim.SGD(table.parameters(), lr=1e-3)
+    with traced(tmp_path, nanhound.watch, history_every=1) as result:
+        for _ in range(3):
+            table(torch.arange(6, device=device)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert 0 < result.run.raw["coverage"]["scanned_bytes"] < table.weight.nbytes
+
+
+def test_an_update_that_overflows_a_row_is_located(block, device):
+    table = nn.Embedding(100_000, 4, sparse=True, device=device)
+    optimizer = torch.optim.SGD(table.parameters(), lr=1e30)
+    with block() as result:
+        (table(torch.arange(6, device=device)).sum() * 1e10).backward()
+        optimizer.step()
+    assert (only(result).severity, only(result).phase, only(result).kind) == ("incident", "optimizer", "overflow")

@@ -130,3 +130,19 @@ def test_a_sampled_step_of_very_many_calls_still_has_its_loss(trace, device):
         descend(layer(x).sum(), optimizer)
         descend([layer(x) for _ in range(9000)][-1].sum(), optimizer)
     assert list(series(result, "loss")) == [0, 1]
+
+
+@pytest.mark.parametrize("has_dense", [True, False])
+def test_sparse_gradients_count_towards_the_norm_only_if_there_are_no_others(trace, device, has_dense):
+    table, head = nn.EmbeddingBag(100, 4, sparse=True).to(device), nn.Linear(4, 3).to(device)
+    optimizer = torch.optim.SGD([table.weight, *(head.parameters() if has_dense else ())], lr=0.1)
+    norms = {}
+    with trace(history_every=100) as result:
+        for step in range(7):
+            nn.ModuleList([table, head]).zero_grad()
+            head(table(torch.arange(6, device=device).view(3, 2))).square().sum().backward()
+            with torch.no_grad():
+                dense = [head.weight.grad.clone(), head.bias.grad.clone()]
+                norms[step] = dense if has_dense else [table.weight.grad.to_dense()]
+            optimizer.step()
+    assert series(result, "gradient_norm") == pytest.approx({k: norm(v) for k, v in norms.items()}, rel=1e-5)

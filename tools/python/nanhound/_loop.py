@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nanhound import _trial
@@ -13,6 +14,10 @@ from nanhound._native import Activity, Library
 from nanhound._patching import guarded
 from nanhound._steps import StepCounter
 from nanhound._tensors import Snapshot, float_tensors, is_single, plain_float, single_value, with_gradients
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 class TrainingLoop:

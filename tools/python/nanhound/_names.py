@@ -53,7 +53,7 @@ class Names:
 
     def __init__(self, tracer: Library) -> None:
         self._tracer = tracer
-        self.module_ids: dict[int, int] = {}
+        self._named: set[int] = set()
         self._alive: dict[int, weakref.ref[nn.Module]] = {}
         self._paths: dict[int, str] = {}
         self._parents: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
@@ -68,30 +68,32 @@ class Names:
         self._remember(child)
         self._parents[id(child)] = weakref.ref(parent), name
 
-    def learn(self, module: nn.Module) -> int:
-        """Names all that is new in the model that the module is part of, and returns the module's id."""
+    def learn(self, module: nn.Module) -> None:
+        """Names all that is new in the model that the module is part of."""
         lineage = self._lineage(module)
         _trial.meet_model(lineage[-1][0])
         top, path = lineage[-1][0], ""
-        if id(top) in self.module_ids:
+        if id(top) in self._named:
             # The model has grown, and only the new branch is walked.
             for part, name in reversed(lineage[:-1]):
                 top, path = part, _joined(self._paths.get(id(top), ""), name)
-                if id(top) not in self.module_ids:
+                if id(top) not in self._named:
                     break
         else:
             self._add_root(top)
         parts = list(_walk(top, path))
         for path, part in parts:
-            if top is lineage[-1][0] or id(part) not in self.module_ids:
+            if top is lineage[-1][0] or id(part) not in self._named:
                 self._remember(part)
                 self._paths[id(part)] = path
-                self.module_ids[id(part)] = self._tracer.module_id(encode(path), encode(type_name(part)))
+                self._named.add(id(part))
+                self._tracer.name_module(id(part), encode(path), encode(type_name(part)))
         self._watch(parts)
-        return self.module_ids.get(id(module), 0)
 
     def forget_models(self) -> None:
-        self.module_ids.clear()
+        for key in list(self._named):
+            self._tracer.forget_module(key)
+        self._named.clear()
         self._roots.clear()
         self._homes.clear()
         self._walk_allowance = 0
@@ -99,7 +101,7 @@ class Names:
     def buffers(self) -> list[torch.Tensor]:
         """The float buffers of every model that has been called."""
         modules = [
-            module for key in list(self.module_ids) if (ref := self._alive.get(key)) and (module := ref()) is not None
+            module for key in list(self._named) if (ref := self._alive.get(key)) and (module := ref()) is not None
         ]
         values = (plain_float(value) for module in modules for _, value in entries(members(module, "_buffers")))
         return [tensor for tensor in values if tensor is not None]
@@ -201,5 +203,7 @@ class Names:
 
     def _forget(self, key: int) -> None:
         self._disown(key)
-        for table in (self.module_ids, self._paths, self._parents, self._alive):
+        self._named.discard(key)
+        self._tracer.forget_module(key)
+        for table in (self._paths, self._parents, self._alive):
             table.pop(key, None)
