@@ -89,7 +89,14 @@ class Session {
   // reading it, whatever its dtype.
   virtual void Check(const OpContext& context, const at::Tensor& tensor,
                      Role role, const at::Tensor& replaced) = 0;
-  // From now on, so is an op that makes `tensor` non-finite.
+  // In place of Check(), for a loss that is one real float. If it is not null,
+  // the result is filled by the end of the next ExpectUpdate().
+  virtual LossValue CheckAndReadLoss(const OpContext& context,
+                                     const at::Tensor& loss) {
+    Check(context, loss, {pb::Damage::LOSS}, {});
+    return nullptr;
+  }
+  // From now on, an op that makes `tensor` non-finite is such damage too.
   virtual void SetRole(const at::Tensor& tensor, Role role) = 0;
   // Always just before BeforeUpdate(). It queues the scans that that will wait
   // for, so that the host's other work can overlap them.

@@ -3,8 +3,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <atomic>
 #include <cstdint>
 #include <limits>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -12,6 +14,10 @@
 #include "tracer/site/op_context.h"
 
 namespace nanhound {
+
+// Where a loss is put once a scan has read it. NaN until then, and unless it is
+// finite.
+using LossValue = std::shared_ptr<std::atomic<double>>;
 
 // An optimizer's step that is about to begin. The values of the enum are those
 // of the Python package.

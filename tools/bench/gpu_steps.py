@@ -140,7 +140,7 @@ def compare(workload: str, contestants: list[Contestant]) -> None:
     plan = PLANS[workload]
     rounds: dict[Contestant, list[Any]] = {contestant: [] for contestant in contestants}
     for group in [contestants] if plan.takes_turns else [[contestant] for contestant in contestants]:
-        with ThreadPoolExecutor(len(group)) as pool:
+        with ThreadPoolExecutor(1 if plan.empties_cache else len(group)) as pool:
             list(pool.map(lambda contestant: contestant.ask("build", workload), group))
         for _, contestant in itertools.product(range(plan.rounds), group):
             rounds[contestant].append(contestant.ask("time", plan.steps))

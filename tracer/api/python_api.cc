@@ -13,14 +13,14 @@ void* tensor_type = nullptr;
 void* find_offset = nullptr;
 ssize_t impl_offset = -1;
 
-bool IsTensor(void* object) {
+}  // namespace
+
+bool python::IsTensor(void* object) {
   void* type = PyObject_Type(object);
   const bool is_tensor = PyType_IsSubtype(type, tensor_type) != 0;
   Py_DecRef(type);
   return is_tensor;
 }
-
-}  // namespace
 
 c10::TensorImpl* python::ImplOf(void* object) {
   if (object == &_Py_NoneStruct) return c10::UndefinedTensorImpl::singleton();
@@ -62,8 +62,8 @@ NANHOUND_API void nanhound_add_methods(void* owner, void* tensors,
   tensor_type = tensors;
   find_offset = offset_in;
   for (const absl::Span<PythonMethod> methods :
-       {SessionMethods(), LoopMethods(), ModuleMethods(), GraphMethods(),
-        CudaGraphMethods()}) {
+       {SessionMethods(), LoopMethods(), ModuleMethods(), OptimizerMethods(),
+        GraphMethods(), CudaGraphMethods()}) {
     for (PythonMethod& method : methods) {
       void* function = PyCFunction_NewEx(&method, nullptr, nullptr);
       if (function == nullptr) return;

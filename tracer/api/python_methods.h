@@ -8,7 +8,7 @@
 //   other pointers                   int; None for null, as a result
 //   const at::Tensor&                a tensor; None for an undefined one
 //   Tensors, Integers                a list
-//   PythonObject                     anything
+//   PythonObject                     anything; a new reference, as a result
 //
 // Arguments are lent for the call. A wrong one raises TypeError, and a C++
 // exception raises RuntimeError.
@@ -49,11 +49,13 @@ struct PythonMethod {
 absl::Span<PythonMethod> SessionMethods();
 absl::Span<PythonMethod> LoopMethods();
 absl::Span<PythonMethod> ModuleMethods();
+absl::Span<PythonMethod> OptimizerMethods();
 absl::Span<PythonMethod> GraphMethods();
 absl::Span<PythonMethod> CudaGraphMethods();
 
 namespace python {
 
+bool IsTensor(void* object);
 // Null, with an error set, if the object is neither a tensor nor None.
 c10::TensorImpl* ImplOf(void* object);
 
@@ -109,7 +111,9 @@ inline void* None() {
 
 template <typename Value>
 void* ObjectOf(Value value) {
-  if constexpr (std::is_same_v<Value, const char*>) {
+  if constexpr (std::is_same_v<Value, PythonObject>) {
+    return value.object;
+  } else if constexpr (std::is_same_v<Value, const char*>) {
     return value ? PyBytes_FromString(value) : None();
   } else if constexpr (std::is_pointer_v<Value>) {
     return value ? PyLong_FromVoidPtr(value) : None();

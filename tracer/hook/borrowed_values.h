@@ -46,14 +46,16 @@ class BorrowedTensors {
 };
 
 // Boxed values, as an op's arguments or results. No one may keep a list of
-// tensors from among them.
-template <size_t kMost>
+// tensors from among them. Its code is not inlined: a small step calls ops of
+// dozens of signatures, and copies for each would crowd the cache.
 class BorrowedValues {
  public:
+  static constexpr size_t kMost = 20;
+
   BorrowedValues() {}  // NOLINT(modernize-use-equals-default): it has a union.
   BorrowedValues(const BorrowedValues&) = delete;
   BorrowedValues& operator=(const BorrowedValues&) = delete;
-  ~BorrowedValues() {
+  [[gnu::noinline]] ~BorrowedValues() {
     for (size_t i = 0; owned_ >> i != 0; ++i) {
       if (lists_ >> i & 1) GiveBack(values_[i]);
       if (owned_ >> i & 1) values_[i].~IValue();
@@ -64,15 +66,15 @@ class BorrowedValues {
   Arguments all() const { return Arguments(&values_[0], size_); }
 
   template <typename Value>
-  void Add(const Value& value) {
+  [[gnu::noinline]] void Add(const Value& value) {
     new (values_ + size_) c10::IValue(value);
     owned_ |= static_cast<uint32_t>(values_[size_].isPtrType()) << size_;
     ++size_;
   }
-  void Add(const at::Tensor& tensor) {
+  [[gnu::noinline]] void Add(const at::Tensor& tensor) {
     new (values_ + size_++) c10::IValue(Borrow(tensor.unsafeGetTensorImpl()));
   }
-  void Add(const std::optional<at::Tensor>& tensor) {
+  [[gnu::noinline]] void Add(const std::optional<at::Tensor>& tensor) {
     tensor ? Add(*tensor) : Add(std::nullopt);
   }
   void Add(const at::ITensorListRef& tensors) { AddList(tensors); }
@@ -81,12 +83,11 @@ class BorrowedValues {
   void Add(const absl::Span<const at::Tensor>& tensors) { AddList(tensors); }
   template <typename... Values>
   void Add(const std::tuple<Values...>& values) {
+    static_assert(sizeof...(Values) <= kMost);
     std::apply([&](const auto&... value) { (Add(value), ...); }, values);
   }
 
  private:
-  static_assert(kMost < 32);
-
   template <typename Tensors>
   void AddList(const Tensors& tensors) {
     c10::List<at::Tensor> list;
@@ -103,13 +104,13 @@ class BorrowedValues {
       new (const_cast<c10::IValue*>(&item)) c10::IValue();
   }
 
-  union {
-    c10::IValue values_[kMost];
-  };
   uint32_t size_ = 0;
   // A bit for each value: those that need their destructor, and the lists.
   uint32_t owned_ = 0;
   uint32_t lists_ = 0;
+  union {
+    c10::IValue values_[kMost];
+  };
 };
 
 }  // namespace nanhound

@@ -94,7 +94,7 @@ int64_t BytesToKeep(const GraphArguments& arguments) {
 GraphMode EnterGraph(Session& session, const GraphArguments& arguments) {
   ThreadState& thread = ThisThread();
   try {
-    BorrowedValues<4> values;
+    BorrowedValues values;
     values.Add(std::tie(arguments.written, arguments.read, arguments.call,
                         arguments.device));
     const Arguments stack = values.all();

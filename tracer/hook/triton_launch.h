@@ -35,7 +35,7 @@ class TritonLaunch {
       : session_(std::move(session)) {}
 
   const std::shared_ptr<Session> session_;
-  BorrowedValues<3> arguments_;
+  BorrowedValues arguments_;
   TracedCall call_;
   std::optional<RunningOp> running_;
 };

@@ -87,10 +87,31 @@
 namespace nanhound {
 namespace {
 
-template <typename Result>
-constexpr size_t kResultCount = 1;
-template <typename... Results>
-constexpr size_t kResultCount<std::tuple<Results...>> = sizeof...(Results);
+// How a call that is no inner one is to be run, whatever its signature.
+struct Route {
+  enum Way { kUntouched, kComposite, kIgnored, kFixed, kTraced };
+
+  [[gnu::noinline]] Route(const OpTraits& kind, ThreadState& thread,
+                          c10::DispatchKeySet keys)
+      : session(SessionFor(keys, thread)),
+        way(!session                                       ? kUntouched
+            : kind.info.type() == OpInfo::Type::kComposite ? kComposite
+            : IsIgnored(*session, kind, thread)            ? kIgnored
+            : session->tracer().fixer() != nullptr         ? kFixed
+                                                           : kTraced) {}
+  [[gnu::noinline]] ~Route() = default;
+
+  const std::shared_ptr<Session> session;
+  const Way way;
+};
+
+[[gnu::noinline]] void NoteView(const OpTraits& kind, ThreadState& thread,
+                                c10::DispatchKeySet keys) {
+  if (!keys.has_backend(c10::BackendComponent::MetaBit)) CountView(thread);
+  if (at::sequence_number::peek() != thread.nodes_seen &&
+      SessionFor(keys, thread))
+    NoteAutogradNode(kind, thread);
+}
 
 template <typename Signature>
 class UnboxedKernel;
@@ -110,9 +131,7 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
 
   Result operator()(c10::DispatchKeySet keys, Args... args) {
     ThreadState& thread = ThisThread();
-    if (IsInnerCall(thread))
-      return next_.Call<Result, Args...>(op_, keys,
-                                         std::forward<Args>(args)...);
+    if (IsInnerCall(thread)) return PassOn(keys, args...);
     const OpTraits& kind = Kind();
     return is_view_.load(std::memory_order_relaxed)
                ? RunView(kind, thread, keys, args...)
@@ -147,16 +166,13 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
   [[gnu::noinline]] Result RunView(const OpTraits& kind, ThreadState& thread,
                                    c10::DispatchKeySet keys,
                                    const Args&... args) const {
-    if (!keys.has_backend(c10::BackendComponent::MetaBit)) CountView(thread);
-    if (at::sequence_number::peek() != thread.nodes_seen &&
-        SessionFor(keys, thread))
-      NoteAutogradNode(kind, thread);
+    NoteView(kind, thread, keys);
     try {
       const RunningOp running(&thread, kUnloggedOp);
       return PassOn(keys, args...);
     } catch (const std::exception& error) {
       if (const std::shared_ptr<Session> session = SessionFor(keys, thread)) {
-        BorrowedValues<sizeof...(Args)> arguments;
+        BorrowedValues arguments;
         (arguments.Add(args), ...);
         TracedCall call{CaptureContext(&kind), arguments.all()};
         session->tracer().CountOps(std::exchange(thread.uncounted_views, 0));
@@ -166,37 +182,45 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
     }
   }
 
-  [[gnu::noinline]] Result Trace(const OpTraits& kind, ThreadState& thread,
-                                 c10::DispatchKeySet keys,
-                                 const Args&... args) const {
-    const std::shared_ptr<Session> session = SessionFor(keys, thread);
-    if (!session) {
-      const RunningOp running(&thread, kUnloggedOp);
-      return PassOn(keys, args...);
-    }
-    if (kind.info.type() == OpInfo::Type::kComposite)
-      return PassOn(keys, args...);
-    if (IsIgnored(*session, kind, thread)) [[unlikely]] {
-      return RunIgnored(*session, kind, thread,
+  [[gnu::noinline]] Result RunUntraced(const Route& route, const OpTraits& kind,
+                                       ThreadState& thread,
+                                       c10::DispatchKeySet keys,
+                                       const Args&... args) const {
+    if (route.way == Route::kIgnored) {
+      return RunIgnored(*route.session, kind, thread,
                         [&]() -> Result { return PassOn(keys, args...); });
     }
     // A fix changes the dtypes of arguments, which takes a stack.
-    if (session->tracer().fixer() != nullptr) return RunBoxed(keys, args...);
-    BorrowedValues<sizeof...(Args)> arguments;
+    if (route.way == Route::kFixed) return RunBoxed(keys, args...);
+    if (route.way == Route::kComposite) return PassOn(keys, args...);
+    const RunningOp running(&thread, kUnloggedOp);
+    return PassOn(keys, args...);
+  }
+
+  [[gnu::noinline]] Result Trace(const OpTraits& kind, ThreadState& thread,
+                                 c10::DispatchKeySet keys,
+                                 const Args&... args) const {
+    static_assert(sizeof...(Args) <= BorrowedValues::kMost);
+    const Route route(kind, thread, keys);
+    if (route.way != Route::kTraced) [[unlikely]]
+      return RunUntraced(route, kind, thread, keys, args...);
+    BorrowedValues arguments;
     (arguments.Add(args), ...);
     if constexpr (std::is_void_v<Result>) {
-      TraceCall(*session, kind, arguments.all(), thread, [&](FixApplier*) {
-        PassOn(keys, args...);
-        return OpOutcome();
-      });
+      TraceCall(*route.session, kind, arguments.all(), thread,
+                [&](FixApplier*) {
+                  PassOn(keys, args...);
+                  return OpOutcome();
+                });
     } else {
       // The tuple lets it be a reference.
       std::optional<std::tuple<Result>> result;
-      BorrowedValues<kResultCount<Result>> results;
-      TraceCall(*session, kind, arguments.all(), thread, [&](FixApplier*) {
-        results.Add(std::get<0>(result.emplace(PassOn(keys, args...))));
-        return OpOutcome{results.all()};
-      });
+      BorrowedValues results;
+      TraceCall(
+          *route.session, kind, arguments.all(), thread, [&](FixApplier*) {
+            results.Add(std::get<0>(result.emplace(PassOn(keys, args...))));
+            return OpOutcome{results.all()};
+          });
       return std::get<0>(*std::move(result));
     }
   }

@@ -52,6 +52,12 @@ Point Quantile(absl::Span<const Point> points, double share) {
   return *nth;
 }
 
+Point Highest(absl::Span<const Point> points) {
+  return *std::max_element(
+      points.begin(), points.end(),
+      [](const Point& a, const Point& b) { return a.value < b.value; });
+}
+
 absl::Span<const Point> Series::Between(int64_t first, int64_t last) const {
   const auto begin = std::partition_point(
       points.begin(), points.end(),

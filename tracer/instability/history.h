@@ -30,9 +30,7 @@ Point Quantile(absl::Span<const Point> points, double share);
 inline Point Median(absl::Span<const Point> points) {
   return Quantile(points, 0.5);
 }
-inline Point Highest(absl::Span<const Point> points) {
-  return Quantile(points, 1);
-}
+Point Highest(absl::Span<const Point> points);
 
 // The fields are those of pb::Series.
 struct SeriesKey {

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/cleanup/cleanup.h"
 #include "absl/hash/hash.h"
 #include "proto/names.h"
 #include "tracer/site/site_table.h"
@@ -50,15 +51,16 @@ void InstabilityFinder::Wait() {
 }
 
 void InstabilityFinder::NoteLoss(const OpContext& context,
-                                 const at::Tensor& loss) {
+                                 const at::Tensor& loss, LossValue value) {
   update_meter_.NoteLoss();
   SampleLosses samples = std::exchange(sample_losses_, {});
   if (passes_.size() == kMostPasses || !IsReadable(loss)) return;
-  readings_.AddValue(
-      loss, [this, index = passes_.size()](absl::Span<const double> read) {
-        passes_[index].loss = read[0];
-      });
-  passes_.push_back({context, std::nan(""), std::move(samples)});
+  if (!value) {
+    value = std::make_shared<std::atomic<double>>(NAN);
+    readings_.AddValue(
+        loss, [value](absl::Span<const double> read) { *value = read[0]; });
+  }
+  passes_.push_back({context, std::move(value), std::move(samples)});
 }
 
 InstabilityFinder::Objective& InstabilityFinder::ObjectiveOf(
@@ -84,11 +86,12 @@ InstabilityFinder::Objective& InstabilityFinder::ObjectiveOf(
   return objective;
 }
 
-bool InstabilityFinder::Follow(Objective& objective, std::deque<Pass> passes) {
+bool InstabilityFinder::Follow(Objective& objective,
+                               absl::Span<const Pass> passes) {
   // A line search calls its closure again, with weights that it only tries.
   if (std::exchange(objective.last_step, step_) == step_) return false;
   double loss = 0;
-  for (const Pass& pass : passes) loss += pass.loss / passes.size();
+  for (const Pass& pass : passes) loss += *pass.loss / passes.size();
   if (!std::isfinite(loss)) {
     Judge(objective, objective.course.Flush());
     Report({});
@@ -97,7 +100,7 @@ bool InstabilityFinder::Follow(Objective& objective, std::deque<Pass> passes) {
   history_.Add({pb::Series::LOSS, objective.facts.optimizer}, {step_, loss},
                passes.back().context);
   const Pass& worst = *absl::c_max_element(
-      passes, [](const Pass& a, const Pass& b) { return a.loss < b.loss; });
+      passes, [](const Pass& a, const Pass& b) { return *a.loss < *b.loss; });
   // An epoch's last batch may be far smaller than the others.
   const bool is_small =
       2 * worst.samples.batch_size() < objective.last_pass.batch_size();
@@ -132,8 +135,9 @@ bool InstabilityFinder::BeforeUpdate(const Update& update) {
   // With no new loss, this optimizer has other weights for the same one.
   if (passes_.empty()) return false;
   Wait();
-  return Follow(ObjectiveOf(update), std::exchange(passes_, {})) &&
-         steps_to_keep_ > 0 && jumps_to_keep_ > 0;
+  const absl::Cleanup clear = [&] { passes_.clear(); };
+  return Follow(ObjectiveOf(update), passes_) && steps_to_keep_ > 0 &&
+         jumps_to_keep_ > 0;
 }
 
 void InstabilityFinder::MeasureUpdate(const Update& update) {

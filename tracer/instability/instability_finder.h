@@ -7,7 +7,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <deque>
 #include <list>
 #include <optional>
 #include <set>
@@ -37,8 +36,9 @@ class InstabilityFinder {
   UpdateMeter& update_meter() { return update_meter_; }
   SampleLosses& sample_losses() { return sample_losses_; }
 
-  // As a backward pass begins.
-  void NoteLoss(const OpContext& context, const at::Tensor& loss);
+  // As a backward pass begins. With no `value`, it reads the loss itself.
+  void NoteLoss(const OpContext& context, const at::Tensor& loss,
+                LossValue value = nullptr);
   // Waits for the forward pass. True if the loss has just jumped, so that this
   // step is worth giving to KeepStep().
   bool BeforeUpdate(const Update& update);
@@ -70,13 +70,13 @@ class InstabilityFinder {
   };
   struct Pass {
     OpContext context;
-    double loss = 0;
+    LossValue loss;
     SampleLosses samples;
   };
 
   void Wait();
   Objective& ObjectiveOf(const Update& update);
-  bool Follow(Objective& objective, std::deque<Pass> passes);
+  bool Follow(Objective& objective, absl::Span<const Pass> passes);
   void Judge(Objective& objective, const std::optional<Departure>& departure);
   void Save(Draft draft, Draft step);
   std::vector<std::string> ModulesOf(const Update& update) const;
@@ -89,7 +89,7 @@ class InstabilityFinder {
   std::optional<ForwardMeter> forward_;
   UpdateMeter update_meter_;
   SampleLosses sample_losses_;
-  std::deque<Pass> passes_;          // Since the last update.
+  std::vector<Pass> passes_;         // Since the last update.
   std::list<Objective> objectives_;  // The one that stepped last is first.
   uint32_t objectives_seen_ = 0;
   std::vector<Draft> unsaved_;

@@ -114,11 +114,17 @@ void MonitoredSession::Check(const OpContext& context, const at::Tensor& tensor,
                              Role role, const at::Tensor& replaced) {
   IfCapturing(
       [&](StepCapture& capture) { capture.Check(context, tensor, role); });
-  inner_->Check(context, tensor, role, replaced);
+  LossValue value;
+  if (role.type == pb::Damage::LOSS && IsReadable(tensor) &&
+      tensor.numel() == 1) {
+    value = inner_->CheckAndReadLoss(context, tensor);
+  } else {
+    inner_->Check(context, tensor, role, replaced);
+  }
   if (role.type != pb::Damage::LOSS) return;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!std::exchange(loss_was_scaled_, false))
-      finder_.NoteLoss(context, tensor);
+      finder_.NoteLoss(context, tensor, std::move(value));
   });
 }
 

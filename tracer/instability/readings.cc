@@ -19,17 +19,6 @@ double LargestOf(const Census& census) {
   return census.clean() || census.max_abs > 0 ? census.max_abs : std::nan("");
 }
 
-// A scan gives only magnitudes. But in a format with no sign, a float's last
-// byte is at least 2 if the float is negative.
-ScanItem SignOf(const ScanItem& single, int64_t bytes) {
-  return {static_cast<const char*>(single.data) + bytes - 1,
-          Format::kFloat8E8M0FNU};
-}
-
-bool IsNegative(const Census& sign) {
-  return !sign.clean() || sign.max_abs >= 2;
-}
-
 }  // namespace
 
 bool IsReadable(const at::Tensor& tensor) {
@@ -73,7 +62,7 @@ absl::Status Readings::Queue(absl::Span<const at::Tensor> tensors,
                                TracedRegionOf(tensor).value_or(Region())));
     items.back().wants_squares = request->quantity == Quantity::kNorm;
     if (request->quantity == Quantity::kValue)
-      items.push_back(SignOf(items.back(), tensor.element_size()));
+      items.push_back(SignItemOf(items.back(), tensor.element_size()));
   }
   return submit();
 }

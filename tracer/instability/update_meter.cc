@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "absl/algorithm/container.h"
+#include "absl/container/fixed_array.h"
 #include "absl/container/flat_hash_map.h"
 
 namespace nanhound {
@@ -55,6 +56,38 @@ std::vector<std::pair<std::string, double>> SquaresByModule(
   return sums;
 }
 
+std::optional<double> NormFromScan(const Update& update, size_t gradient) {
+  return gradient < update.gradient_norms.size()
+             ? update.gradient_norms[gradient]
+             : std::nullopt;
+}
+
+using Counted = absl::FixedArray<bool, 32>;
+
+// A sparse gradient may repeat rows, so its values do not give its norm. They
+// count towards the total only if there is nothing else.
+Counted CountedGradients(const Update& update) {
+  Counted counts(update.gradients.size());
+  for (size_t i = 0; i < counts.size(); ++i)
+    counts[i] = !update.gradients[i].is_sparse();
+  if (!absl::c_linear_search(counts, true)) counts.fill(true);
+  return counts;
+}
+
+// Of all gradients, if the session's scans have left nothing to read.
+std::optional<double> KnownNorm(const Update& update) {
+  const Counted counts = CountedGradients(update);
+  if (counts.empty() || update.gradient_scale.defined()) return std::nullopt;
+  double squares = 0;
+  for (size_t i = 0; i < counts.size(); ++i) {
+    if (!counts[i]) continue;
+    const std::optional<double> norm = NormFromScan(update, i);
+    if (!norm) return std::nullopt;
+    squares += *norm * *norm;
+  }
+  return std::sqrt(squares);
+}
+
 }  // namespace
 
 void UpdateMeter::NoteNormBeforeClipping(const at::Tensor& norm) {
@@ -79,19 +112,12 @@ void UpdateMeter::ReadRate(const Update& update, const SeriesKey& key,
 void UpdateMeter::ReadGradients(const Update& update, const SeriesKey& key,
                                 const OpContext& context, bool for_total,
                                 const std::vector<std::string>& modules) {
-  // A sparse gradient may repeat rows, so its values do not give its norm. They
-  // count towards the total only if there is nothing else.
-  std::vector<bool> counts;
-  for (const at::Tensor& gradient : update.gradients)
-    counts.push_back(!gradient.is_sparse());
-  if (!absl::c_linear_search(counts, true)) counts.flip();
+  const Counted counts = CountedGradients(update);
   std::vector<double> known;
   std::vector<size_t> places;  // Of the rest.
   std::vector<at::Tensor> unknown;
   for (size_t i = 0; i < update.gradients.size(); ++i) {
-    const std::optional<double> norm = i < update.gradient_norms.size()
-                                           ? update.gradient_norms[i]
-                                           : std::nullopt;
+    const std::optional<double> norm = NormFromScan(update, i);
     known.push_back(norm.value_or(0));
     if (!norm && (counts[i] || !modules.empty())) places.push_back(i);
   }
@@ -142,8 +168,12 @@ void UpdateMeter::BeforeUpdate(const Update& update, uint32_t optimizer,
                      history->Add(total, {context.step, values[0]}, context);
                    });
   }
-  if (!has_total_ || !modules.empty())
-    ReadGradients(update, total, context, !has_total_, modules);
+  if (modules.empty()) {
+    if (has_total_) return;
+    if (const std::optional<double> norm = KnownNorm(update))
+      return history_->Add(total, {context.step, *norm}, context);
+  }
+  ReadGradients(update, total, context, !has_total_, modules);
   TakeSamples(update, std::move(modules));
 }
 

@@ -15,15 +15,20 @@ namespace {
 // A program that fails every check and never ends a step must not pile them up.
 constexpr size_t kMaxFailedChecks = 4096;
 
+void ReadLoss(const std::vector<Census>& answer, std::atomic<double>& loss) {
+  if (answer[0].clean())
+    loss = answer[0].max_abs * (IsNegative(answer[1]) ? -1 : 1);
+}
+
 }  // namespace
 
 absl::Status StepChecks::Queue(const OpContext& context,
                                absl::Span<const at::Tensor> tensors, Role role,
-                               uint32_t entry) {
+                               uint32_t entry, LossValue loss) {
   if (tensors.empty()) return absl::OkStatus();
   const DefaultStreamScope no_external_stream;
   Ready();
-  Batch batch{context, role, entry};
+  Batch batch{context, role, entry, std::move(loss)};
   const auto submit = [&]() -> absl::Status {
     if (items_.empty()) return absl::OkStatus();
     NANHOUND_ASSIGN_OR_RETURN(Scanner * scanner, scanners_->For(batch.device));
@@ -45,6 +50,8 @@ absl::Status StepChecks::Queue(const OpContext& context,
     const c10::Storage& storage = StorageOf(tensor);
     items_.push_back(ScanItemOf(storage, *region));
     items_.back().wants_squares = role.gradient;
+    if (batch.loss)
+      items_.push_back(SignItemOf(items_.back(), tensor.element_size()));
     batch.subjects.push_back({storage.getWeakStorageImpl(), region->extent, i,
                               tensor.scalar_type()});
   }
@@ -56,7 +63,8 @@ void StepChecks::TakeOldest() {
   const std::vector<Census>& answer = batch.scan->answer();
   if (batch.role.gradient)
     verdict_.gradient_norms.resize(batch.subjects.back().index + 1);
-  for (size_t i = 0; i < answer.size(); ++i) {
+  if (batch.loss) ReadLoss(answer, *batch.loss);
+  for (size_t i = 0; i < batch.subjects.size(); ++i) {
     Subject& subject = batch.subjects[i];
     if (batch.role.gradient) {
       verdict_.largest_gradient =
@@ -79,6 +87,14 @@ void StepChecks::TakeOldest() {
 bool StepChecks::Ready() {
   while (!in_flight_.empty() && in_flight_.front().scan->Ready()) TakeOldest();
   return in_flight_.empty();
+}
+
+void StepChecks::WaitForLosses() {
+  for (const Batch& batch : in_flight_) {
+    if (!batch.loss) continue;
+    if (!batch.scan->Wait(kScanPatience).ok()) return;
+    ReadLoss(batch.scan->answer(), *batch.loss);
+  }
 }
 
 void StepChecks::ForgetEntries() {

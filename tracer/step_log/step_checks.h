@@ -16,6 +16,7 @@
 #include "absl/types/span.h"
 #include "tracer/record/scanners.h"
 #include "tracer/step_log/step_storages.h"
+#include "tracer/update.h"
 
 namespace nanhound {
 
@@ -38,9 +39,12 @@ class StepChecks {
   explicit StepChecks(Scanners* scanners) : scanners_(scanners) {}
 
   // It passes over all but floats, and takes the values of a sparse tensor.
+  // `loss` is for a single real float.
   absl::Status Queue(const OpContext& context,
                      absl::Span<const at::Tensor> tensors, Role role,
-                     uint32_t entry = kNone);
+                     uint32_t entry = kNone, LossValue loss = nullptr);
+  // Until each `loss` is filled. A failure is left for Wait() to find.
+  void WaitForLosses();
   // Whether every answer is in. It never waits.
   bool Ready();
   // Among those that are in.
@@ -69,6 +73,7 @@ class StepChecks {
     OpContext context;
     Role role;
     uint32_t entry = kNone;
+    LossValue loss;
     c10::Device device = c10::kCPU;
     std::vector<Subject> subjects;
     std::unique_ptr<PendingScan> scan;

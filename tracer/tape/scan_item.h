@@ -73,6 +73,17 @@ inline double NormOf(const Census& census) {
              : std::nan("");
 }
 
+// A scan gives only magnitudes. But in a format with no sign, a float's last
+// byte is at least 2 if the float is negative. It must have several bytes.
+inline ScanItem SignItemOf(const ScanItem& single, int64_t bytes) {
+  return {static_cast<const char*>(single.data) + bytes - 1,
+          Format::kFloat8E8M0FNU};
+}
+
+inline bool IsNegative(const Census& sign) {
+  return !sign.clean() || sign.max_abs >= 2;
+}
+
 inline pb::Census ToProto(const Census& census) {
   pb::Census out;
   out.set_nan(census.nan);

@@ -1,6 +1,7 @@
 #include "tracer/watch/watcher.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "absl/algorithm/container.h"
@@ -49,8 +50,9 @@ void Watcher::Guarded(absl::FunctionRef<void()> action) {
 
 void Watcher::Queue(StepChecks& checks, const OpContext& context,
                     absl::Span<const at::Tensor> tensors, Role role,
-                    uint32_t entry) {
-  const absl::Status status = checks.Queue(context, tensors, role, entry);
+                    uint32_t entry, LossValue loss) {
+  const absl::Status status =
+      checks.Queue(context, tensors, role, entry, std::move(loss));
   if (status.ok()) return;
   tracer_->CheckGpu();
   tracer_->Fault(Gap::kScanNotQueued, status.message());
@@ -64,9 +66,11 @@ StepChecks::Verdict Watcher::Wait(StepChecks& checks) {
   return {};
 }
 
-void Watcher::Check(const OpContext& context, const at::Tensor& tensor,
-                    Role role, const at::Tensor& replaced) {
-  if (tracer_->IsPaused() || !IsPlain(tensor)) return;
+bool Watcher::CheckAndRead(const OpContext& context, const at::Tensor& tensor,
+                           Role role, const at::Tensor& replaced,
+                           const LossValue& loss) {
+  if (tracer_->IsPaused() || !IsPlain(tensor)) return false;
+  bool is_queued = false;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (role.type == pb::Damage::ESCAPE) return OnRead(context, tensor);
     if (role.type == pb::Damage::LOSS) JudgeIfNoUpdateWill();
@@ -82,8 +86,17 @@ void Watcher::Check(const OpContext& context, const at::Tensor& tensor,
     if (tracing_ ? role.type != pb::Damage::LOSS : updating_.load()) return;
     const bool logs = !tracing_ && unseen_code_.empty();
     Queue(checks_, context, {tensor}, role,
-          logs ? log_.AddCheck(context, tensor, role, replaced) : kNone);
+          logs ? log_.AddCheck(context, tensor, role, replaced) : kNone, loss);
+    is_queued = true;
   });
+  return is_queued;
+}
+
+LossValue Watcher::CheckAndReadLoss(const OpContext& context,
+                                    const at::Tensor& loss) {
+  auto value = std::make_shared<std::atomic<double>>(NAN);
+  return CheckAndRead(context, loss, {pb::Damage::LOSS}, {}, value) ? value
+                                                                    : nullptr;
 }
 
 void Watcher::SetRole(const at::Tensor& tensor, Role role) {

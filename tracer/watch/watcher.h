@@ -43,7 +43,11 @@ class Watcher final : public Session, private StepStorages::Host {
   void NoteCapture() override;
   void TraceFromHere() override;
   void Check(const OpContext& context, const at::Tensor& tensor, Role role,
-             const at::Tensor& replaced) override;
+             const at::Tensor& replaced) override {
+    CheckAndRead(context, tensor, role, replaced, nullptr);
+  }
+  LossValue CheckAndReadLoss(const OpContext& context,
+                             const at::Tensor& loss) override;
   void SetRole(const at::Tensor& tensor, Role role) override;
   void ExpectUpdate(const Update& update) override;
   bool BeforeUpdate(Update& update) override;
@@ -150,7 +154,11 @@ class Watcher final : public Session, private StepStorages::Host {
   // In watcher.cc.
   void Queue(StepChecks& checks, const OpContext& context,
              absl::Span<const at::Tensor> tensors, Role role,
-             uint32_t entry = kNone);
+             uint32_t entry = kNone, LossValue loss = nullptr);
+  // Whether it has queued a scan.
+  bool CheckAndRead(const OpContext& context, const at::Tensor& tensor,
+                    Role role, const at::Tensor& replaced,
+                    const LossValue& loss);
   StepChecks::Verdict Wait(StepChecks& checks);
   // Waits for the checks, and looks into those that failed. It may start
   // tracing. Returns the largest gradient.

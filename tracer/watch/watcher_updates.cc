@@ -29,6 +29,7 @@ void Watcher::ExpectUpdate(const Update& update) {
              /*gradient=*/true});
     }
     Queue(checks_, context, update.other_gradients, {});
+    checks_.WaitForLosses();
   });
 }
 

@@ -91,7 +91,7 @@ class TrainingLoop:
         """The latest whose first parameter with a gradient is among the tensors; None if there is none."""
         ids = set(map(id, tensors))
         for optimizer, _ in reversed(self._optimizers.items()):
-            parameters = with_gradients(Snapshot(optimizer).parameters)[0]
+            parameters = with_gradients(Snapshot(optimizer).parameters())[0]
             if parameters and id(parameters[0]) in ids:
                 return optimizer
         return None

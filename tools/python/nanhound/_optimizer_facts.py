@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import math
-from typing import Any
-
 import torch
 
 from nanhound._inspect import attribute, entries, is_a, items
@@ -19,43 +16,11 @@ from nanhound._tensors import (
     states,
 )
 
-_NUMBERS = {float, int}
-
-
-def _number(value: Any, default: float | None) -> Any:
-    if type(value) is int:
-        return value
-    # A schedule may give one of NumPy's.
-    return float.__float__(value) if is_a(value, float) else default
-
-
-def _if_single(value: object) -> torch.Tensor | None:
-    return tensor if (tensor := plain_float(value)) is not None and is_single(tensor) else None
-
-
-def settings(groups: list[dict[str, Any]]) -> tuple[bool, float, torch.Tensor | None]:
-    """Whether one could make a NaN; the highest rate, or NaN if none is a number; and the first, if it is a tensor."""
-    are_odd, highest, tensor = False, math.nan, None
-    get: Any = dict.get
-    for group in groups:
-        rate, decay = get(group, "lr"), get(group, "weight_decay", 0)
-        momentum, eps = get(group, "momentum", 0), get(group, "eps", 1)
-        if not {type(rate), type(decay), type(momentum), type(eps)} <= _NUMBERS:
-            tensor = _if_single(rate) if group is groups[0] else tensor
-            rate, decay, momentum, eps = _number(rate, None), _number(decay, 0), _number(momentum, 0), _number(eps, 1)
-        if rate is None:
-            rate = 0
-        elif not rate <= highest:
-            highest = rate
-        # Within these, no weight grows faster than its gradients add up.
-        is_bounded = -1e3 <= rate <= 1e3 and 0 <= rate * decay <= 1 and momentum <= 1
-        are_odd |= not (is_bounded and 1e-30 <= eps < math.inf)
-    return are_odd, highest, tensor
-
 
 def gradient_scale(optimizer: object) -> torch.Tensor | None:
     """The scale that a GradScaler has left a fused optimizer to take out."""
-    return _if_single(attribute(innermost(optimizer), "grad_scale"))
+    scale = plain_float(attribute(innermost(optimizer), "grad_scale"))
+    return scale if scale is not None and is_single(scale) else None
 
 
 def steps_done(optimizer: object) -> int | None:

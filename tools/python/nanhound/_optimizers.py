@@ -138,14 +138,15 @@ class OptimizerHooks:
         progress.identity = snapshot.identity
         if progress.steps % _STEPS_BETWEEN_LOOKS == 0:
             progress.has_torchs_step = has_torchs_step(snapshot.optimizer)
-            before, progress.watched_addresses = progress.watched_addresses, addresses(snapshot.parameters)
+            parameters = snapshot.parameters()
+            before, progress.watched_addresses = progress.watched_addresses, addresses(parameters)
             # No address is known of a subclass, such as a DTensor.
-            may_have_moved = before != progress.watched_addresses or len(before or ()) < len(snapshot.parameters)
+            may_have_moved = before != progress.watched_addresses or len(before or ()) < len(parameters)
             progress.watches = may_have_moved or progress.steps % _STEPS_BETWEEN_WATCHES == 0
             if progress.watches:
                 self._names.watch_parameters(snapshot.optimizer)
         if progress.may_move_parameters:
-            progress.addresses = addresses(snapshot.parameters)
+            progress.addresses = addresses(snapshot.parameters())
         return progress.steps == 0, progress.has_torchs_step and not snapshot.has_own_hooks
 
     @guarded
@@ -157,7 +158,7 @@ class OptimizerHooks:
         # Tracing may have begun inside the step.
         if (progress := self._progress.get(optimizer, None)) is None:
             return
-        if progress.may_move_parameters and progress.addresses != addresses(Snapshot(optimizer).parameters):
+        if progress.may_move_parameters and progress.addresses != addresses(Snapshot(optimizer).parameters()):
             self._names.check_parameters(optimizer)
         progress.steps += 1
         if progress.watches:

@@ -6,8 +6,6 @@ For a tensor, that also rules out `__torch_function__` and `__torch_dispatch__`,
 from __future__ import annotations
 
 from collections.abc import Iterator
-from itertools import repeat
-from operator import is_
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,11 +23,6 @@ _get_grad = vars(TensorBase)["grad"].__get__
 _set_grad = vars(TensorBase)["grad"].__set__
 _optimizer_attributes = vars(Optimizer)["__dict__"].__get__
 _dtype = vars(TensorBase)["dtype"].__get__
-
-
-def _all_are(kind: type, values: list[Any]) -> bool:
-    """Of no subclass. It is quicker than any loop in Python."""
-    return all(map(is_, map(type, values), repeat(kind)))
 
 
 def plain(value: Any) -> torch.Tensor | None:
@@ -55,8 +48,6 @@ def plain_float(value: object) -> torch.Tensor | None:
 def with_gradients(values: list[Any]) -> tuple[list[Any], list[Any], list[torch.Tensor]]:
     """The parameters among the values that have a gradient; the same as plain tensors; and those gradients."""
     with DisableTorchFunction():
-        if _all_are(Parameter, values) and _all_are(Tensor, gradients := list(map(_get_grad, values))):
-            return values, values, gradients
         parameters, gradients = [], []
         for value in values:
             # Asking any other tensor for its gradient gives a warning.
@@ -152,19 +143,20 @@ def parameter_groups(optimizer: object) -> list[list[Any]]:
 class Snapshot:
     """What the hooks around one step need to know of an optimizer. It keeps the optimizer alive."""
 
-    __slots__ = ("groups", "has_own_hooks", "identity", "optimizer", "parameters")
+    __slots__ = ("groups", "has_own_hooks", "identity", "optimizer")
 
     def __init__(self, optimizer: object) -> None:
         self.optimizer = optimizer
         stored = _optimizer_attributes(optimizer) if is_a(optimizer, Optimizer) else {}
         self.has_own_hooks = bool(dict.get(stored, "_optimizer_step_pre_hooks"))
         groups = dict.get(stored, "param_groups")
-        self.groups = groups if type(groups) is list and _all_are(dict, groups) else settings_groups(optimizer)
-        self.parameters: list[Any] = []
-        for group in self.groups:
-            self.parameters += items(dict.get(group, "params"))
+        self.groups = groups if type(groups) is list else settings_groups(optimizer)
+        first = dict.get(self.groups[0], "params") if self.groups and type(self.groups[0]) is dict else None
         # The same for an optimizer and its wrappers.
-        self.identity = id(self.parameters[0] if self.parameters else optimizer)
+        self.identity = id((first if type(first) is list and first else self.parameters() or [optimizer])[0])
+
+    def parameters(self) -> list[Any]:
+        return [parameter for group in parameter_groups(self.optimizer) for parameter in group]
 
 
 def states(optimizer: object) -> dict[int, Any]:

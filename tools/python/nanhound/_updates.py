@@ -78,7 +78,7 @@ class Updates:
             remedy = b"the ranks did not all reach it in time, so each decided for itself"
             self._tracer.miss(b"votes on skipping an optimizer step", remedy, 1)
         if bad or agreed:
-            clear_gradients(snapshot.parameters)
+            clear_gradients(snapshot.parameters())
             self._tracer.note_skipped_update()
         self._keep_buffers_good(bool(bad or agreed))
         return bool(bad or agreed)
@@ -96,7 +96,10 @@ class Updates:
             self._updating = []
 
     def _check(self, snapshot: Snapshot, guard: Guard, is_first: bool, is_torchs: bool) -> bool:
-        parameters, tensors, gradients = with_gradients(snapshot.parameters)
+        parameters = tensors = self._tracer.ordinary_parameters(snapshot.groups)
+        gradients: list[Any] = []  # The tracer finds those of ordinary parameters.
+        if parameters is None:
+            parameters, tensors, gradients = with_gradients(snapshot.parameters())
         bad = self._tracer.before_update(
             tensors,
             gradients,
@@ -104,7 +107,7 @@ class Updates:
             guard,
             is_first,
             snapshot.identity,
-            *facts.settings(snapshot.groups),
+            snapshot.groups,
             facts.gradient_scale(snapshot.optimizer) if guard == Guard.SCALER else None,
             is_torchs,
         )
@@ -130,6 +133,6 @@ class Updates:
         optimizers = self._loop.take_optimizers_after_backward(_MOST_OPTIMIZERS)
         if len(optimizers) < 2:
             return []
-        known = set(map(id, snapshot.parameters))
-        others = {id(p): p for other in optimizers for p in Snapshot(other).parameters if id(p) not in known}
+        known = set(map(id, snapshot.parameters()))
+        others = {id(p): p for other in optimizers for p in Snapshot(other).parameters() if id(p) not in known}
         return with_gradients(list(others.values()))[2]
