@@ -3,6 +3,7 @@
 import math
 
 import nanhound
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,6 +45,20 @@ def test_each_step_has_its_signed_loss_unclipped_gradient_norm_and_rate(trace, d
     assert series(result, "loss") == losses
     assert series(result, "gradient_norm") == pytest.approx(norms, rel=1e-5)
     assert series(result, "learning_rate") == pytest.approx({step: (step + 1) / 100 for step in range(6)})
+
+
+@pytest.mark.parametrize(
+    "rates, recorded",
+    [((0.25, 0.5), 0.5), ((np.float64(0.5), 0.25), 0.5), ((0.25, 1), 1), ((torch.tensor(0.5),) * 2, 0.5)],
+)
+def test_the_rate_is_the_groups_highest_of_any_type(trace, rates, recorded):
+    model = nn.Linear(4, 3)
+    groups = [{"params": [weight], "lr": rate} for weight, rate in zip(model.parameters(), rates, strict=True)]
+    optimizer = torch.optim.SGD(groups)
+    with trace(history_every=100) as result:
+        for _ in range(3):
+            descend(model(torch.ones(4)).sum(), optimizer)
+    assert series(result, "learning_rate") == dict.fromkeys(range(3), recorded)
 
 
 @pytest.mark.parametrize("fused", [True, False])
