@@ -14,6 +14,7 @@
 #include "tracer/damage/program_error.h"
 #include "tracer/finding/trace_output.h"
 #include "tracer/record/traced_call.h"
+#include "tracer/tape/loss_value.h"
 #include "tracer/update.h"
 
 namespace nanhound {

@@ -3,10 +3,8 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <atomic>
 #include <cstdint>
 #include <limits>
-#include <memory>
 #include <optional>
 #include <vector>
 
@@ -14,10 +12,6 @@
 #include "tracer/site/op_context.h"
 
 namespace nanhound {
-
-// Where a loss is put once a scan has read it. NaN until then, and unless it is
-// finite.
-using LossValue = std::shared_ptr<std::atomic<double>>;
 
 // An optimizer's step that is about to begin. The values of the enum are those
 // of the Python package.

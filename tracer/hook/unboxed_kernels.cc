@@ -154,7 +154,7 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
 
   [[gnu::noinline]] Result PassOn(c10::DispatchKeySet keys,
                                   const Args&... args) const {
-    return next_.Call<Result, Args...>(op_, keys, Args(args)...);
+    return next_.Call<Result, Args...>(op_, keys, static_cast<Args>(args)...);
   }
 
   [[gnu::cold, gnu::noinline]] Result RunBoxed(c10::DispatchKeySet keys,

@@ -22,6 +22,7 @@
 #include "tracer/instability/sample_losses.h"
 #include "tracer/instability/sample_schedule.h"
 #include "tracer/instability/update_meter.h"
+#include "tracer/tape/loss_value.h"
 #include "tracer/tracer.h"
 
 namespace nanhound {

@@ -16,7 +16,7 @@
 #include "absl/types/span.h"
 #include "tracer/record/scanners.h"
 #include "tracer/step_log/step_storages.h"
-#include "tracer/update.h"
+#include "tracer/tape/loss_value.h"
 
 namespace nanhound {
 
