@@ -123,8 +123,8 @@ def test_fx_and_torchscript_work_as_before(tmp_path):
 
     with nanhound.trace(tmp_path) as block:
         torch.fx.symbolic_trace(Average())
-        assert torch.jit.script(calls_backward)(torch.ones(2, requires_grad=True)).grad.tolist() == [1, 1]
-        torch.jit.script(nn.Sequential(nn.BatchNorm1d(2)))(torch.randn(3, 2))
+        assert torch.jit._script.script(calls_backward)(torch.ones(2, requires_grad=True)).grad.tolist() == [1, 1]
+        torch.jit._script.script(nn.Sequential(nn.BatchNorm1d(2)))(torch.randn(3, 2))
     assert gaps(block.run) == ""
 
 

@@ -14,9 +14,9 @@ from torch import nn
 
 def test_a_scripted_module_on_the_meta_device_loads(trace):
     file = io.BytesIO()
-    torch.jit.save(torch.jit.script(nn.Linear(2, 3, device="meta")), file)
+    torch.jit._serialization.save(torch.jit._script.script(nn.Linear(2, 3, device="meta")), file)
     with trace():
-        assert torch.jit.load(io.BytesIO(file.getvalue())).weight.is_meta
+        assert torch.jit._serialization.load(io.BytesIO(file.getvalue())).weight.is_meta
 
 
 @pytest.mark.parametrize(
