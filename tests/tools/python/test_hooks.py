@@ -1,11 +1,14 @@
 """nanhound's Python hooks run none of the program's code, never raise, and cost in proportion to the job."""
 
 import collections
+import contextlib
 import dataclasses
+import gc
 import signal
 import subprocess
 import sys
 import types
+import weakref
 
 import nanhound
 import pytest
@@ -254,3 +257,27 @@ def test_a_module_that_raises_is_left(tmp_path):
             model[0][0]()
         torch.ones(1, requires_grad=True).neg().log().backward()
     assert only(result).module == ""
+
+
+@pytest.mark.parametrize("ending", ["incident", "own error", "interruption"])
+@pytest.mark.parametrize("block", [nanhound.trace, lambda folder: nanhound.watch(folder, on_incident="stop")])
+def test_what_ends_a_block_keeps_none_of_the_programs_objects(tmp_path, block, ending):
+    weight = torch.ones(2, requires_grad=True)
+    optimizer, batches = torch.optim.SGD([weight]), []
+
+    def step():
+        batch = torch.full([2], 2.0 if ending == "incident" else 0.0)
+        batches.append(weakref.ref(batch))
+        if ending == "interruption":
+            _native.tracer().interruption = KeyboardInterrupt()
+        descend((weight - batch).log().sum(), optimizer)
+        raise KeyError
+
+    expected = {"incident": nanhound.Incident, "own error": KeyError, "interruption": KeyboardInterrupt}[ending]
+    gc.disable()
+    try:
+        with contextlib.suppress(expected), block(tmp_path):
+            step()
+        assert batches[0]() is None
+    finally:
+        gc.enable()

@@ -129,9 +129,12 @@ class TrainingLoop:
     def raise_incident(self) -> None:
         if self.capturing:
             return
-        if (interruption := self._tracer.interruption) is not None:
-            self._tracer.interruption = None
-            raise interruption
+        if self._tracer.interruption is not None:
+            # A local variable would make a cycle with its traceback.
+            try:
+                raise self._tracer.interruption
+            finally:
+                self._tracer.interruption = None
         if self._tracer.is_incident_due() and (message := self._tracer.take_incident()):
             raise RuntimeError(message.decode(errors="replace"))
 

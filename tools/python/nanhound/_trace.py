@@ -121,28 +121,36 @@ def _block(
     result = Trace()
     error: BaseException | None = None
     try:
-        run_id = _session.start(options)
         try:
-            yield result
-        except BaseException as raised:
-            error = raised
-        _session.stop(error)
+            run_id = _session.start(options)
+            try:
+                yield result
+            except BaseException as raised:
+                error = raised
+            _session.stop(error)
+        finally:
+            if outer is not None:
+                _session.start(outer)
+        _read(result, folder, run_id)
+        _warn_of_gaps(result, fix if error is None else None)
+        first = result.findings[0] if result.findings else None
+        stops = first and not keep_going and first.severity == "incident" and first.kind in _NUMERIC_KINDS
+        if first and stops and (error is None or isinstance(error, Exception)):
+            raise Incident(first).with_traceback(error.__traceback__ if error else None) from None
+        if error is not None:
+            raise error
     finally:
-        if outer is not None:
-            _session.start(outer)
+        # Its traceback holds this frame. The cycle would keep the program's tensors and CUDA graphs until the next
+        # collection, and one that frees a graph during a capture breaks that capture.
+        error = None
 
-    _read(result, folder, run_id)
+
+def _warn_of_gaps(result: Trace, fix: str | os.PathLike[str] | None) -> None:
     if result.run and not result.run.complete:
         missed = ". Also: ".join(result.run.blind_spots)
-        warnings.warn(f"nanhound: the block was not fully checked. Missed: {missed}.", stacklevel=3)
-    elif fix is not None and result.run and error is None and not result.run.raw["promoted_ops"]:
-        warnings.warn(f"nanhound: the fix {os.fspath(fix)} matches no site of the block.", stacklevel=3)
-    first = result.findings[0] if result.findings else None
-    stops = first and not keep_going and first.severity == "incident" and first.kind in _NUMERIC_KINDS
-    if first and stops and (error is None or isinstance(error, Exception)):
-        raise Incident(first).with_traceback(error.__traceback__ if error else None) from None
-    if error is not None:
-        raise error
+        warnings.warn(f"nanhound: the block was not fully checked. Missed: {missed}.", stacklevel=4)
+    elif fix is not None and result.run and not result.run.raw["promoted_ops"]:
+        warnings.warn(f"nanhound: the fix {os.fspath(fix)} matches no site of the block.", stacklevel=4)
 
 
 def _read(result: Trace, folder: str, run_id: str) -> None:
