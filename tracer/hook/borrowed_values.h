@@ -88,6 +88,8 @@ class BorrowedValues {
   }
 
  private:
+  static_assert(kMost < 32);
+
   template <typename Tensors>
   void AddList(const Tensors& tensors) {
     c10::List<at::Tensor> list;

@@ -13,7 +13,15 @@ from nanhound._inspect import WeakIdentityMap
 from nanhound._native import Activity, Library
 from nanhound._patching import guarded
 from nanhound._steps import StepCounter
-from nanhound._tensors import Snapshot, float_tensors, is_single, plain_float, single_value, with_gradients
+from nanhound._tensors import (
+    Snapshot,
+    float_tensors,
+    is_single,
+    parameters_of,
+    plain_float,
+    single_value,
+    with_gradients,
+)
 
 
 def in_backward() -> bool:
@@ -91,7 +99,7 @@ class TrainingLoop:
         """The latest whose first parameter with a gradient is among the tensors; None if there is none."""
         ids = set(map(id, tensors))
         for optimizer, _ in reversed(self._optimizers.items()):
-            parameters = with_gradients(Snapshot(optimizer).parameters())[0]
+            parameters = with_gradients(parameters_of(optimizer))[0]
             if parameters and id(parameters[0]) in ids:
                 return optimizer
         return None

@@ -17,7 +17,7 @@ from nanhound._names import Names
 from nanhound._native import Activity, Library
 from nanhound._optimizer_facts import steps_done
 from nanhound._patching import guarded, wrap
-from nanhound._tensors import Snapshot, addresses
+from nanhound._tensors import Snapshot, addresses, parameters_of
 from nanhound._updates import Updates, has_torchs_step
 
 Original = Callable[..., Any]
@@ -138,7 +138,7 @@ class OptimizerHooks:
         progress.identity = snapshot.identity
         if progress.steps % _STEPS_BETWEEN_LOOKS == 0:
             progress.has_torchs_step = has_torchs_step(snapshot.optimizer)
-            parameters = snapshot.parameters()
+            parameters = parameters_of(snapshot.optimizer)
             before, progress.watched_addresses = progress.watched_addresses, addresses(parameters)
             # No address is known of a subclass, such as a DTensor.
             may_have_moved = before != progress.watched_addresses or len(before or ()) < len(parameters)
@@ -146,7 +146,7 @@ class OptimizerHooks:
             if progress.watches:
                 self._names.watch_parameters(snapshot.optimizer)
         if progress.may_move_parameters:
-            progress.addresses = addresses(snapshot.parameters())
+            progress.addresses = addresses(parameters_of(snapshot.optimizer))
         return progress.steps == 0, progress.has_torchs_step and not snapshot.has_own_hooks
 
     @guarded
@@ -158,7 +158,7 @@ class OptimizerHooks:
         # Tracing may have begun inside the step.
         if (progress := self._progress.get(optimizer, None)) is None:
             return
-        if progress.may_move_parameters and progress.addresses != addresses(Snapshot(optimizer).parameters()):
+        if progress.may_move_parameters and progress.addresses != addresses(parameters_of(optimizer)):
             self._names.check_parameters(optimizer)
         progress.steps += 1
         if progress.watches:

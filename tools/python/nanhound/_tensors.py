@@ -140,6 +140,10 @@ def parameter_groups(optimizer: object) -> list[list[Any]]:
     return [items(dict.get(group, "params")) for group in settings_groups(optimizer)]
 
 
+def parameters_of(optimizer: object) -> list[Any]:
+    return [parameter for group in parameter_groups(optimizer) for parameter in group]
+
+
 class Snapshot:
     """What the hooks around one step need to know of an optimizer. It keeps the optimizer alive."""
 
@@ -153,10 +157,7 @@ class Snapshot:
         self.groups = groups if type(groups) is list else settings_groups(optimizer)
         first = dict.get(self.groups[0], "params") if self.groups and type(self.groups[0]) is dict else None
         # The same for an optimizer and its wrappers.
-        self.identity = id((first if type(first) is list and first else self.parameters() or [optimizer])[0])
-
-    def parameters(self) -> list[Any]:
-        return [parameter for group in parameter_groups(self.optimizer) for parameter in group]
+        self.identity = id((first if type(first) is list and first else parameters_of(optimizer) or [optimizer])[0])
 
 
 def states(optimizer: object) -> dict[int, Any]:

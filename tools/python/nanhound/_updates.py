@@ -12,7 +12,7 @@ from nanhound._inspect import class_attributes, class_bases
 from nanhound._loop import TrainingLoop
 from nanhound._native import Guard, Library
 from nanhound._patching import guarded
-from nanhound._tensors import Snapshot, clear_gradients, plain, with_gradients
+from nanhound._tensors import Snapshot, clear_gradients, parameters_of, plain, with_gradients
 
 # One backward pass may serve several optimizers. With more than this, each has a model of its own.
 _MOST_OPTIMIZERS = 32
@@ -78,7 +78,7 @@ class Updates:
             remedy = b"the ranks did not all reach it in time, so each decided for itself"
             self._tracer.miss(b"votes on skipping an optimizer step", remedy, 1)
         if bad or agreed:
-            clear_gradients(snapshot.parameters())
+            clear_gradients(parameters_of(snapshot.optimizer))
             self._tracer.note_skipped_update()
         self._keep_buffers_good(bool(bad or agreed))
         return bool(bad or agreed)
@@ -99,7 +99,7 @@ class Updates:
         parameters = tensors = self._tracer.ordinary_parameters(snapshot.groups)
         gradients: list[Any] = []  # The tracer finds those of ordinary parameters.
         if parameters is None:
-            parameters, tensors, gradients = with_gradients(snapshot.parameters())
+            parameters, tensors, gradients = with_gradients(parameters_of(snapshot.optimizer))
         bad = self._tracer.before_update(
             tensors,
             gradients,
@@ -133,6 +133,6 @@ class Updates:
         optimizers = self._loop.take_optimizers_after_backward(_MOST_OPTIMIZERS)
         if len(optimizers) < 2:
             return []
-        known = set(map(id, snapshot.parameters()))
-        others = {id(p): p for other in optimizers for p in Snapshot(other).parameters() if id(p) not in known}
+        known = set(map(id, parameters_of(snapshot.optimizer)))
+        others = {id(p): p for other in optimizers for p in parameters_of(other) if id(p) not in known}
         return with_gradients(list(others.values()))[2]
