@@ -139,6 +139,16 @@ TEST(TextReportTest, CustomBackwardGivesBothLines) {
               AllOf(HasSubstr("t.py:9"), HasSubstr("called from t.py:30")));
 }
 
+TEST(TextReportTest, KernelLaunchedByAHelperGivesTheHelpersCaller) {
+  const std::string launch = R"(kind: KIND_NAN outside_dispatcher: true
+        site { op: "my_kernel" source { file: "t.py" line: 9 } }
+        stack { file: "t.py" line: 9 user: true })";
+  EXPECT_THAT(TextOf(launch + R"(stack { file: "t.py" line: 30 user: true })"),
+              HasSubstr("t.py:9\n           called from t.py:30"));
+  EXPECT_THAT(TextOf(launch + R"(stack { file: "module.py" line: 1700 })"),
+              Not(HasSubstr("called from")));
+}
+
 TEST(TextReportTest, OptimizerOpNamesItsParameterAndOperands) {
   EXPECT_THAT(TextOf(R"(kind: KIND_INF parameter: "0.weight"
         site { op: "aten::addcdiv_" phase: OPTIMIZER }

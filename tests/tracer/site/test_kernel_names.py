@@ -112,7 +112,9 @@ for name, bits in [(f"honest_kernel_{number:02}", ONE) for number in range(40)] 
     torch.cuda.synchronize()
     call("cuModuleUnload", module)
 """
-    assert finding_of(tmp_path, kernels).op == "guilty_kernel_99"
+    finding = finding_of(tmp_path, kernels)
+    assert finding.op == "guilty_kernel_99"
+    assert 'call("cuLaunchKernel", function' in finding.report()
 
 
 EXTENSION = '''

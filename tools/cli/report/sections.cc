@@ -95,6 +95,12 @@ Lines OriginLines(const pb::Finding& finding) {
     lines.push_back("in the autograd node " + site.node());
   }
   AppendFrames(site.frame(), site.source(), lines);
+  // One helper tends to launch all of a program's kernels, so its line alone
+  // does not tell them apart.
+  if (finding.outside_dispatcher() && finding.stack_size() > 1 &&
+      finding.stack(0).user() && finding.stack(1).user()) {
+    lines.push_back("called from " + FrameLine(finding.stack(1)));
+  }
   return lines;
 }
 
