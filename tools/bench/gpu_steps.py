@@ -42,13 +42,14 @@ class Plan:
 
 PLANS = {
     # First, since a process that has trained is not taken for one that only infers.
-    "llama_generate": Plan(11, steps=1),
+    "llama_generate": Plan(15, steps=1),
     "gpt2": Plan(5, empties_cache=True),
     "llama_1b": Plan(3, takes_turns=False),
     "resnet50": Plan(7, empties_cache=True),
     "llama_full_card": Plan(1, takes_turns=False),
-    "mask_rcnn": Plan(5),
-    "tiny_gpt": Plan(9, steps=20),
+    # Where the host bounds the step, one round's ratio can be off by 0.1.
+    "mask_rcnn": Plan(15),
+    "tiny_gpt": Plan(15, steps=20),
     "sparse_table": Plan(15, steps=DEFAULT_SAMPLED_EVERY),
     "llama_compiled": Plan(3, takes_turns=False),
     "tiny_gpt_graphed": Plan(9, steps=DEFAULT_SAMPLED_EVERY),
