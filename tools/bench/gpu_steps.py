@@ -42,15 +42,15 @@ class Plan:
 
 PLANS = {
     # First, since a process that has trained is not taken for one that only infers.
-    "llama_generate": Plan(15, steps=1),
+    "llama_generate": Plan(41, steps=1),
     "gpt2": Plan(5, empties_cache=True),
     "llama_1b": Plan(3, takes_turns=False),
-    "resnet50": Plan(7, empties_cache=True),
+    "resnet50": Plan(11, empties_cache=True),
     "llama_full_card": Plan(1, takes_turns=False),
     # Where the host bounds the step, one round's ratio can be off by 0.1.
-    "mask_rcnn": Plan(15),
-    "tiny_gpt": Plan(15, steps=20),
-    "sparse_table": Plan(15, steps=DEFAULT_SAMPLED_EVERY),
+    "mask_rcnn": Plan(21),
+    "tiny_gpt": Plan(31, steps=20),
+    "sparse_table": Plan(25, steps=DEFAULT_SAMPLED_EVERY),
     "llama_compiled": Plan(3, takes_turns=False),
     "tiny_gpt_graphed": Plan(9, steps=DEFAULT_SAMPLED_EVERY),
 }
