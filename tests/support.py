@@ -1,6 +1,7 @@
 """What the Python tests share."""
 
 import contextlib
+import gc
 import json
 import os
 import shutil
@@ -21,6 +22,12 @@ def traced(folder, block=nanhound.trace, **options):
     """Like nanhound.trace(), but an incident only ends the block."""
     with contextlib.suppress(nanhound.Incident), block(folder, **options) as result:
         yield result
+
+
+def new_cuda_graph():
+    """An earlier test may have left a graph in a cycle, and to free one during a capture breaks that capture."""
+    gc.collect()
+    return torch.cuda.CUDAGraph()
 
 
 def only(result):

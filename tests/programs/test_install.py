@@ -107,6 +107,16 @@ def test_nanhound_replay_still_runs_by_itself(tmp_path):
     assert json.loads(answer.stdout)["reproduced"]
 
 
+def test_the_python_api_finds_a_torch_that_lies_in_another_folder(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "nanhound")
+    code = """
+import nanhound, torch
+print(nanhound.__file__, nanhound.compare(lambda: torch.nn.Linear(4, 4)(torch.ones(4))).agrees)
+"""
+    process = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert process.stdout == f"{tmp_path}/nanhound/__init__.py True\n", process.stderr
+
+
 def test_a_trace_is_read_with_no_torch(tmp_path):
     (tmp_path / "nanhound").symlink_to(PACKAGE)
     trace = FIXTURES / "overflow-cuda.trace"

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nanhound import _describe
-from support import descend, gaps, only, same_bits
+from support import descend, gaps, new_cuda_graph, only, same_bits
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
@@ -341,7 +341,7 @@ def test_side_streams_are_checked(trace, gpu):
 def test_cuda_graphs_capture_and_replay(trace, gpu):
     with trace() as result:
         x = torch.ones(8, device=gpu).mul(2)
-        graph = torch.cuda.CUDAGraph()
+        graph = new_cuda_graph()
         with torch.cuda.graph(graph):
             y = x.mul(3).add_(1)
         x.fill_(5)

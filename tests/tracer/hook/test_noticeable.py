@@ -6,7 +6,7 @@ import traceback
 
 import pytest
 import torch
-from support import only, run_script
+from support import new_cuda_graph, only, run_script
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -128,7 +128,7 @@ def test_an_op_waits_for_an_external_stream_and_not_for_one_of_torchs(trace, gpu
 
 def test_a_replay_of_a_captured_graph_is_waited_for(trace, gpu):
     def is_done_after_replay():
-        x, graph = torch.ones(4, device=gpu), torch.cuda.CUDAGraph()
+        x, graph = torch.ones(4, device=gpu), new_cuda_graph()
         with torch.cuda.graph(graph):
             torch.cuda._sleep(1_000_000_000)
             y = x + 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from nanhound import _native, _session
-from support import ask, gaps, gist, marks_origin, only, same_bits
+from support import ask, gaps, gist, marks_origin, new_cuda_graph, only, same_bits
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -84,7 +84,7 @@ def capture(device, work, warm_up=1):
         result = work()
         graph.capture_end()
         return graph, result
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph, side = new_cuda_graph(), torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(side):
         for _ in range(warm_up):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nanhound._launch import COMMAND
+from nanhound._launch import COMMAND, command_environment
 
 if TYPE_CHECKING:
     import torch
@@ -146,7 +146,12 @@ def ask_json(verb: str, path: str) -> dict[str, Any]:
 def _ask(*arguments: str, statuses: tuple[int, ...] = (0,)) -> str:
     try:
         result = subprocess.run(
-            [COMMAND, *arguments], stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", check=False
+            [COMMAND, *arguments],
+            env=command_environment(),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            check=False,
         )
     except OSError as error:
         raise TraceError(f"cannot run {COMMAND}: {error.strerror}") from error

@@ -126,7 +126,8 @@ def _block(
             try:
                 yield result
             except BaseException as raised:
-                error = raised
+                # Python 3.12 links this frame to contextlib's, which holds the error. So its traceback leaves it out.
+                error = raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)
             _session.stop(error)
         finally:
             if outer is not None:
