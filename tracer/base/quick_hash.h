@@ -16,6 +16,12 @@ inline uint64_t Mix(uint64_t key, uint64_t first, uint64_t second = 0) {
   return absl::Uint128High64(product) ^ absl::Uint128Low64(product);
 }
 
+struct AddressHash {
+  uint64_t operator()(const void* address) const {
+    return reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15 >> 32;
+  }
+};
+
 }  // namespace nanhound
 
 #endif  // NANHOUND_TRACER_BASE_QUICK_HASH_H_

@@ -83,7 +83,17 @@ inline void StepLog::Begin(const LogEntry& entry) {
   uses_.clear();
 }
 
+// One copy serves arguments and results, so it is fetched once for each op.
+[[gnu::noinline, gnu::flatten]] void StepLog::AddUse(
+    const c10::TensorImpl* tensor, int64_t offset, StorageId storage,
+    bool written) {
+  uses_.push_back({tensor, offset, storage, written});
+  key_ = Mix(key_, uses_.back());
+  storage_ids_.push_back(storage);
+}
+
 [[gnu::noinline]] void StepLog::Abandon() {
+  storage_ids_.resize(storage_ids_.size() - uses_.size());
   while (!objects_.empty() && objects_.back().entry == size_)
     objects_.pop_back();
 }
@@ -99,9 +109,8 @@ inline void StepLog::Commit(const LogEntry& entry, Arguments arguments,
                      : calls_.Add(key_, entry, arguments, uses_, results);
     added.key = key_;
   }
-  added.storages = storage_ids_.size();
+  added.storages = storage_ids_.size() - uses_.size();
   added.module_call = entry.context.call;
-  for (const TensorUse& use : uses_) storage_ids_.push_back(use.storage);
   ++size_;
   PrefetchAfter(&added);
   PrefetchAfter(storage_ids_.data() + storage_ids_.size());
@@ -125,8 +134,7 @@ inline bool StepLog::AddArgument(const at::Tensor& tensor, Access access,
     }
     use.written = access.writes;
   }
-  key_ = Mix(key_, use);
-  uses_.push_back(use);
+  AddUse(use.tensor, use.offset, use.storage, use.written);
   return true;
 }
 
@@ -176,8 +184,7 @@ inline void StepLog::AddResult(const at::Tensor& tensor) {
     use.storage = storages_.Made(tensor);
     use.written = use.storage >= known;
   }
-  key_ = Mix(key_, use);
-  uses_.push_back(use);
+  AddUse(use.tensor, use.offset, use.storage, use.written);
 }
 
 inline void StepLog::NoteWrites(const OpTraits& kind, size_t arguments) {
@@ -268,7 +275,6 @@ void StepLog::AddGraphResults(absl::Span<const at::Tensor> results) {
   last.call =
       known != kNone ? known : calls_.AddWithResults(key_, last.call, uses_);
   last.key = key_;
-  for (const TensorUse& use : uses_) storage_ids_.push_back(use.storage);
   NoteWrites(kind, /*arguments=*/0);
 }
 

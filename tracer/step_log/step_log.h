@@ -95,6 +95,8 @@ class StepLog {
   };
 
   void Begin(const LogEntry& entry);
+  void AddUse(const c10::TensorImpl* tensor, int64_t offset, StorageId storage,
+              bool written);
   bool AddArguments(const TracedCall& call, bool has_run);
   bool AddList(const c10::IValue& list, Access access, const OpTraits& kind,
                size_t slot);

@@ -15,6 +15,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "tracer/base/device.h"
+#include "tracer/base/quick_hash.h"
 #include "tracer/record/scanners.h"
 #include "tracer/tape/borrowed_memory.h"
 #include "tracer/tape/selection.h"
@@ -205,7 +206,7 @@ class StepStorages {
   Host* const host_;
   Scanners* const scanners_;
   std::vector<LoggedStorage> storages_;
-  absl::flat_hash_map<const c10::StorageImpl*, StorageId> ids_;
+  absl::flat_hash_map<const c10::StorageImpl*, StorageId, AddressHash> ids_;
   std::vector<StorageId> inputs_;
   // Freeing hundreds at each step would slow the program's own allocations.
   std::vector<std::unique_ptr<StepInput>> spare_inputs_;
