@@ -156,6 +156,7 @@ def test_a_wrong_compiled_kernel_stands_out(tmp_path, device, monkeypatch):
     assert (result.agrees, site["cause"], "fused" in site["op"]) == (False, "kernel", True), result.raw["kernels"]
 
 
+@pytest.mark.fills_the_card
 def test_a_step_that_does_not_fit_in_fp32_is_compared_in_pieces(tmp_path, gpu):
     model = nn.Sequential(nn.Linear(8, 1024), *(nn.Tanh() for _ in range(200))).bfloat16()
 

@@ -37,18 +37,19 @@ class Plan:
     rounds: int
     steps: int = SAMPLED_EVERY
     takes_turns: bool = True
+    warms_up: bool = True  # Before each round, since another process has had the cores and their caches.
     empties_cache: bool = False  # After each round, to make room for the next process.
 
 
 PLANS = {
     # First, since a process that has trained is not taken for one that only infers.
-    "llama_generate": Plan(41, steps=1),
+    "llama_generate": Plan(41, steps=1, warms_up=False),
     "gpt2": Plan(5, empties_cache=True),
     "llama_1b": Plan(3, takes_turns=False),
-    "resnet50": Plan(11, empties_cache=True),
+    "resnet50": Plan(15, empties_cache=True),
     "llama_full_card": Plan(1, takes_turns=False),
     # Where the host bounds the step, one round's ratio can be off by 0.1.
-    "mask_rcnn": Plan(21),
+    "mask_rcnn": Plan(41, warms_up=False),
     "tiny_gpt": Plan(31, steps=20),
     "sparse_table": Plan(25, steps=DEFAULT_SAMPLED_EVERY),
     "llama_compiled": Plan(3, takes_turns=False),
@@ -93,8 +94,7 @@ def serve(anomaly: bool) -> None:
             step, plan = build_step(argument), PLANS[argument]
             # After this warm-up, the sampled step of each ten is the sixth.
             count = 2 if plan.steps == 1 else 3 + (2 - steps_done) % SAMPLED_EVERY
-        # Another process has had the cores, and their caches.
-        for _ in range(SAMPLED_EVERY if count > 1 and plan.takes_turns and verb == "time" else 0):
+        for _ in range(SAMPLED_EVERY if plan.warms_up and plan.takes_turns and verb == "time" else 0):
             step()
         events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
         torch.cuda.reset_peak_memory_stats()

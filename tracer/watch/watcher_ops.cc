@@ -85,6 +85,8 @@ void Watcher::Prepare(TracedCall& call) {
   if (call.kind().info.IsRandom(call.arguments)) {
     call.generator_state = GeneratorState(call.arguments);
   }
+  // GradScaler is about to wait for the device, which is idle from then on.
+  if (call.kind().unscales) CheckWrittenWeights();
   if (call.kind().info.may_write()) BeforeWrites(call);
   // Where a bad step must not reach the weights, the gradients themselves
   // count.

@@ -212,6 +212,21 @@ def test_a_buffer_that_is_assigned_anew_can_be_damaged(trace, device):
     assert only(result).raw["damage"]["name"] == "mean"
 
 
+@pytest.mark.parametrize("scaled", [False, True])
+def test_a_buffer_that_is_updated_in_place_can_be_damaged(trace, device, scaled):
+    model = nn.Linear(2, 1).to(device)
+    model.register_buffer("mean", torch.zeros((), device=device))
+    optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler(device, enabled=scaled)
+    with trace() as result:
+        for step in range(5):
+            x = torch.full([2], 3.0 - step, device=device)
+            model.mean.add_(x[x > 0].mean())  # origin
+            scaler.scale(model(x).sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (only(result).step, marks_origin(only(result)), only(result).raw["damage"]["name"]) == (3, True, "mean")
+
+
 def test_a_checkpoint_with_nan_is_bad_input(trace, device, tmp_path):
     model = nn.Linear(2, 2).to(device)
     torch.save({"weight": torch.full((2, 2), float("nan")), "bias": torch.zeros(2)}, tmp_path / "weights.pt")
