@@ -64,6 +64,10 @@ const char* NoteOn(const Birth& birth, const BirthKind& diagnosis) {
       return "The value came in here from NumPy or Python numbers.";
     case ValueSource::kReceived:
       return "The value came from another process.";
+    case ValueSource::kNotRerun:
+      return "This op made the value, or was given it. A rerun leaves out ops "
+             "on sparse, nested or quantized tensors, and on objects. "
+             "`nanhound run` traces them.";
     case ValueSource::kComputed:
       break;
   }
@@ -156,9 +160,12 @@ void DescribeBirth(FindingRequest& found, Batches& batches,
         "The op's tensors were no longer held, so none are saved.");
     return;
   }
+  const Operand& faulty = OperandOfBirth(birth, *op);
+  // A slice would begin after the fault, and its replay would blame this op.
+  if (!HasOrigin(diagnosis.kind))
+    return finding->set_device(faulty.device.str());
   found.end.origin = op;
   found.end.birth = &birth;
-  const Operand& faulty = OperandOfBirth(birth, *op);
   found.end.position = op->PositionOf(faulty);
   if (const std::optional<pb::Element>& element = diagnosis.element) {
     found.end.faulty = &faulty;
@@ -178,9 +185,13 @@ void DescribeBirth(FindingRequest& found, Batches& batches,
     finding->set_parameter(of == std::string::npos ? full
                                                    : full.substr(of + 4));
   }
-  if (birth.entry == ValueSource::kComputed && !op->inputs.empty() &&
-      absl::c_linear_search(op->inputs.front().sizes(), 0)) {
+  if (birth.entry != ValueSource::kComputed || op->inputs.empty()) return;
+  if (absl::c_linear_search(op->inputs.front().sizes(), 0))
     finding->add_notes("Its input has no elements.");
+  if (absl::c_any_of(op->inputs, [](const Operand& in) { return in.opaque; })) {
+    finding->add_notes(
+        "An input is a nested, quantized or compressed sparse tensor, which is "
+        "not checked. The value may have come in with it.");
   }
 }
 

@@ -187,7 +187,7 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
   pb::Element& element = *diagnosis->element;
   element.set_inputs_finite(std::none_of(
       op.inputs.begin(), op.inputs.end(), [&](const Operand& input) {
-        return input.value && input.value->dirty() &&
+        return (input.opaque || (input.value && input.value->dirty())) &&
                op.Joins(input, op.PositionOf(output));
       }));
   if (!op.has_sparse && (op.kind()->info.is_pointwise() || op.kind()->copies)) {
@@ -221,6 +221,7 @@ void DiagnoseOutput(const Birth& birth, const Op& op, BirthKind* diagnosis) {
 }
 
 pb::Kind KindByName(const Birth& birth) {
+  if (birth.entry == ValueSource::kNotRerun) return pb::KIND_UNLOCATED;
   if (birth.entry != ValueSource::kComputed ||
       birth.strength == Strength::kConstant) {
     return pb::KIND_BAD_INPUT;

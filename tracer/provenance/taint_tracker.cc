@@ -76,6 +76,7 @@ Chain MissingValueIn(const Op& op, const Value& output, const Taint& inputs) {
   const Birth& birth = *nan->birth;
   const bool is_data = birth.entry == ValueSource::kHandedIn ||
                        birth.entry == ValueSource::kUnseen ||
+                       birth.entry == ValueSource::kNotRerun ||
                        birth.strength == Strength::kConstant;
   // A layer that is given a NaN spoils its whole gradient, so there the data is
   // to blame.
@@ -178,7 +179,8 @@ Chain TaintTracker::BirthOutside(const Shared<Op>& op, size_t input,
   const Value& entrance = Entrance(value);
   const bool maybe_kernel =
       !operand.borrowed && (entrance.entry == ValueSource::kUnseen ||
-                            entrance.entry == ValueSource::kUninitialised);
+                            entrance.entry == ValueSource::kUninitialised ||
+                            entrance.entry == ValueSource::kNotRerun);
   // A chain that no op has read went into compiled code or an extension.
   if (maybe_kernel && latest_ && !latest_was_read_ &&
       !latest_->birth->habitual &&

@@ -396,11 +396,12 @@ void Recorder::RecordAllocation(const OpContext& context,
   // An `out=` tensor, or one that only passes through, is not new.
   if (!state.writes().empty() || !state.version.expired()) return;
   NoteWhoseMemory(tensor, state);
-  const bool handed_in = context.own.op->info.Has(OpFact::kHandsIn);
-  auto value =
-      NewValue(*std::move(region),
-               handed_in ? ValueSource::kHandedIn : ValueSource::kUninitialised,
-               context);
+  const OpInfo& op = context.own.op->info;
+  const ValueSource source =
+      op.type() != OpInfo::Type::kAllocation ? ValueSource::kNotRerun
+      : op.Has(OpFact::kHandsIn)             ? ValueSource::kHandedIn
+                                             : ValueSource::kUninitialised;
+  auto value = NewValue(*std::move(region), source, context);
   value->place = context.own.stack != 0 ? context.own : context.forward;
   value->place.op = context.own.op;
   state.AddWrite(std::move(value));

@@ -236,6 +236,9 @@ inline void StepLog::NoteWrites(const OpTraits& kind, size_t arguments) {
   if (!whole) [[unlikely]] {
     Abandon();
     LeaveOut(call);
+    // What a copy gives, as of a batch, is data like any other input.
+    if (!kind.copies && !entry.gives_sparse)
+      AddAllocation(call.context, results);
     return {};
   }
   const size_t arguments = uses_.size();
@@ -299,12 +302,15 @@ bool StepLog::AddFailedOp(const TracedCall& call, const std::string& message) {
   return true;
 }
 
-void StepLog::AddAllocation(const OpContext& context, Arguments results) {
+[[gnu::noinline]] void StepLog::AddAllocation(const OpContext& context,
+                                              Arguments results) {
+  const OpInfo& op = context.own.op->info;
+  const bool has_data =
+      op.type() != OpInfo::Type::kAllocation || op.Has(OpFact::kHandsIn);
   for (const c10::IValue& result : results) {
     ForEachTensor(result, [&](const at::Tensor& tensor, int) {
       if (!IsPlain(tensor) || !HasElements(tensor)) return;
-      storages_.Allocated(tensor, allocations_.size(),
-                          context.own.op->info.Has(OpFact::kHandsIn));
+      storages_.Allocated(tensor, allocations_.size(), has_data);
     });
   }
   allocations_.push_back({context, NextSequenceNumber()});

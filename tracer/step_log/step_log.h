@@ -33,8 +33,8 @@ class StepLog {
   // Before an op that may write its arguments.
   void BeforeWrites(const TracedCall& call);
   // After an op. One that cannot be run again is left out, and what it wrote
-  // becomes an input of the step. Else it returns the op's tensor arguments,
-  // which last until the next call.
+  // becomes an input of the step, with the op as its allocation(). Else it
+  // returns the op's tensor arguments, which last until the next call.
   absl::Span<const TensorUse> AddOp(const TracedCall& call, Arguments results);
   // A compiled graph frees its inputs as it goes, so it is added before it
   // runs, with no results. This adds those, unless another entry has come in
@@ -71,7 +71,8 @@ class StepLog {
       absl::FunctionRef<at::Tensor(const LoggedTensor&)> tensor) const;
   // A random op's generator state, or a failed op's message; else None.
   c10::IValue ExtraOf(uint32_t entry) const { return ObjectOf(entry, kNone); }
-  // Of the op that allocated a storage and left it for others to fill.
+  // Of the op that allocated a storage and left it for others to fill, or that
+  // made it and was left out.
   struct Allocation {
     OpContext context;
     uint64_t sequence = 0;  // See NextSequenceNumber().

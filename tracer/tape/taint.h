@@ -28,6 +28,7 @@ enum class ValueSource : uint8_t {
   kUninitialised,
   kHandedIn,  // From NumPy or Python numbers.
   kReceived,  // From a collective.
+  kNotRerun,  // From an op that a rerun of the step had to leave out.
 };
 
 // How much blame a birth can take, least first.

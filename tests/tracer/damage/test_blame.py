@@ -227,6 +227,17 @@ def test_a_buffer_that_is_updated_in_place_can_be_damaged(trace, device, scaled)
     assert (only(result).step, marks_origin(only(result)), only(result).raw["damage"]["name"]) == (3, True, "mean")
 
 
+@pytest.mark.run_only
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_an_input_that_is_not_checked_is_not_called_finite(trace, layout):
+    weight, matrix = torch.ones(4, 4, requires_grad=True), torch.full([4, 4], 3e38).to_sparse(layout=layout)
+    with trace() as result:
+        torch.sparse.mm(matrix, weight).cos().sum().backward()  # origin
+    report, is_checked = " ".join(only(result).report().split()), layout == torch.sparse_coo
+    assert marks_origin(only(result))
+    assert ("inputs are finite" in report, "which is not checked" in report) == (is_checked, not is_checked)
+
+
 def test_a_checkpoint_with_nan_is_bad_input(trace, device, tmp_path):
     model = nn.Linear(2, 2).to(device)
     torch.save({"weight": torch.full((2, 2), float("nan")), "bias": torch.zeros(2)}, tmp_path / "weights.pt")

@@ -323,3 +323,34 @@ def test_running_statistics_are_rerun_from_what_that_step_found(watch, device):
             descend(output.sum() + (model[2].running_var - 2 * (step == 4)).log().sum(), optimizer)
     assert (gist(only(result)), result.run.raw["reruns"]) == (("incident", "nan", "aten::log", "forward", 4), 1)
     assert same_bits(only(result).inputs()["self"], model[2].running_var.cpu() - 2)
+
+
+def times_coo(x, scale):
+    return torch.sparse.mm((torch.ones(4, 4, device=x.device) * scale).to_sparse(), x)  # origin
+
+
+def times_csr(x, scale):
+    return torch.sparse.mm((torch.ones(4, 4, device=x.device) * scale).to_sparse_csr(), x)  # origin
+
+
+def plus_sparse_in_place(x, scale):
+    return (x * scale).add_((torch.ones(4, 4, device=x.device) * scale).to_sparse())  # origin
+
+
+def through_nested(x, scale):
+    return (torch.nested.as_nested_tensor(list(x + 1)) * scale).to_padded_tensor(0)  # origin
+
+
+@pytest.mark.parametrize("left_out", [times_coo, times_csr, plus_sparse_in_place, through_nested])
+@pytest.mark.parametrize("divisor", [1, 0])
+def test_an_op_that_cannot_be_rerun_is_named_unless_an_earlier_one_is_to_blame(watch, left_out, divisor):
+    weight = torch.ones(4, 4, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0)
+    with watch() as result:
+        for step in range(4):
+            x = weight / (divisor if step == 3 else 1)
+            descend(left_out(x, 3e38 if step == 3 else 1).cos().sum(), optimizer)
+    finding = only(result)
+    assert (finding.step, finding.kind) == (3, "unlocated" if divisor else "inf"), finding.report()
+    assert marks_origin(finding) if divisor else finding.op == "aten::div"
+    assert ("nanhound replay" in finding.report()) == (not divisor)

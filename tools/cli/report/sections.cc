@@ -60,7 +60,8 @@ Lines OriginLines(const pb::Finding& finding) {
     if (!HasOrigin(finding.kind())) {
       origin = absl::StrCat(site.op().empty() ? DamagedThing(finding.damage())
                                               : "the result of " + origin,
-                            " on ", finding.device());
+                            finding.device().empty() ? "" : " on ",
+                            finding.device());
     } else if (finding.kind() == pb::KIND_BAD_INPUT) {
       origin = site.op().empty() ? "a tensor that no op wrote"
                                  : "an input of " + origin;
