@@ -21,7 +21,8 @@ namespace nanhound {
        Key::FuncTorchBatched, Key::FuncTorchGradWrapper});
   const c10::DispatchKeySet keys = tensor.key_set();
   return keys.has(Key::Dense) && !keys.has_any(kWrappers) &&
-         tensor.unsafeGetTensorImpl()->unsafe_storage() && CanScan(tensor.device());
+         tensor.unsafeGetTensorImpl()->unsafe_storage() &&
+         CanScan(tensor.device());
 }
 
 inline const c10::Storage& StorageOf(const at::Tensor& plain) {
