@@ -18,7 +18,7 @@ inline uint64_t Mix(uint64_t key, uint64_t first, uint64_t second = 0) {
 
 struct AddressHash {
   uint64_t operator()(const void* address) const {
-    return reinterpret_cast<uintptr_t>(address) * 0x9e3779b97f4a7c15 >> 32;
+    return Mix(0, reinterpret_cast<uintptr_t>(address));
   }
 };
 

@@ -67,7 +67,7 @@ void StepStorages::Keep(StorageId id, const c10::Storage& storage) {
   if (!only_refers_ && CannotHold(storage))
     return ReadBorrowed(tensor, id, op, slot);
   const bool is_filled_outside = id != kNone && storage.device().is_cuda();
-  if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+  if (id == kNone) id = AddFindable(storage);
   Keep(id, storage);
   storages_[id].input->read = true;
   if (is_filled_outside) {
@@ -105,8 +105,7 @@ std::optional<StepStorages::Place> StepStorages::ReadBorrowed(
     SubmitCopies();
     return Place{id, 0};
   }
-  if (known == kNone)
-    known = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+  if (known == kNone) known = AddFindable(storage);
   Keep(known, storage);
   storages_[known].input->read = true;
   return Place{known, tensor.storage_offset()};
@@ -118,7 +117,7 @@ void StepStorages::CopyStatistics() {
   for (Statistic& statistic : std::exchange(statistics_, {})) {
     const c10::Storage storage(statistic.owner.lock());
     if (!storage || Find(storage) != kNone || CannotHold(storage)) continue;
-    const StorageId id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+    const StorageId id = AddFindable(storage);
     Keep(id, storage);
     StepInput& input = *storages_[id].input;
     input.read = true;
@@ -142,7 +141,7 @@ void StepStorages::BeforeWrite(const at::Tensor& tensor, bool reads,
   }
   StorageId id = Find(storage);
   if (reads && (id == kNone || storages_[id].unwritten)) {
-    if (id == kNone) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+    if (id == kNone) id = AddFindable(storage);
     Keep(id, storage);
     storages_[id].input->only_a_target = accumulates;
   }

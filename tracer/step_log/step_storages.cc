@@ -36,7 +36,7 @@ StorageId StepStorages::Add(const c10::Storage& storage) {
   const c10::Storage& storage = StorageOf(tensor);
   StorageId id = Find(storage);
   const bool is_new = id == kNone;
-  if (is_new) id = ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+  if (is_new) id = AddFindable(storage);
   LoggedStorage& logged = storages_[id];
   logged.overwritten |= is_new;
   // An `out=` argument may have grown.

@@ -188,6 +188,10 @@ class StepStorages {
 
   bool CannotHold(const c10::Storage& storage) const;
   StorageId Add(const c10::Storage& storage);
+  // As Add(), and Find() gives the number from then on.
+  StorageId AddFindable(const c10::Storage& storage) {
+    return ids_[storage.unsafeGetStorageImpl()] = Add(storage);
+  }
   StepInput& MakeInput(StorageId id);
   void NoteUse(StorageId id);
   std::optional<Place> ReadFirst(const at::Tensor& tensor, StorageId id,
