@@ -15,6 +15,8 @@ from support import command, only, run_script
 
 HEALTHY = "import torch\nprint((torch.ones(2) + 1).sum().item())\n"
 FAULTY = "(torch.zeros(1, requires_grad=True).log()).sum().backward()\n"
+# By default, `watch` leaves the program's status alone.
+each_verb = pytest.mark.parametrize(("verb", "status"), [("run", 2), ("watch", 0)])
 
 
 def assert_blind(process, folder, *words, status=2):
@@ -86,11 +88,12 @@ def test_a_process_that_loses_the_start_up_hook(tmp_path, line, cause):
     assert_blind(command("run", "-o", "out", "--", "sh", "-c", line, cwd=tmp_path), tmp_path / "out", cause)
 
 
-def test_one_untraced_rank_of_two(tmp_path):
+@pytest.mark.parametrize(("verb", "status"), [("run", 2), ("watch", 0), ("watch --on-incident stop", 2)])
+def test_one_untraced_rank_of_two(tmp_path, verb, status):
     (tmp_path / "script.py").write_text(HEALTHY)
     line = 'export WORLD_SIZE=2; RANK=0 "$0" script.py & RANK=1 "$0" -E script.py; wait'
-    process = command("run", "-o", "out", "--", "sh", "-c", line, sys.executable, cwd=tmp_path)
-    assert_blind(process, tmp_path / "out", "on rank 1,", "python -E")
+    process = command(*verb.split(), "-o", "out", "--", "sh", "-c", line, sys.executable, cwd=tmp_path)
+    assert_blind(process, tmp_path / "out", "on rank 1,", "python -E", status=status)
     assert nanhound.load(tmp_path / "out").coverage.ops > 0
 
 
@@ -112,12 +115,13 @@ def test_a_program_without_torch_keeps_its_status(tmp_path, status):
     assert "no findings" not in process.stderr
 
 
-@pytest.mark.parametrize(("end", "status"), [("os.kill(os.getpid(), 9)", -9), ("import posix; posix._exit(0)", 2)])
-def test_a_program_killed_in_its_first_step(tmp_path, end, status):
-    process, run = run_script(tmp_path, HEALTHY + "import os\n" + end)
+@each_verb
+@pytest.mark.parametrize(("end", "own_status"), [("os.kill(os.getpid(), 9)", -9), ("import posix; posix._exit(0)", 0)])
+def test_a_program_killed_in_its_first_step(tmp_path, verb, status, end, own_status):
+    process, run = run_script(tmp_path, HEALTHY + "import os\n" + end, verb=verb)
     assert not run.finished
     assert "no PyTorch op" not in process.stderr
-    assert_blind(process, tmp_path / "out", "was killed", status=status)
+    assert_blind(process, tmp_path / "out", "was killed", status=own_status or status)
 
 
 def test_a_program_that_skips_its_clean_up_is_checked_to_the_end(tmp_path):
@@ -151,18 +155,19 @@ def test_a_rank_that_is_set_after_the_first_op_reaches_the_trace(tmp_path):
     assert (only(run).rank, len(run.raw["traces"]), run.complete) == (1, 1, True)
 
 
+@each_verb
 @pytest.mark.parametrize(
     ("before", "words"), [(HEALTHY, ["size limit", "make room"]), ("import torch\n", ["is empty"])]
 )
-def test_a_disk_that_fills_up(tmp_path, before, words):
+def test_a_disk_that_fills_up(tmp_path, verb, status, before, words):
     source = f"""{before}
 import glob, os, resource
 size = sum(map(os.path.getsize, glob.glob({str(tmp_path / "out/*.trace")!r})))
 resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 {FAULTY}"""
-    process, run = run_script(tmp_path, source, flags=["--keep-going"])
+    process, run = run_script(tmp_path, source, verb=verb, flags=["--keep-going"])
     assert run.findings == ()
-    assert_blind(process, tmp_path / "out", *words)
+    assert_blind(process, tmp_path / "out", *words, status=status)
 
 
 def test_a_program_that_deletes_the_folder_with_a_finding_in_it(tmp_path):
@@ -223,7 +228,7 @@ for _ in range(20):
     assert (len(shown["traces"]), shown["problems"], shown["findings"][0]["op"]) == (41, [], "aten::log")
 
 
-@pytest.mark.parametrize("closed", ["os.close(2)", "os.closerange(2, 256)"])
+@pytest.mark.parametrize("closed", ["os.close(2)", "os.closerange(0, 256)"])
 def test_a_program_that_closes_descriptors_keeps_its_files_and_its_trace(tmp_path, closed):
     source = f"""import os, torch
 {"torch.ones(1) + 1" if "range" in closed else ""}

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import command, descend, gaps, gist, marks_origin, only, same_bits, traced
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 
@@ -131,6 +132,38 @@ def test_a_wrong_kernel_gets_a_script_that_shows_it(block, device, tmp_path):
     shown = subprocess.run([sys.executable, tmp_path / "report/repro.py"], capture_output=True, text=True)
     _, op_by_op, compiled_ = shown.stdout.splitlines() or pytest.fail(shown.stderr)
     assert ("12 Inf" in op_by_op, "12 Inf" in compiled_) == (False, True), shown.stderr
+
+
+def test_a_custom_op_runs_again_only_in_a_call_that_is_opened_or_rerun(block):
+    calls = []
+
+    @torch.library.custom_op("nanhound_test::counted_copy", mutates_args=())
+    def counted_copy(x: torch.Tensor) -> torch.Tensor:
+        calls.append(x.item())
+        return x.clone()
+
+    counted_copy.register_fake(torch.empty_like)
+    logarithm = torch.compile(lambda x: counted_copy(x).log())
+    weight = nn.Parameter(torch.ones(1))
+    optimizer = torch.optim.SGD([weight])
+    with block() as result:
+        for value in (1.0, -1.0):
+            descend(logarithm(torch.tensor(value)) * weight, optimizer)
+    reruns = result.run.raw.get("reruns", 0)
+    assert (only(result).op, calls) == ("aten::log", [1, -1, -1] + [-1] * reruns)
+
+
+def test_a_warm_start_traces_its_graphs_again_and_keeps_the_kernels(block):
+    def hits():
+        torch.compiler.reset()
+        counters.clear()
+        torch.compile(lambda x: x.sin() * 3)(torch.ones(4))
+        return counters["aot_autograd"]["autograd_cache_hit"], counters["inductor"]["fxgraph_cache_hit"]
+
+    hits()
+    assert hits()[0] == 1
+    with block():
+        assert hits() == (0, 1)
 
 
 def test_a_compiled_optimizer_counts_steps_and_can_be_skipped(tmp_path, device):

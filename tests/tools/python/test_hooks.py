@@ -78,11 +78,12 @@ def infer_and_train(calls):
             scaler.update()
 
 
-def test_the_programs_own_methods_are_called_exactly_as_without_nanhound(tmp_path):
+@pytest.mark.parametrize("tool", [nanhound.trace, nanhound.watch])
+def test_the_programs_own_methods_are_called_exactly_as_without_nanhound(tmp_path, tool):
     infer_and_train([])
     bare, watched = [], []
     infer_and_train(bare)
-    with nanhound.trace(tmp_path) as block:
+    with tool(tmp_path) as block:
         infer_and_train(watched)
     assert (block.run.raw["steps"], gaps(block.run)) == (2, "")
     assert collections.Counter(watched) == collections.Counter(bare)
@@ -131,9 +132,10 @@ def test_fx_and_torchscript_work_as_before(tmp_path):
     assert gaps(block.run) == ""
 
 
-def test_a_hook_that_fails_is_counted_and_the_program_goes_on(tmp_path, monkeypatch):
+@pytest.mark.parametrize("tool", [nanhound.trace, nanhound.watch])
+def test_a_hook_that_fails_is_counted_and_the_program_goes_on(tmp_path, monkeypatch, tool):
     monkeypatch.setattr(_names.Names, "learn", lambda *_: 1 / 0)
-    with nanhound.trace(tmp_path) as block:
+    with tool(tmp_path) as block:
         assert [nn.ReLU()(torch.ones(1)).item() for _ in range(3)] == [1, 1, 1]
     (gap,) = block.run.coverage.unchecked
     assert (gap.count, "hooks that failed" in gap.what, "ZeroDivisionError" in gap.remedy) == (3, True, True)

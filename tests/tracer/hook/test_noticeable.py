@@ -28,6 +28,34 @@ def test_a_traceback_has_one_more_frame_for_each_module_call(trace):
     assert sum("/nanhound/_" in file for file in files) == 2
 
 
+def fail(*_):
+    raise KeyError
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: next(iter(torch.utils.data.DataLoader([1], collate_fn=fail))),
+        lambda: torch.ones(1, requires_grad=True).numpy(),
+        lambda: torch.ones(1, device="meta").tolist(),
+        lambda: torch.optim.SGD([torch.ones(1)]).step(fail),
+    ],
+    ids=["batch", "numpy", "tolist", "closure"],
+)
+def test_other_wrapped_calls_add_frames_and_raise_what_they_did(trace, call):
+    def error_and_files():
+        with pytest.raises((KeyError, RuntimeError)) as caught:
+            call()
+        return repr(caught.value), [frame.filename for frame in traceback.extract_tb(caught.tb)]
+
+    bare_error, _ = error_and_files()
+    with trace():
+        torch.ones(1)
+        error, files = error_and_files()
+    assert error == bare_error
+    assert any("/nanhound/_" in file for file in files)
+
+
 def test_a_wrapped_method_cannot_be_pickled_unbound(trace):
     with trace():
         torch.ones(1)

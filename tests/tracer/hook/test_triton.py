@@ -126,6 +126,20 @@ def test_the_memory_that_it_fills_may_have_held_anything(trace, launch, device):
     assert only(result).op == "add_root"
 
 
+def test_one_inside_a_compiled_graph_is_named_and_its_result_stays(trace, gpu):
+    @torch.compile(fullgraph=True)
+    def accumulate(x, total):
+        add_root[(1,)](x - 3, total, 8, accumulates=True)
+        return total * 2
+
+    torch.compiler.reset()
+    total = torch.ones(8, device=gpu)
+    with trace(keep_going=True) as result:
+        doubled = accumulate(torch.tensor([7.0] * 7 + [0.0], device=gpu), total)
+        (doubled * torch.ones(1, device=gpu, requires_grad=True)).sum().backward()
+    assert (only(result).op, total[:7].tolist()) == ("add_root", [3] * 7), only(result).report()
+
+
 def test_autotuning_is_not_traced_and_gives_the_same_result(trace, gpu):
     def run():
         configs = [triton.Config({"count": count}) for count in (8, 16)]

@@ -11,6 +11,9 @@ import torch
 from support import ask, descend, gaps, leaf, only, run_script
 from torch import nn
 
+pytestmark = pytest.mark.also_watched
+STOP = {"run": [], "watch": ["--on-incident", "stop"]}
+
 
 def test_a_scripted_module_on_the_meta_device_loads(trace):
     file = io.BytesIO()
@@ -22,6 +25,7 @@ def test_a_scripted_module_on_the_meta_device_loads(trace):
 @pytest.mark.parametrize(
     "empty_cache", [torch.cuda.empty_cache, torch.cuda.memory.empty_cache, torch.accelerator.empty_cache]
 )
+@pytest.mark.run_only
 def test_a_storage_outlives_its_tensor_until_the_cache_is_emptied(trace, gpu, empty_cache):
     with trace():
         storage = weakref.ref((torch.randn(3, device=gpu) + 1).untyped_storage())
@@ -31,6 +35,7 @@ def test_a_storage_outlives_its_tensor_until_the_cache_is_emptied(trace, gpu, em
         assert storage() is None
 
 
+@pytest.mark.run_only
 def test_a_storage_outlives_its_tensor_until_the_block_ends(trace):
     with trace():
         storage = weakref.ref((torch.randn(3) + 1).untyped_storage())
@@ -38,6 +43,7 @@ def test_a_storage_outlives_its_tensor_until_the_block_ends(trace):
     assert storage() is None
 
 
+@pytest.mark.run_only
 def test_jit_trace_takes_a_held_tensor_for_an_aliased_one(trace):
     def copies_out_of_place():
         graph, _ = torch.jit._get_trace_graph(
@@ -97,14 +103,17 @@ def test_large_weights_at_an_odd_address_are_scanned_and_replayed(trace, tmp_pat
     assert ask("replay", tmp_path)["reproduced"]
 
 
-def test_a_memmap_that_is_closed_under_its_tensor_is_not_read(trace, tmp_path):
+def test_a_memmap_that_is_closed_under_its_tensor_is_not_read(trace, tmp_path, verb):
     mapped = np.memmap(tmp_path / "data", np.float32, "w+", shape=5 << 20)
     data = torch.from_numpy(mapped)
     with trace() as result:
         logs = data.log()
         mapped._mmap.close()
         (logs * leaf(1.0, device="cpu")).sum().backward()
-    assert (only(result).op, only(result).raw["slice"]["inputs_lost"]) == ("aten::log", True)
+    if verb == "watch":
+        assert only(result).kind == "unlocated"
+    else:
+        assert (only(result).op, only(result).raw["slice"]["inputs_lost"]) == ("aten::log", True)
 
 
 def test_an_update_of_a_few_rows_costs_those_rows_and_is_still_checked(trace, device):
@@ -118,6 +127,7 @@ def test_an_update_of_a_few_rows_costs_those_rows_and_is_still_checked(trace, de
     assert result.run.raw["coverage"]["scanned_bytes"] < 3 * table.weight.nbytes
 
 
+@pytest.mark.run_only
 def test_long_inference_gets_the_short_cuts(trace, device):
     def scanned(ops):
         x = torch.ones(256, device=device)
@@ -154,7 +164,7 @@ DRIVER = """
 
 
 @pytest.mark.parametrize("allocator", ["pluggable", "backend:cudaMallocAsync", "expandable_segments:True"])
-def test_traces_and_captures_under_another_allocator(tmp_path, gpu, allocator):
+def test_traces_and_captures_under_another_allocator(tmp_path, gpu, verb, allocator):
     plain = """
         // Autograd's thread has no context until its first launch.
         void enter(int device) { void* c; CALL(cuDevicePrimaryCtxRetain, &c, device); CALL(cuCtxSetCurrent, c); }
@@ -175,13 +185,14 @@ def test_traces_and_captures_under_another_allocator(tmp_path, gpu, allocator):
         torch.cuda.memory.change_current_allocator(torch.cuda.memory.CUDAPluggableAllocator(sys.argv[2], "get", "put"))
         torch.cuda.synchronize()
     """
-    process, run = run_script(tmp_path, source + OVERFLOW_AT_STEP_5, allocator, compiled(tmp_path, DRIVER + plain))
+    library = compiled(tmp_path, DRIVER + plain)
+    process, run = run_script(tmp_path, source + OVERFLOW_AT_STEP_5, allocator, library, verb=verb, flags=STOP[verb])
     assert (process.returncode, only(run).op, only(run).step) == (3, "aten::exp", 5), process.stderr
     assert gaps(run) == ""
     assert ask("replay", tmp_path / "out")["reproduced"]
 
 
-def test_a_pool_that_is_unmapped_under_its_tensors_is_not_read_late(tmp_path, gpu):
+def test_a_pool_that_is_unmapped_under_its_tensors_is_not_read_late(tmp_path, gpu, verb):
     unmappable = """
         static u64 base, handle, size;
         int wake(void) {
@@ -218,14 +229,24 @@ def test_a_pool_that_is_unmapped_under_its_tensors_is_not_read_late(tmp_path, gp
                 x.tanh()
             torch.cuda.synchronize()
             assert library.wake() == 0
+        zero = cache.zero_()[:4].sum()
+        torch.cuda.synchronize()
+        assert library.nap() == 0
+        (zero.log() * torch.ones(1, device="cuda", requires_grad=True)).backward()
+        print(x.tanh().isfinite().all().item(), flush=True)
         os._exit(0)
         """
-    process, run = run_script(tmp_path, source, compiled(tmp_path, DRIVER + unmappable))
-    assert (process.returncode, gaps(run)) == (0, ""), process.stderr
-    assert run.raw["coverage"]["scanned_bytes"] >= 3 * (64 << 20)
+    library = compiled(tmp_path, DRIVER + unmappable)
+    process, run = run_script(tmp_path, source, library, verb=verb, flags=["--keep-going"])
+    assert process.stdout == "True\n", process.stderr
+    if verb == "watch":
+        assert only(run).kind == "unlocated"
+    else:
+        assert (only(run).op, gaps(run)) == ("aten::log", "")
+        assert run.raw["coverage"]["scanned_bytes"] >= 3 * (64 << 20)
 
 
-def test_an_op_on_a_stream_that_its_owner_then_destroys_is_still_blamed(tmp_path, gpu):
+def test_an_op_on_a_stream_that_its_owner_then_destroys_is_still_blamed(tmp_path, gpu, verb):
     source = """
         import ctypes
         import torch
@@ -247,6 +268,6 @@ def test_an_op_on_a_stream_that_its_owner_then_destroys_is_still_blamed(tmp_path
                 x.tanh()
         (y * torch.ones(1, device="cuda", requires_grad=True)).sum().backward()
         """
-    process, run = run_script(tmp_path, source)
+    process, run = run_script(tmp_path, source, verb=verb, flags=STOP[verb])
     assert (process.returncode, only(run).kind, only(run).op) == (3, "overflow", "aten::mul"), process.stderr
     assert gaps(run) == ""
