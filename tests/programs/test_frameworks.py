@@ -26,6 +26,7 @@ arguments = TrainingArguments(
 if fault == "yes":
     model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda _, x: (x[0] * x[0].abs().clamp(min=1),))
 Trainer(model, arguments, train_dataset=data).train()
+print("finite:", all(weight.isfinite().all() for weight in model.parameters()))
 """
 
 LIGHTNING = """
@@ -53,10 +54,12 @@ class Regressor(lightning.LightningModule):
 torch.manual_seed(0)
 data = torch.randn(24, 4)
 data[13] *= fault == "no"
+model = Regressor()
 lightning.Trainer(
     accelerator=device, devices=1, max_epochs=1, accumulate_grad_batches=2, default_root_dir=folder, logger=False,
     precision="16-mixed" if device == "cuda" else "bf16-mixed",
-).fit(Regressor(), torch.utils.data.DataLoader(data, 2))
+).fit(model, torch.utils.data.DataLoader(data, 2))
+print("finite:", all(weight.isfinite().all() for weight in model.parameters()))
 """
 
 MASK_RCNN = """
@@ -134,7 +137,9 @@ def test_a_framework_trains_on_through_a_bad_batch(tmp_path, device, source, op)
     flags = ["--on-incident", "skip"]
     process, run = run_script(tmp_path, source, device, "yes", tmp_path, verb="watch", flags=flags)
     assert (process.returncode, only(run).op, only(run).phase, only(run).step) == (0, op, "forward", 3), process.stderr
-    assert (run.raw["steps"], run.raw["reruns"], only(run).raw["count"]) == (6, 1, run.raw["skipped_updates"])
+    assert (run.raw["steps"], run.raw["reruns"], "finite: True" in process.stdout) == (6, 1, True)
+    # On a GPU these use fp16, and it is their GradScaler that skips the step.
+    assert run.raw["skipped_updates"] == (0 if device == "cuda" else only(run).raw["count"])
 
 
 def test_mask_rcnn_under_autocast_with_an_overflow_in_its_mask_head(tmp_path, device):
@@ -144,6 +149,7 @@ def test_mask_rcnn_under_autocast_with_an_overflow_in_its_mask_head(tmp_path, de
     assert finding.module == "roi_heads.mask_head.1.0"
 
 
+@pytest.mark.fills_the_card
 def test_the_fix_for_one_layer_of_a_llama_names_only_that_layer(tmp_path, device):
     """On a GPU the model has a billion parameters."""
     _, run = run_script(tmp_path, LLAMA, device)

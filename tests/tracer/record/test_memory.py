@@ -12,7 +12,8 @@ from support import ask, descend, gaps, leaf, only, run_script
 from torch import nn
 
 pytestmark = pytest.mark.also_watched
-STOP = {"run": [], "watch": ["--on-incident", "stop"]}
+# `watch` would otherwise trace the first step, and so not rerun it.
+STOP = {"run": [], "watch": ["--on-incident", "stop", "--history-every", "0"]}
 
 
 def test_a_scripted_module_on_the_meta_device_loads(trace):
@@ -192,7 +193,8 @@ def test_traces_and_captures_under_another_allocator(tmp_path, gpu, verb, alloca
     assert ask("replay", tmp_path / "out")["reproduced"]
 
 
-def test_a_pool_that_is_unmapped_under_its_tensors_is_not_read_late(tmp_path, gpu, verb):
+@pytest.mark.parametrize("history_every", [0, 1])
+def test_a_pool_that_is_unmapped_under_its_tensors_is_not_read_late(tmp_path, gpu, verb, history_every):
     unmappable = """
         static u64 base, handle, size;
         int wake(void) {
@@ -237,9 +239,10 @@ def test_a_pool_that_is_unmapped_under_its_tensors_is_not_read_late(tmp_path, gp
         os._exit(0)
         """
     library = compiled(tmp_path, DRIVER + unmappable)
-    process, run = run_script(tmp_path, source, library, verb=verb, flags=["--keep-going"])
+    flags = ["--keep-going", "--history-every", history_every]
+    process, run = run_script(tmp_path, source, library, verb=verb, flags=flags)
     assert process.stdout == "True\n", process.stderr
-    if verb == "watch":
+    if verb == "watch" and not history_every:
         assert only(run).kind == "unlocated"
     else:
         assert (only(run).op, gaps(run)) == ("aten::log", "")
