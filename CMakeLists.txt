@@ -32,6 +32,8 @@ endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
 # GCC takes the files of a group for headers.
 add_compile_options("$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>")
+# tracer/hot_code.ld places functions by their sections.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffunction-sections>")
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   # Without it, a prefetch for writing becomes one for reading. Older processors ignore the instruction.
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-mprfchw>")

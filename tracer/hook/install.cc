@@ -47,9 +47,7 @@ std::optional<c10::KernelFunction> KernelFor(const c10::OperatorHandle& op) {
     if (has_own) return std::nullopt;
     return c10::KernelFunction::makeFallthrough();
   }
-  NextKernel next = has_own
-                        ? NextKernel(EntryOf(op).kernelForDispatchKey(kHookKey))
-                        : NextKernel();
+  NextKernel next(EntryOf(op));
   if (auto unboxed = UnboxedKernelFor(op, next)) return unboxed;
   if (!has_own) return std::nullopt;
   return BoxedKernelFor(std::move(next));

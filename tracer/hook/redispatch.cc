@@ -37,6 +37,21 @@ bool BuildsTensorFromData() {
 
 }  // namespace
 
+NextKernel::NextKernel(const c10::impl::OperatorEntry& op) : op_(&op) {
+  if (!op.hasKernelForDispatchKey(kHookKey)) return;
+  const c10::KernelFunction& own = op.kernelForDispatchKey(kHookKey);
+  if (!own.isFallthrough())
+    replaced_ = std::make_shared<c10::KernelFunction>(own);
+}
+
+// One copy serves every signature, so it stays in the cache.
+[[gnu::noinline,
+  gnu::flatten]] std::pair<const c10::KernelFunction*, c10::DispatchKeySet>
+NextKernel::For(c10::DispatchKeySet keys) const {
+  if (replaced_) return {replaced_.get(), keys};
+  return {&op_->lookup(keys & kBelowHook), keys & kBelowHook};
+}
+
 std::shared_ptr<Session> SessionFor(c10::DispatchKeySet keys,
                                     ThreadState& thread) {
   // A kernel's worker threads make inner calls too. Ops on meta tensors only

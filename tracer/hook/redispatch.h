@@ -21,11 +21,10 @@ inline constexpr c10::DispatchKey kHookKey = c10::DispatchKey::BackendSelect;
 // or else the backend's.
 class NextKernel {
  public:
+  // For the fallback, which serves many ops. It can only CallBoxed().
   NextKernel() = default;
-  explicit NextKernel(const c10::KernelFunction& replaced)
-      : replaced_(replaced.isFallthrough()
-                      ? nullptr
-                      : std::make_shared<c10::KernelFunction>(replaced)) {}
+  // For one op, before the hook's kernel is registered. The op must stay.
+  explicit NextKernel(const c10::impl::OperatorEntry& op);
 
   void CallBoxed(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                  Stack* stack) const {
@@ -33,20 +32,15 @@ class NextKernel {
               : op.redispatchBoxed(keys & kBelowHook, stack);
   }
 
-  template <typename Result, typename... Args>
-  [[gnu::always_inline]] Result Call(
-      const c10::TypedOperatorHandle<Result(Args...)>& op,
-      c10::DispatchKeySet keys, Args&&... args) const {
-    return replaced_
-               ? replaced_->call<Result, Args...>(op, keys,
-                                                  std::forward<Args>(args)...)
-               : op.redispatch(keys & kBelowHook, std::forward<Args>(args)...);
-  }
+  // The kernel to call, and the keys to call it with.
+  std::pair<const c10::KernelFunction*, c10::DispatchKeySet> For(
+      c10::DispatchKeySet keys) const;
 
  private:
   static constexpr c10::DispatchKeySet kBelowHook{
       c10::DispatchKeySet::FULL_AFTER, kHookKey};
 
+  const c10::impl::OperatorEntry* op_ = nullptr;
   std::shared_ptr<const c10::KernelFunction> replaced_;
 };
 

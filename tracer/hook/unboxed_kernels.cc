@@ -154,7 +154,9 @@ class UnboxedKernel<Result(Args...)> : public c10::OperatorKernel {
 
   [[gnu::noinline]] Result PassOn(c10::DispatchKeySet keys,
                                   const Args&... args) const {
-    return next_.Call<Result, Args...>(op_, keys, static_cast<Args>(args)...);
+    const auto [kernel, next_keys] = next_.For(keys);
+    return kernel->template call<Result, Args...>(op_, next_keys,
+                                                  static_cast<Args>(args)...);
   }
 
   [[gnu::cold, gnu::noinline]] Result RunBoxed(c10::DispatchKeySet keys,
