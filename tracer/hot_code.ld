@@ -10,6 +10,7 @@ SECTIONS {
     *(.text._Z*BorrowedValues* .text._ZN8nanhound9TraceCall* .text._Z*4Call*TraceCompute* .text._Z*BoxedKernelclE*)
     *(.text._Z*4Call*TraceAllocation* .text._Z*TraitsOf* .text._Z*MonitoredSession6tracer* .text._Z*Watcher6tracer*)
     *(.text._Z*MonitoredSession5Begin* .text._Z*MonitoredSession3End* .text._Z*Session14NoteAllocation*)
+    *(.text._Z*SharedList* .text._Z*asIntArrayRefSlowOpt*)
 
     /* Sites. */
     *(.text._Z*CaptureContext* .text._Z*CaptureStack* .text._Z*PythonStackKey* .text._Z*RememberNode* .text._Z*5NodesEv)

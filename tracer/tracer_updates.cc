@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "tracer/site/thread_state.h"
+#include "tracer/tape/scan_item.h"
 #include "tracer/tape/tensor_facts.h"
 #include "tracer/tracer.h"
 

@@ -45,6 +45,11 @@ class BorrowedTensors {
   std::vector<at::Tensor> tensors_;
 };
 
+// The boxed form of a short list of small numbers, such as a convolution's
+// strides, which all calls share and no one may change. Null for any other
+// list. Thread-safe.
+const c10::IValue* SharedList(c10::IntArrayRef numbers);
+
 // Boxed values, as an op's arguments or results. No one may keep a list of
 // tensors from among them. Its code is not inlined: a small step calls ops of
 // dozens of signatures, and copies for each would crowd the cache.
@@ -76,6 +81,14 @@ class BorrowedValues {
   }
   [[gnu::noinline]] void Add(const std::optional<at::Tensor>& tensor) {
     tensor ? Add(*tensor) : Add(std::nullopt);
+  }
+  [[gnu::noinline]] void Add(const c10::IntArrayRef& numbers) {
+    const c10::IValue* shared = SharedList(numbers);
+    shared ? Add(*shared) : Add<c10::IntArrayRef>(numbers);
+  }
+  [[gnu::noinline]] void Add(const c10::SymIntArrayRef& numbers) {
+    const auto plain = c10::asIntArrayRefSlowOpt(numbers);
+    plain ? Add(*plain) : Add<c10::SymIntArrayRef>(numbers);
   }
   void Add(const at::ITensorListRef& tensors) { AddList(tensors); }
   void Add(const at::TensorList& tensors) { AddList(tensors); }

@@ -2,6 +2,9 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/ops/_amp_foreach_non_finite_check_and_unscale_ops.h>
+#include <ATen/ops/_convolution_ops.h>
+#include <ATen/ops/_cudnn_attention_backward_ops.h>
+#include <ATen/ops/_cudnn_attention_forward_ops.h>
 #include <ATen/ops/_embedding_bag_backward_ops.h>
 #include <ATen/ops/_embedding_bag_ops.h>
 #include <ATen/ops/_foreach_add_ops.h>
@@ -12,8 +15,10 @@
 #include <ATen/ops/_foreach_norm_ops.h>
 #include <ATen/ops/_foreach_sqrt_ops.h>
 #include <ATen/ops/_fused_adamw_ops.h>
+#include <ATen/ops/_index_put_impl_ops.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
 #include <ATen/ops/_reshape_alias_ops.h>
+#include <ATen/ops/_scaled_dot_product_cudnn_attention_backward_ops.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention_ops.h>
 #include <ATen/ops/_scaled_dot_product_efficient_attention_ops.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_ops.h>
@@ -34,6 +39,7 @@
 #include <ATen/ops/copy_ops.h>
 #include <ATen/ops/cudnn_batch_norm_backward_ops.h>
 #include <ATen/ops/cudnn_batch_norm_ops.h>
+#include <ATen/ops/cudnn_convolution_ops.h>
 #include <ATen/ops/empty_like_ops.h>
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/empty_strided_ops.h>
@@ -43,6 +49,7 @@
 #include <ATen/ops/gelu_ops.h>
 #include <ATen/ops/index_add_ops.h>
 #include <ATen/ops/index_ops.h>
+#include <ATen/ops/index_put_ops.h>
 #include <ATen/ops/index_select_ops.h>
 #include <ATen/ops/is_coalesced_ops.h>
 #include <ATen/ops/mean_ops.h>
@@ -298,6 +305,10 @@ std::optional<c10::KernelFunction> UnboxedKernelFor(
       ops::split_Tensor, ops::transpose_int, ops::unsqueeze, ops::view,
       ops::_embedding_bag, ops::_embedding_bag_backward, ops::arange_start_step,
       ops::binary_cross_entropy_with_logits, ops::where_self, ops::zero_,
+      ops::_convolution, ops::cudnn_convolution, ops::index_put_,
+      ops::_index_put_impl_, ops::_cudnn_attention_forward,
+      ops::_cudnn_attention_backward,
+      ops::_scaled_dot_product_cudnn_attention_backward,
       ops::_scaled_dot_product_cudnn_attention,
       ops::_scaled_dot_product_efficient_attention,
       ops::_scaled_dot_product_flash_attention>();
