@@ -1,6 +1,6 @@
-/* Lays the functions that run for each op side by side, and after them those that run for each step. The program's own
- * code pushes them out of the processor's caches between two ops, and the fewer pages they take, the sooner they are
- * back. The patterns match mangled names. One that matches nothing costs only speed.
+/* Lays the functions that run for each op or each step side by side. The program's own code pushes them out of the
+ * processor's caches between two ops, and the fewer pages they take, the sooner they are back.
+ * The patterns match mangled names. One that matches nothing costs only speed.
  */
 SECTIONS {
   .text.hot_code : {
@@ -37,8 +37,18 @@ SECTIONS {
     *(.text._Z*EarlyCheck* .text._Z*UpdateMeter* .text._Z*Readings* .text._Z*7History* .text._Z*InstabilityFinder*)
 
     /* For each op that is traced in full. */
-    *(.text._Z*Tracer5Begin* .text._Z*Tracer3End* .text._Z*Tracer7Guarded* .text._ZN*8nanhound8Recorder*)
-    *(.text._ZN*8nanhound6Window* .text._ZN*8nanhound9ScanQueue* .text._ZN*8nanhound12StorageState*)
+    *(.text._Z*Tracer5Begin* .text._Z*Tracer3End* .text._Z*Tracer7Guarded* .text._Z*Tracer5NewOp*)
+    *(.text._Z*Tracer6Append* .text._ZN*8nanhound4Pool* .text._Z*MakeShared*)
+    *(.text._ZNSt23_Sp_counted_ptr_inplace*PoolAllocator*)
+    *(.text._ZN8nanhound2OpD* .text._ZN*8nanhound14StorageVersion* .text._ZN8nanhound12StorageTable2Of*)
+    *(.text._ZN8nanhound11HeldStorage* .text._Z*DescribeTensor* .text._Z*8NewValue* .text._Z*UndoWriter4Hold*)
+    *(.text._ZN8nanhound18DefaultStreamScope* .text._Z*13CurrentStream* .text._Z*NextSequenceNumber*)
+    *(.text._Z*FailureAnalyzer8BeforeOp* .text._Z*FailureAnalyzer7AfterOp* .text._Z*BadGradients6Follow*)
+    *(.text._Z*DamageDetector9HoldsSome* .text._Z*DamageDetector9OnSettled* .text._Z*DamageDetector9OnEvicted*)
+    *(.text._Z*8Promotes* .text._Z*OnlySpreads* .text._Z*IsListOfTensors* .text._Z*IsSafeToKeep* .text._Z*6Region2Of*)
+    *(.text._ZNSt5deque*nanhound2Op*emplace_back* .text._Z*inlined_vector_internal7Storage*nanhound5Value*)
+    *(.text._ZN*8nanhound8Recorder* .text._ZZN8nanhound8Recorder* .text._ZN*8nanhound6Window*)
+    *(.text._ZN*8nanhound9ScanQueue* .text._ZN*8nanhound12StorageState* .text._Z*RestoreForScan* .text._Z*OnLaunch*)
   }
 }
 INSERT BEFORE .text;
