@@ -11,6 +11,7 @@
 #include "absl/functional/function_ref.h"
 #include "kernels/scanner.h"
 #include "tracer/base/pool.h"
+#include "tracer/ops/op_traits.h"
 #include "tracer/site/op_context.h"
 
 namespace nanhound {
