@@ -134,7 +134,8 @@ def test_a_wrong_kernel_gets_a_script_that_shows_it(block, device, tmp_path):
     assert ("12 Inf" in op_by_op, "12 Inf" in compiled_) == (False, True), shown.stderr
 
 
-def test_a_custom_op_runs_again_only_in_a_call_that_is_opened_or_rerun(block):
+@pytest.mark.parametrize(("block", "expected"), [("run", [1, -1, -1]), ("watch", [1, -1, -1, -1])], indirect=["block"])
+def test_a_custom_op_runs_again_only_in_a_call_that_is_opened_or_rerun(block, expected):
     calls = []
 
     @torch.library.custom_op("nanhound_test::counted_copy", mutates_args=())
@@ -149,8 +150,7 @@ def test_a_custom_op_runs_again_only_in_a_call_that_is_opened_or_rerun(block):
     with block() as result:
         for value in (1.0, -1.0):
             descend(logarithm(torch.tensor(value)) * weight, optimizer)
-    reruns = result.run.raw.get("reruns", 0)
-    assert (only(result).op, calls) == ("aten::log", [1, -1, -1] + [-1] * reruns)
+    assert (only(result).op, calls) == ("aten::log", expected)
 
 
 def test_a_warm_start_traces_its_graphs_again_and_keeps_the_kernels(block):

@@ -241,7 +241,7 @@ def test_a_pool_that_is_unmapped_under_its_tensors_is_not_read_late(tmp_path, gp
     library = compiled(tmp_path, DRIVER + unmappable)
     flags = ["--keep-going", "--history-every", history_every]
     process, run = run_script(tmp_path, source, library, verb=verb, flags=flags)
-    assert process.stdout == "True\n", process.stderr
+    assert (process.returncode, process.stdout) == ({"run": 3, "watch": 0}[verb], "True\n"), process.stderr
     if verb == "watch" and not history_every:
         assert only(run).kind == "unlocated"
     else:
