@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.24)
-project(nanhound VERSION 0.1.0 LANGUAGES CXX)
+project(nanhound VERSION 0.2.0 LANGUAGES CXX)
 
 option(NANHOUND_CUDA "Build the CUDA path if nvcc and a CUDA torch are found" ON)
 option(NANHOUND_TESTS "Build the tests" OFF)
