@@ -87,10 +87,9 @@ class Tracer final : public Session {
   }
   // A trainer may move a batch to its device steps before it uses that.
   void NoteBatchCopy(const at::Tensor& from, const at::Tensor& to);
-  // The dataset's indices of the batch that one of the tensors belongs to; null
-  // if there is none.
-  std::shared_ptr<const std::vector<int64_t>> IndicesOfBatch(
-      absl::Span<const at::Tensor> tensors);
+  // See Batches::AddResult() and ViewOf().
+  void NoteBatchResult(Arguments arguments, const at::Tensor& result);
+  BatchView BatchOf(const at::Tensor& tensor);
   // For the summaries from now on.
   void SetSeries(std::vector<pb::Series> series);
   void Miss(Gap gap, absl::string_view cause);

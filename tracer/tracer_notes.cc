@@ -59,17 +59,18 @@ void Tracer::NoteBatch(absl::Span<const at::Tensor> tensors,
   });
 }
 
-std::shared_ptr<const std::vector<int64_t>> Tracer::IndicesOfBatch(
-    absl::Span<const at::Tensor> tensors) {
-  std::shared_ptr<const std::vector<int64_t>> indices;
+BatchView Tracer::BatchOf(const at::Tensor& tensor) {
+  BatchView batch;
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    for (const at::Tensor& tensor : tensors) {
-      if (indices || tensor.requires_grad() || !IsPlain(tensor)) continue;
-      indices = findings_.batches().IndicesOf(
-          StorageOf(tensor).unsafeGetStorageImpl());
-    }
+    batch = findings_.batches().ViewOf(tensor);
   });
-  return indices;
+  return batch;
+}
+
+void Tracer::NoteBatchResult(Arguments arguments, const at::Tensor& result) {
+  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    findings_.batches().AddResult(arguments, result);
+  });
 }
 
 void Tracer::SetSeries(std::vector<pb::Series> series) {

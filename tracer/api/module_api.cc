@@ -91,6 +91,7 @@ void* Invoke(void* module, void* args, void* kwargs) {
 [[gnu::noinline]] void EnterOutermost(uint32_t id, ThreadState& thread) {
   thread.trains = true;
   thread.call = ++CallsByModule()[id];
+  thread.first_ops = kFirstOpsOfModel;
   // An optimizer that raised has not said that it was done.
   if (thread.activity == Activity::kOptimizer)
     thread.activity = Activity::kNone;

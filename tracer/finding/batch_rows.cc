@@ -7,6 +7,7 @@
 
 #include "tracer/provenance/birth_ops.h"
 #include "tracer/tape/op_part.h"
+#include "tracer/tape/tensor_facts.h"
 
 namespace nanhound {
 namespace {
@@ -151,6 +152,10 @@ class Walk {
 }  // namespace
 
 void Batches::Add(BatchPart part) {
+  if (!part.owner.expired()) {
+    AddOwner({part.owner, part.indices,
+              part.row_bytes > 0 ? part.extent.bytes() : 0});
+  }
   if (parts_.size() == kMaxParts) parts_.pop_back();
   parts_.push_front(std::move(part));
 }
@@ -180,13 +185,46 @@ const BatchPart* Batches::Find(uint64_t storage, const Extent& extent) const {
   return found == parts_.end() ? nullptr : &*found;
 }
 
-std::shared_ptr<const std::vector<int64_t>> Batches::IndicesOf(
-    const c10::StorageImpl* owner) const {
-  const auto found =
-      std::find_if(parts_.begin(), parts_.end(), [&](const BatchPart& part) {
-        return part.owner._unsafe_get_target() == owner;
-      });
-  return found == parts_.end() ? nullptr : found->indices;
+void Batches::AddOwner(Owner owner) {
+  if (owners_.size() > 2 * live_owners_) {
+    absl::erase_if(owners_, [](const auto& known) {
+      return known.second.storage.expired();
+    });
+    live_owners_ = owners_.size();
+  }
+  const c10::StorageImpl* key = owner.storage._unsafe_get_target();
+  owners_.insert_or_assign(key, std::move(owner));
+}
+
+void Batches::AddResult(Arguments arguments, const at::Tensor& result) {
+  if (!IsPlain(result)) return;
+  BatchView made{.has_samples_first = true};
+  for (const c10::IValue& argument : arguments) {
+    if (!argument.isTensor()) continue;
+    const BatchView view = ViewOf(argument.toTensor());
+    if (!view.indices) continue;
+    if (made.indices && made.indices != view.indices) return;
+    made.indices = view.indices;
+    // Broadcasting moves its rows to another dimension.
+    made.has_samples_first &=
+        view.has_samples_first && argument.toTensor().dim() == result.dim();
+  }
+  if (!made.indices) return;
+  const c10::Storage& storage = StorageOf(result);
+  AddOwner(
+      {storage.getWeakStorageImpl(), std::move(made.indices),
+       made.has_samples_first ? static_cast<int64_t>(storage.nbytes()) : 0});
+}
+
+BatchView Batches::ViewOf(const at::Tensor& tensor) const {
+  if (!IsPlain(tensor)) return {};
+  const auto found = owners_.find(StorageOf(tensor).unsafeGetStorageImpl());
+  if (found == owners_.end()) return {};
+  const Owner& owner = found->second;
+  return {owner.indices,
+          owner.bytes > 0 && tensor.dim() > 0 &&
+              tensor.size(0) * tensor.stride(0) * tensor.element_size() >=
+                  owner.bytes};
 }
 
 void Batches::Locate(const Shared<Op>& op, const Operand& operand,

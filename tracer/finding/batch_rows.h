@@ -10,12 +10,24 @@
 #include <memory>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/types/span.h"
 #include "proto/trace.pb.h"
 #include "tracer/tape/operand_box.h"
 #include "tracer/tape/tape.h"
 
 namespace nanhound {
+
+// The dataset's indices of a batch. Equal pointers mean the same batch.
+using BatchIndices = std::shared_ptr<const std::vector<int64_t>>;
+
+// What a tensor holds of a batch.
+struct BatchView {
+  BatchIndices indices;  // Null if it belongs to none.
+  // Its first dimension goes through all of the samples. That of a chunk or a
+  // transpose does not.
+  bool has_samples_first = false;
+};
 
 // A tensor that a DataLoader gave the program.
 struct BatchPart {
@@ -26,7 +38,7 @@ struct BatchPart {
   // 0, the whole tensor belongs to the sample at `row`.
   int64_t row_bytes = 0;
   int64_t row = 0;
-  std::shared_ptr<const std::vector<int64_t>> indices;  // Of the whole batch.
+  BatchIndices indices;  // Of the whole batch.
 };
 
 // Remembers the parts of the latest batches. It holds no tensor.
@@ -37,9 +49,12 @@ class Batches {
   void AddTwin(const c10::StorageImpl* owner, int64_t begin, uint64_t storage);
   // The latest that overlaps; null if there is none. Valid until Add().
   const BatchPart* Find(uint64_t storage, const Extent& extent) const;
-  // Of the latest batch with a part in that storage; null if there is none.
-  std::shared_ptr<const std::vector<int64_t>> IndicesOf(
-      const c10::StorageImpl* owner) const;
+  // For an op that works element by element, as those that normalise a batch
+  // do. Only ViewOf() takes its result for a part: Locate() has the op to go
+  // back through.
+  void AddResult(Arguments arguments, const at::Tensor& result);
+  // Of the latest batch with a part in the tensor's storage.
+  BatchView ViewOf(const at::Tensor& tensor) const;
 
   // Sets the finding's `rows` and `samples` for these boxes of an operand of
   // `op`. It sets none if every row is bad, or the way back is lost.
@@ -47,7 +62,17 @@ class Batches {
               absl::Span<const Box> boxes, pb::Finding* finding) const;
 
  private:
+  struct Owner {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps its key unique.
+    BatchIndices indices;
+    int64_t bytes = 0;  // 0 unless it has all of the samples, in order.
+  };
+
+  void AddOwner(Owner owner);
+
   std::deque<BatchPart> parts_;
+  absl::flat_hash_map<const c10::StorageImpl*, Owner> owners_;
+  size_t live_owners_ = 0;  // When the dead ones were last dropped.
 };
 
 }  // namespace nanhound

@@ -53,7 +53,7 @@ void InstabilityFinder::Wait() {
 void InstabilityFinder::NoteLoss(const OpContext& context,
                                  const at::Tensor& loss, LossValue value) {
   update_meter_.NoteLoss();
-  SampleLosses samples = std::exchange(sample_losses_, {});
+  SampleLosses samples = std::exchange(sample_losses_, sample_losses_.Next());
   if (passes_.size() == kMostPasses || !IsReadable(loss)) return;
   if (!value) {
     value = std::make_shared<std::atomic<double>>(NAN);

@@ -17,6 +17,34 @@ bool TakesGraph(Arguments arguments) {
          arguments[0].toTensor().requires_grad();
 }
 
+bool TakesData(Arguments arguments) {
+  bool takes = false;
+  for (const c10::IValue& argument : arguments) {
+    ForEachTensor(argument, [&](const at::Tensor& tensor, int) {
+      takes |= !tensor.requires_grad();
+    });
+  }
+  return takes;
+}
+
+// Outside the model, a trainer also handles the batches of later steps, but not
+// in ops that autograd records.
+bool MayReadBatchOfPass(const TracedCall& call) {
+  if (call.context.own.module == 0)
+    return call.context.in_graph && TakesData(call.arguments);
+  uint8_t& first_ops = ThisThread().first_ops;
+  if (first_ops == 0) return false;
+  --first_ops;
+  return true;
+}
+
+bool MayPrepareBatch(const TracedCall& call, Arguments results) {
+  const OpTraits& op = call.kind();
+  return call.context.own.module == 0 && !call.context.in_graph &&
+         (op.copies || op.info.is_pointwise()) && !op.info.may_write() &&
+         results.size() == 1 && results[0].isTensor();
+}
+
 }  // namespace
 
 MonitoredSession::MonitoredSession(const pb::Options& options,
@@ -38,7 +66,6 @@ void MonitoredSession::Guarded(absl::FunctionRef<void()> action) {
     tracer_.Miss(Gap::kHistory, error.what());
   }
   sampled_ = finder_.forward_meter() != nullptr;
-  looking_for_batch_ = finder_.sample_losses().is_looking_for_batch();
 }
 
 void MonitoredSession::Begin(TracedCall& call) {
@@ -57,12 +84,13 @@ void MonitoredSession::End(TracedCall& call, Arguments results) {
 }
 
 void MonitoredSession::MeasureOp(const TracedCall& call, Arguments results) {
-  const bool for_samples =
-      tracer_.has_batches() &&
-      (SampleLosses::MayReduce(call.kind()) ||
-       (looking_for_batch_ && call.context.own.module != 0));
+  const bool has_batches = tracer_.has_batches();
+  if (has_batches && MayPrepareBatch(call, results))
+    tracer_.NoteBatchResult(call.arguments, results[0].toTensor());
+  const bool may_read_batch = has_batches && MayReadBatchOfPass(call);
+  const bool may_reduce = has_batches && SampleLosses::MayReduce(call.kind());
   const bool scales = call.activity == Activity::kScalingLoss;
-  if (!sampled_ && !for_samples && !scales) return;
+  if (!sampled_ && !may_read_batch && !may_reduce && !scales) return;
   // Evaluation is no part of the step. A custom Function's forward is.
   const bool takes_graph = TakesGraph(call.arguments);
   if (ThisThread().graph ||
@@ -77,7 +105,10 @@ void MonitoredSession::MeasureOp(const TracedCall& call, Arguments results) {
       context.own.op = nullptr;
       return finder_.NoteLoss(context, call.arguments[0].toTensor());
     }
-    if (for_samples) finder_.sample_losses().AfterOp(call, results, tracer_);
+    SampleLosses& samples = finder_.sample_losses();
+    if (may_read_batch && samples.LookForBatch(call.arguments, tracer_))
+      ThisThread().first_ops = 0;
+    if (may_reduce) samples.AfterOp(call, results, tracer_);
     if (ForwardMeter* meter = finder_.forward_meter())
       meter->AfterOp(call, results);
   });
@@ -102,7 +133,7 @@ void MonitoredSession::NoteAllocation(const OpContext& context,
 
 GraphMode MonitoredSession::BeginGraph(TracedCall& call, InputsToKeep kept) {
   IfCapturing([](StepCapture& capture) { capture.GiveUp(kHasCompiledGraph); });
-  if (looking_for_batch_ && tracer_.has_batches() && call.context.in_graph) {
+  if (tracer_.has_batches() && call.context.in_graph) {
     Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
       finder_.sample_losses().LookForBatch(call.arguments, tracer_);
     });

@@ -94,7 +94,6 @@ class MonitoredSession final : public Session {
   std::atomic<bool> off_ = false;
   std::atomic<bool> sampled_ = false;
   std::atomic<bool> capturing_ = false;
-  std::atomic<bool> looking_for_batch_ = true;
 
   GilAwareMutex mutex_;
   InstabilityFinder finder_ ABSL_GUARDED_BY(mutex_);

@@ -12,8 +12,6 @@
 namespace nanhound {
 namespace {
 
-// A model reads its batch in its first few ops, or else a copy that is unknown.
-constexpr int kMostOpsToLookAt = 24;
 constexpr size_t kMostTerms = 4;
 // The loss of each element is held for a moment, when memory is at its fullest.
 constexpr int64_t kMostElements = 1 << 22;
@@ -46,27 +44,40 @@ bool SampleLosses::MayReduce(const OpTraits& op) {
   return op.reduction || op.info.row().reveals == Reveals::kTerms;
 }
 
-bool SampleLosses::is_looking_for_batch() const {
-  return !indices_ && ops_looked_at_ < kMostOpsToLookAt;
+SampleLosses SampleLosses::Next() const {
+  SampleLosses next;
+  next.of_last_pass_ = indices_ ? indices_ : of_last_pass_;
+  return next;
 }
 
-void SampleLosses::LookForBatch(Arguments arguments, Tracer& tracer) {
-  if (indices_) return;
-  ++ops_looked_at_;
-  indices_ = tracer.IndicesOfBatch(TensorsOf(arguments));
+bool SampleLosses::LookForBatch(Arguments arguments, Tracer& tracer) {
+  bool found = false;
+  for (const at::Tensor& tensor : TensorsOf(arguments)) {
+    if (tensor.requires_grad()) continue;
+    const BatchView batch = tracer.BatchOf(tensor);
+    if (!batch.indices) continue;
+    found = true;
+    if (indices_ && indices_ != batch.indices) {
+      has_several_batches_ |= indices_ != of_last_pass_;
+      terms_.clear();
+    }
+    indices_ = batch.indices;
+    has_samples_first_ = batch.has_samples_first;
+  }
+  return found;
 }
 
 void SampleLosses::AfterOp(const TracedCall& call, Arguments results,
                            Tracer& tracer) {
   const OpTraits& op = call.kind();
-  const bool reduces = MayReduce(op) && !op.info.may_write() &&
-                       call.arguments[0].isTensor() &&
-                       call.arguments[0].toTensor().requires_grad() &&
-                       results[0].toTensor().dim() == 0;
-  // Outside the model, a trainer also handles the batches of later steps.
-  if (reduces || call.context.own.module != 0)
-    LookForBatch(call.arguments, tracer);
-  if (!reduces || batch_size() < 2 || terms_.size() == kMostTerms) return;
+  if (op.info.may_write() || !call.arguments[0].isTensor() ||
+      !call.arguments[0].toTensor().requires_grad() ||
+      results[0].toTensor().dim() != 0) {
+    return;
+  }
+  LookForBatch(call.arguments, tracer);
+  if (!has_samples_first_ || batch_size() < 2 || terms_.size() == kMostTerms)
+    return;
   const auto samples = static_cast<int64_t>(batch_size());
   at::Tensor losses = call.arguments[0].toTensor();
   if (!IsReadable(losses) || losses.dim() == 0 || losses.size(0) % samples != 0)
@@ -88,7 +99,7 @@ void SampleLosses::AfterOp(const TracedCall& call, Arguments results,
 absl::StatusOr<Culprits> SampleLosses::FindCulprits(const SampleLosses& usual,
                                                     Readings& readings) const {
   Culprits culprits;
-  if (!indices_) return culprits;
+  if (!indices_ || has_several_batches_) return culprits;
   // A penalty on the weights may look like a term, but it has not jumped.
   double most_growth = 2;
   for (size_t i = 0; i < std::min(terms_.size(), usual.terms_.size()); ++i) {

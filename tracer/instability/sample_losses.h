@@ -8,7 +8,6 @@
 #include <ATen/core/Tensor.h>
 
 #include <cstdint>
-#include <memory>
 #include <vector>
 
 #include "tracer/instability/readings.h"
@@ -29,10 +28,13 @@ class SampleLosses {
   // Whether the op may reduce the samples' losses to one number.
   static bool MayReduce(const OpTraits& op);
 
-  // For ops that may reduce, and for any op while this is true.
-  bool is_looking_for_batch() const;
+  // For the next pass.
+  SampleLosses Next() const;
+
+  // For an op of the pass. True if it reads a batch.
+  bool LookForBatch(Arguments arguments, Tracer& tracer);
+  // For one that may reduce.
   void AfterOp(const TracedCall& call, Arguments results, Tracer& tracer);
-  void LookForBatch(Arguments arguments, Tracer& tracer);
 
   size_t batch_size() const { return indices_ ? indices_->size() : 0; }
   // `usual` is a pass with no spike. It waits for the device.
@@ -40,8 +42,11 @@ class SampleLosses {
                                         Readings& readings) const;
 
  private:
-  std::shared_ptr<const std::vector<int64_t>> indices_;
-  int ops_looked_at_ = 0;
+  BatchIndices indices_;
+  // A loop may still compute metrics on that batch after its backward pass.
+  BatchIndices of_last_pass_;
+  bool has_samples_first_ = false;  // In the latest read of the batch.
+  bool has_several_batches_ = false;
   std::vector<at::Tensor> terms_;  // Each has a value for each sample.
 };
 

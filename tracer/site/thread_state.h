@@ -26,6 +26,9 @@ enum class Activity : int {
 // or cannot assert. Unlike 0, it says that they do belong to an op.
 inline constexpr uint64_t kUnloggedOp = ~uint64_t{0};
 
+// A model reads its batch in its first few ops, or else a copy that is unknown.
+inline constexpr uint8_t kFirstOpsOfModel = 24;
+
 // A call of a compiled graph. Its ops are inner calls, but for those of a
 // `node` that the front end runs by itself.
 struct GraphCall {
@@ -46,9 +49,11 @@ struct ThreadState {
   bool makes_graphs = false;     // It trains, though it may call no module.
   std::optional<bool> is_gloos;  // It is one of that library's threads.
   uint8_t uncounted_views = 0;   // The next traced op counts them.
-  uint64_t running_op = 0;       // The sequence number of the op being run.
-  uint64_t nodes_seen = 0;       // Autograd's count of nodes, at the last op.
-  uint64_t autograd_id = 0;      // Autograd's number for it; 0 until needed.
+  // Counts down from the start of each outermost module.
+  uint8_t first_ops = 0;
+  uint64_t running_op = 0;   // The sequence number of the op being run.
+  uint64_t nodes_seen = 0;   // Autograd's count of nodes, at the last op.
+  uint64_t autograd_id = 0;  // Autograd's number for it; 0 until needed.
   // The node that it last ran in a backward pass.
   struct {
     const void* address = nullptr;
