@@ -201,7 +201,11 @@ class Explainer {
   }
 
   bool IsBadBatch() const {
-    if (gradient_growth_ < 2) return false;
+    // Cross-entropy and L1 bound the gradient, however wrong a sample is.
+    if (gradient_growth_ < 2) {
+      return facts_.from_few_samples && departure_.growth >= 5 &&
+             !departure_.near_zero && !facts_.has_rival;
+    }
     if (departure_.shape == Shape::kShift) return departure_.over_highest >= 10;
     if (departure_.over_highest >= 5) return true;
     if (facts_.has_rival) return false;

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.also_watched
 def train(device, losses_of):
     """Sample 2222 is row 14 of batch 138. `losses_of(model, inputs, targets)` gives each loss of a step."""
     x, y = (tensor.view(2720, 16, -1) for tensor in trainings.Curve("cpu")(2720 * 16))
-    y[2222, 3] = 400
+    y[2222, 3] = 1000
     model = trainings.mlp(6, 32, 2, device=device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
     for inputs, targets in DataLoader(TensorDataset(x, y), batch_size=16):
@@ -75,6 +75,10 @@ def with_metrics_after_the_backward_pass(model, x, y):
 )
 def test_the_sample_is_named_however_the_loop_uses_the_batch(blamed, losses_of):
     assert blamed(losses_of) == (138, [2222])
+
+
+def test_a_spike_is_told_though_the_loss_bounds_its_gradient(blamed):
+    assert blamed(lambda model, x, y: [F.l1_loss(model(x), y)]) == (138, [2222])
 
 
 def in_chunks(model, x, y):
