@@ -106,6 +106,16 @@ def rate_jumps(device, factor=30, dtype=None, steps=190):
         optimizer.step()  # origin
 
 
+def optimizer_goes_wrong(device, spoil):
+    model, data = mlp(6, 48, 48, 2, device=device), Curve(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    for step in range(260):
+        if step == 180:
+            spoil(optimizer)
+        x, y = data(64)
+        descend(F.mse_loss(model(x), y), optimizer)
+
+
 def target_in_wrong_units(device, factor=100, accumulate=1, compile=lambda model: model):
     """Sample 2222 is row 14 of batch 138."""
     x, y = Curve("cpu")(2720)

@@ -83,7 +83,8 @@ class Explainer {
         !leader_) {
       return std::nullopt;
     }
-    if (!rate_ && !leader_ && !IsBeyondItsGradient()) return std::nullopt;
+    if (!rate_ && !leader_ && !IsBeyondItsGradient() && !WasUndoneByUpdates())
+      return std::nullopt;
     // Any loss wobbles more at a higher rate.
     if (!leader_ && !departure_.lasting && departure_.growth < 3 &&
         departure_.undone.value_or(0) < 0.25) {
@@ -222,6 +223,21 @@ class Explainer {
            gradient_growth_ >= 3 * departure_.growth;
   }
 
+  bool Moved(Measure measure) const {
+    return absl::c_any_of(signs_, [&](const Movement& sign) {
+      return sign.measure() == measure;
+    });
+  }
+
+  // As when the weights decay away. New data also makes the updates grow, but
+  // through the gradients.
+  bool WasUndoneByUpdates() const {
+    return !facts_.has_rival && departure_.lasting &&
+           departure_.undone.value_or(0) >= 0.5 && Moved(pb::Series::UPDATE) &&
+           !gradient_ && !Moved(pb::Series::GRADIENT) &&
+           !Moved(pb::Series::MOMENT_RATIO);
+  }
+
   // A measure of parameters has no line, but their module's output has.
   std::optional<OpContext> ContextOf(const Series& series) const {
     if (series.context) return series.context;
@@ -246,6 +262,9 @@ class Explainer {
     pb::Instability& out = explanation.instability;
     out.set_optimizer(facts_.optimizer);
     out.set_by_batch(lead == Lead::kBatch);
+    // Weights that an update has spoilt give a high loss on any batch.
+    out.set_or_by_update(lead == Lead::kBatch && !facts_.from_few_samples &&
+                         !departure_.fell_back);
     out.set_recovered(departure_.recovered);
     out.set_last_step(departure_.last_step);
     const Series* losses = OfRun(pb::Series::LOSS);

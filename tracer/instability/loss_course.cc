@@ -195,6 +195,7 @@ Departure LossCourse::Describe(const Open& open) const {
           usual.Rise(losses[i - 1].value) - usual.Rise(losses[i].value);
       if (drop >= std::min(first_rise / 2, std::log(4.0)))
         departure.shape = Departure::Shape::kSpike;
+      departure.fell_back |= drop >= first_rise / 2;
     }
   } else {
     for (size_t i = 0; i < losses.size(); ++i)

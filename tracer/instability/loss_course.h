@@ -38,6 +38,8 @@ struct Departure {
   // The usual level is near 0, or the loss can be negative. One hard sample is
   // then enough for any growth.
   bool near_zero = false;
+  // In one of its first steps it fell at least half of the way back.
+  bool fell_back = false;
   bool lasting = false;      // Most of its steps were high.
   bool recovered = false;    // By `last_step`.
   bool comes_again = false;  // Unless it is reported now.

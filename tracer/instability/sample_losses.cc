@@ -1,18 +1,21 @@
 #include "tracer/instability/sample_losses.h"
 
 #include <ATen/core/Reduction.h>
+#include <torch/csrc/autograd/function.h>
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
 #include "absl/algorithm/container.h"
+#include "absl/strings/match.h"
 #include "proto/base/status_macros.h"
 
 namespace nanhound {
 namespace {
 
 constexpr size_t kMostTerms = 4;
+constexpr int kMostOpsSinceFlattening = 16;
 // The loss of each element is held for a moment, when memory is at its fullest.
 constexpr int64_t kMostElements = 1 << 22;
 constexpr size_t kMostSamplesToName = 256;
@@ -36,6 +39,34 @@ std::vector<int64_t> Outliers(std::vector<double> losses) {
     theirs += losses[row];
   }
   return theirs >= total / 2 ? rows : std::vector<int64_t>();
+}
+
+// 0 if it has no dimension.
+int64_t RowsOf(const torch::autograd::Edge& edge) {
+  if (!edge.is_valid()) return 0;
+  const auto& tensor = edge.function->input_metadata(edge.input_nr);
+  if (tensor.is_nested_tensor() || tensor.shape_as_dim_vector().empty())
+    return 0;
+  return tensor.shape_as_dim_vector()[0].maybe_as_int().value_or(0);
+}
+
+// Whether autograd shows that its rows are those of a tensor with one for each
+// sample, flattened. A mask or a concatenation may give as many, in no such
+// order.
+bool IsFlattened(const at::Tensor& tensor, int64_t samples) {
+  const torch::autograd::Node* node = tensor.grad_fn().get();
+  for (int i = 0; node != nullptr && i < kMostOpsSinceFlattening; ++i) {
+    const auto& inputs = node->next_edges();
+    const auto same = absl::c_find_if(inputs, [&](const auto& input) {
+      return RowsOf(input) == tensor.size(0);
+    });
+    if (same == inputs.end()) {
+      return inputs.size() == 1 && RowsOf(inputs[0]) == samples &&
+             absl::StrContains(node->name(), "View");
+    }
+    node = same->function.get();
+  }
+  return false;
 }
 
 }  // namespace
@@ -80,7 +111,8 @@ void SampleLosses::AfterOp(const TracedCall& call, Arguments results,
     return;
   const auto samples = static_cast<int64_t>(batch_size());
   at::Tensor losses = call.arguments[0].toTensor();
-  if (!IsReadable(losses) || losses.dim() == 0 || losses.size(0) % samples != 0)
+  if (!IsReadable(losses) || losses.dim() == 0 ||
+      (losses.size(0) != samples && !IsFlattened(losses, samples)))
     return;
   // The second argument is the target, which has the shape of the losses.
   if (call.arguments[op.reduction ? 1 : 0].toTensor().numel() > kMostElements)

@@ -94,6 +94,26 @@ def test_the_sample_behind_a_spike_is_named(follow, device, verb, accumulate):
 def test_a_batch_that_is_wrong_throughout_is_named_whole(follow, device):
     finding = only(follow(trainings.labels_shifted_in_one_batch, device))
     assert (finding.step, finding.raw["samples"]) == (120, list(range(7680, 7744)))
+    assert not finding.raw["instability"]["or_by_update"]
+
+
+def test_a_jump_that_an_update_may_have_made_is_not_put_down_to_the_batch_alone(follow, device):
+    def lose_second_moments(optimizer):
+        for state in optimizer.state.values():
+            state["exp_avg_sq"].zero_()
+
+    finding = only(follow(trainings.optimizer_goes_wrong, device, lose_second_moments))
+    assert (finding.step, finding.raw["instability"]["or_by_update"]) == (181, True)
+    assert "or else the update before it" in finding.report()
+
+
+def test_weights_that_collapse_are_told_of_though_no_gradient_is_large(follow, device):
+    def decay(optimizer):
+        optimizer.param_groups[0]["weight_decay"] = 30
+
+    finding = only(follow(trainings.optimizer_goes_wrong, device, decay))
+    assert movers(finding)[0][0] == "update"
+    assert 180 <= finding.step < 186
 
 
 def test_a_compiled_model_has_its_sample_named_but_no_step_saved(follow, device):

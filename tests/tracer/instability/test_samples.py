@@ -55,6 +55,15 @@ def time_first_only_in_the_model(model, x, y):
     yield F.mse_loss(model(x.transpose(0, 1)).transpose(0, 1), y)
 
 
+def flattened(model, x, y):
+    yield F.mse_loss(model(x).flatten(0, 1), y.flatten(0, 1))
+
+
+def flattened_before_the_last_layer(model, x, y):
+    errors = model[2](model[:2](x)[:, 1:].reshape(-1, 32)) - y[:, 1:].reshape(-1, 2)
+    yield errors.square().sum(1).mean()
+
+
 def with_metrics_after_the_backward_pass(model, x, y):
     prediction = model(x)
     yield F.mse_loss(prediction, y)
@@ -70,6 +79,8 @@ def with_metrics_after_the_backward_pass(model, x, y):
         augmented_with_a_loss_by_hand,
         with_no_module,
         time_first_only_in_the_model,
+        flattened,
+        flattened_before_the_last_layer,
         with_metrics_after_the_backward_pass,
     ],
 )
@@ -98,6 +109,15 @@ def time_first_and_copied(model, x, y):
     yield F.mse_loss(model(x).transpose(0, 1).flatten(0, 1), y.transpose(0, 1).flatten(0, 1))
 
 
+def two_views_joined(model, x, y):
+    yield F.mse_loss(torch.cat([model(x), model(x + 0.01)]), torch.cat([y, y]))
+
+
+def picked_by_a_mask(model, x, y):
+    keep = torch.arange(16) < torch.tensor([1] * 8 + [15] * 8)[:, None]
+    yield F.mse_loss(model(x)[keep], y[keep])
+
+
 def reversed_and_scaled(model, x, y):
     yield F.mse_loss(model(x.flip(0) / 2), y.flip(0))
 
@@ -109,6 +129,8 @@ def reversed_and_scaled(model, x, y):
         (time_first, True),
         (time_first_and_scaled, True),
         (time_first_and_copied, True),
+        (two_views_joined, True),
+        (picked_by_a_mask, True),
         (reversed_and_scaled, False),
     ],
 )

@@ -101,6 +101,8 @@ std::string DeparturePhrase(const pb::Finding& finding) {
 
 std::string FirstMoverPhrase(const pb::Finding& finding) {
   const pb::Instability& instability = finding.instability();
+  if (instability.or_by_update())
+    return "that step's batch did it, or the update before";
   if (instability.by_batch() || instability.movements().empty())
     return "that step's batch did it";
   return Mover(instability.movements(0)) + " moved first";
@@ -114,7 +116,10 @@ std::vector<Section> ExplainMovements(const RunFinding& found) {
   if (instability.by_batch()) {
     first.lines = WrapSentence(absl::StrCat(
         "the batch of step ", finding.step(),
-        ": its loss was high before any update could have made it so"));
+        instability.or_by_update()
+            ? ", or else the update before it: the loss jumped at once, and "
+              "did not fall back with the next batches"
+            : ": its loss was high before any update could have made it so"));
   }
   for (const Movement& movement : instability.movements()) {
     std::vector<std::string>& lines =
