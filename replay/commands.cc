@@ -3,6 +3,7 @@
 #include <memory>
 #include <utility>
 
+#include "absl/algorithm/container.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/strings/str_cat.h"
@@ -29,29 +30,42 @@
 namespace nanhound::replay {
 namespace {
 
-using Action =
-    absl::FunctionRef<absl::StatusOr<Outcome>(const RunFinding&, Replayer&)>;
+using Action = absl::FunctionRef<absl::StatusOr<Outcome>(
+    const RunFinding&, Replayer&, int number)>;
+
+// Which finding a command takes if it is not told.
+enum class Default { kFirst, kFirstStep };
+
+int NumberOf(Default choice, const Run& run) {
+  if (choice == Default::kFirst) return 0;
+  const auto found = absl::c_find_if(run.findings, [](const RunFinding& one) {
+    return HoldsStep(one.finding.kind());
+  });
+  return found == run.findings.end() ? 0 : found - run.findings.begin();
+}
 
 absl::StatusOr<Outcome> OpenAndAct(const Flags& flags, Action action,
-                                   std::string* problems) {
+                                   Default choice, std::string* problems) {
   NANHOUND_ASSIGN_OR_RETURN(const Run run, OpenRun(flags.paths));
   for (const std::string& problem : run.problems) {
     absl::StrAppend(problems, "nanhound: ", Printable(problem), "\n");
   }
-  NANHOUND_ASSIGN_OR_RETURN(const RunFinding* found,
-                            PickFinding(run, flags.finding));
+  const int number = flags.finding.value_or(NumberOf(choice, run));
+  NANHOUND_ASSIGN_OR_RETURN(const RunFinding* found, PickFinding(run, number));
   for (const std::string& library : flags.libraries) {
     NANHOUND_RETURN_IF_ERROR(LoadLibrary(library));
   }
   NANHOUND_ASSIGN_OR_RETURN(
       const std::unique_ptr<Replayer> replayer,
       Replayer::Create(found->finding, *found->trace, flags.device));
-  return action(*found, *replayer);
+  return action(*found, *replayer, number);
 }
 
-Outcome WithFinding(const Flags& flags, Action action) {
+Outcome WithFinding(const Flags& flags, Action action,
+                    Default choice = Default::kFirst) {
   std::string problems;
-  const absl::StatusOr<Outcome> result = OpenAndAct(flags, action, &problems);
+  const absl::StatusOr<Outcome> result =
+      OpenAndAct(flags, action, choice, &problems);
   Outcome outcome = result.ok()
                         ? *result
                         : ErrorOutcome(result.status().message(), flags.format);
@@ -132,22 +146,24 @@ absl::StatusOr<Outcome> BisectFinding(const Flags& flags,
 }  // namespace
 
 Outcome ReplayCommand(const Flags& flags) {
-  return WithFinding(flags, [&](const RunFinding& found, Replayer& replayer) {
-    return ReplayFinding(flags, found, replayer);
-  });
+  return WithFinding(flags,
+                     [&](const RunFinding& found, Replayer& replayer, int) {
+                       return ReplayFinding(flags, found, replayer);
+                     });
 }
 
 Outcome BisectCommand(const Flags& flags) {
-  return WithFinding(flags, [&](const RunFinding& found, Replayer& replayer) {
-    return BisectFinding(flags, found, replayer);
-  });
+  return WithFinding(flags,
+                     [&](const RunFinding& found, Replayer& replayer, int) {
+                       return BisectFinding(flags, found, replayer);
+                     });
 }
 
 Outcome CompareCommand(const Flags& flags) {
   return WithFinding(
       flags,
-      [&](const RunFinding& found,
-          Replayer& replayer) -> absl::StatusOr<Outcome> {
+      [&](const RunFinding& found, Replayer& replayer,
+          int number) -> absl::StatusOr<Outcome> {
         if (!HoldsStep(found.finding.kind())) {
           return absl::InvalidArgumentError(
               "this finding is no saved step: `nanhound replay` takes it, and "
@@ -166,9 +182,10 @@ Outcome CompareCommand(const Flags& flags) {
             .out = flags.format == Format::kMessage ? answer.SerializeAsString()
                    : flags.format == Format::kJson
                        ? Dump(ComparisonJson(comparison))
-                       : ComparisonText(comparison, FindingWords(flags.finding,
-                                                                 flags.paths))};
-      });
+                       : ComparisonText(comparison,
+                                        FindingWords(number, flags.paths))};
+      },
+      Default::kFirstStep);
 }
 
 Outcome ErrorOutcome(absl::string_view message, Format format) {

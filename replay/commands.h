@@ -3,6 +3,7 @@
 #ifndef NANHOUND_REPLAY_COMMANDS_H_
 #define NANHOUND_REPLAY_COMMANDS_H_
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,7 +19,7 @@ enum class Format { kText, kJson, kMessage };
 
 struct Flags {
   std::vector<std::string> paths;
-  int finding = 0;
+  std::optional<int> finding;
   Format format = Format::kText;
   std::string device;
   std::vector<std::string> libraries;

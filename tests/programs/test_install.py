@@ -16,6 +16,8 @@ from nanhound._builds import build_name
 from support import ROOT, ask, command, only, run_script
 
 FIXTURES = ROOT / "tests/fixtures/v1"
+# Also of format 1, with the fields that this release added.
+FIXTURES_OF_0_2 = ROOT / "tests/fixtures/release-0.2"
 PACKAGE = Path(nanhound.__file__).parent
 BUILD = PACKAGE / f"lib/torch-{build_name(torch.__version__)}"
 
@@ -153,7 +155,24 @@ def test_a_trace_of_format_1_opens_whole_and_replays(tmp_path, name, kind, op, c
     assert replay["device_differs"] == name.endswith("cuda")
 
 
-def test_a_fix_file_of_version_1_still_cures_its_program(tmp_path):
+def test_a_watched_run_of_release_0_2_opens_with_its_history_and_saved_steps(tmp_path):
+    folder = shutil.copytree(FIXTURES_OF_0_2, tmp_path / "copy")
+    run = nanhound.load(folder)
+    overflow, spike = run.findings
+    assert (run.finished, run.problems, run.raw["skipped_updates"]) == (True, (), 1)
+    assert (overflow.kind, overflow.op, overflow.step) == ("overflow", "aten::_to_copy", 165)
+    assert (spike.kind, spike.step, spike.raw["samples"]) == ("instability", 138, [2222])
+    assert spike.raw["instability"]["agrees_with_fp32"] is True
+    (losses,) = (series for series in run.raw["history"] if series["measure"] == "loss")
+    assert losses["values"][138] == max(losses["values"]) == pytest.approx(5921, abs=1)
+    replay = ask("replay", folder)
+    assert (replay["reproduced"], replay["fp32_cures"]) == (True, True)
+    comparison = nanhound.compare(folder)
+    assert (comparison.agrees, comparison.step) == (True, 138)
+
+
+@pytest.mark.parametrize("folder", [FIXTURES, FIXTURES_OF_0_2])
+def test_a_fix_file_of_version_1_still_cures_its_program(tmp_path, folder):
     program = [sys.executable, ROOT / "tests/cases/faulty/score_range_eps_underflow.py"]
-    assert command("run", "-o", tmp_path, "--fix", FIXTURES / "fix.json", "--", *program).returncode == 0
+    assert command("run", "-o", tmp_path, "--fix", folder / "fix.json", "--", *program).returncode == 0
     assert nanhound.load(tmp_path).raw["promoted_ops"] > 0
