@@ -122,7 +122,12 @@ class Explainer {
     rate_restarted_ = high.value < kOverEarlierRates * earlier.value;
     if (rate_restarted_) return;
     rate_ = {rates, low, high};
-    const auto lately = rates->Between(step - kStepsToTakeEffect, step - 1);
+    // A few high losses by chance make a rise seem to begin before its cause.
+    const int64_t begun =
+        departure_.sudden
+            ? step
+            : std::min(step + kStepsToTakeEffect, departure_.peak.step);
+    const auto lately = rates->Between(step - kStepsToTakeEffect, begun - 1);
     for (size_t i = 1; i < lately.size(); ++i) {
       if (lately[i].value < 1.5 * kRateFactor * lately[i - 1].value ||
           lately[i - 1].value == 0) {
