@@ -20,6 +20,7 @@ TESTS = (
     "tests/tracer/hook",
     "tests/tracer/damage",
     "tests/tracer/api",
+    "tests/tracer/instability/test_samples.py",
     "tests/programs/test_compiled_graphs.py",
     "tests/programs/test_frameworks.py",
     "tests/programs/test_install.py",
