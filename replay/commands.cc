@@ -36,21 +36,16 @@ using Action = absl::FunctionRef<absl::StatusOr<Outcome>(
 // Which finding a command takes if it is not told.
 enum class Default { kFirst, kFirstStep };
 
-int NumberOf(Default choice, const Run& run) {
-  if (choice == Default::kFirst) return 0;
-  const auto found = absl::c_find_if(run.findings, [](const RunFinding& one) {
-    return HoldsStep(one.finding.kind());
-  });
-  return found == run.findings.end() ? 0 : found - run.findings.begin();
-}
-
 absl::StatusOr<Outcome> OpenAndAct(const Flags& flags, Action action,
                                    Default choice, std::string* problems) {
   NANHOUND_ASSIGN_OR_RETURN(const Run run, OpenRun(flags.paths));
   for (const std::string& problem : run.problems) {
     absl::StrAppend(problems, "nanhound: ", Printable(problem), "\n");
   }
-  const int number = flags.finding.value_or(NumberOf(choice, run));
+  const RunFinding* step =
+      choice == Default::kFirstStep ? FirstSavedStep(run) : nullptr;
+  const int number =
+      flags.finding.value_or(step != nullptr ? FindingNumber(run, *step) : 0);
   NANHOUND_ASSIGN_OR_RETURN(const RunFinding* found, PickFinding(run, number));
   for (const std::string& library : flags.libraries) {
     NANHOUND_RETURN_IF_ERROR(LoadLibrary(library));

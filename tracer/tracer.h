@@ -78,17 +78,17 @@ class Tracer final : public Session {
   // `steps` are those that the optimizer had done, if it counts them.
   void NoteResume(std::optional<int64_t> steps);
   void BeginTest(const std::string& name);
-  // A DataLoader's tensors, for the dataset's `indices`. Each has the samples
+  // A DataLoader's tensors, for these `samples`. Each has the samples
   // along its first dimension, unless `rows` has the one that it belongs to.
   void NoteBatch(absl::Span<const at::Tensor> tensors,
-                 absl::Span<const int64_t> rows, std::vector<int64_t> indices);
+                 absl::Span<const int64_t> rows, Samples samples);
   bool has_batches() const {
     return has_batches_.load(std::memory_order_relaxed);
   }
-  // A trainer may move a batch to its device steps before it uses that.
-  void NoteBatchCopy(const at::Tensor& from, const at::Tensor& to);
-  // See Batches::AddResult() and ViewOf().
-  void NoteBatchResult(Arguments arguments, const at::Tensor& result);
+  // For an op outside any module, which may prepare a batch. A trainer may do
+  // that steps before it uses the batch.
+  void NoteBatchUse(const TracedCall& call, Arguments results);
+  // See Batches::ViewOf().
   BatchView BatchOf(const at::Tensor& tensor);
   // For the summaries from now on.
   void SetSeries(std::vector<pb::Series> series);
@@ -166,6 +166,9 @@ class Tracer final : public Session {
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Takes the norms from those that are in, and decides if copies are needed.
   void ReadVerdicts(Update& update) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // False unless `from` is a whole tensor of a batch, on the CPU.
+  bool NoteBatchCopy(const at::Tensor& from, const at::Tensor& to)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void Settle() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WriteSummary(bool finished) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 

@@ -30,12 +30,11 @@ void Tracer::BeginTest(const std::string& name) {
 }
 
 void Tracer::NoteBatch(absl::Span<const at::Tensor> tensors,
-                       absl::Span<const int64_t> rows,
-                       std::vector<int64_t> indices) {
+                       absl::Span<const int64_t> rows, Samples samples) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     has_batches_ = true;
-    const auto shared =
-        std::make_shared<const std::vector<int64_t>>(std::move(indices));
+    const auto others = static_cast<int64_t>(samples.indices.size()) - 1;
+    const auto shared = std::make_shared<const Samples>(std::move(samples));
     for (size_t i = 0; i < tensors.size(); ++i) {
       const at::Tensor& tensor = tensors[i];
       const std::optional<Region> region = TracedRegionOf(tensor);
@@ -44,13 +43,12 @@ void Tracer::NoteBatch(absl::Span<const at::Tensor> tensors,
                      .storage = storages_.Of(StorageOf(tensor)).id(),
                      .extent = region->extent,
                      .row = rows[i],
-                     .indices = shared};
+                     .samples = shared};
       if (part.row < 0) {
         part.row = 0;
         part.row_bytes =
-            shared->size() > 1 ? tensor.stride(0) * region->element_bytes : 0;
+            others > 0 ? tensor.stride(0) * region->element_bytes : 0;
         // The samples must be outermost in memory.
-        const auto others = static_cast<int64_t>(shared->size()) - 1;
         if (others > 0 && part.extent.bytes() > (others + 1) * part.row_bytes)
           continue;
       }
@@ -67,33 +65,41 @@ BatchView Tracer::BatchOf(const at::Tensor& tensor) {
   return batch;
 }
 
-void Tracer::NoteBatchResult(Arguments arguments, const at::Tensor& result) {
+void Tracer::NoteBatchUse(const TracedCall& call, Arguments results) {
+  const OpTraits& op = call.kind();
+  if (call.context.phase != pb::FORWARD || call.context.in_graph ||
+      !(op.copies || op.info.is_pointwise()) || op.info.may_write() ||
+      results.size() != 1 || !results[0].isTensor()) {
+    return;
+  }
+  const at::Tensor& result = results[0].toTensor();
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    findings_.batches().AddResult(arguments, result);
+    if (!op.casts || !NoteBatchCopy(call.arguments[0].toTensor(), result))
+      findings_.batches().AddResult(call.arguments, result);
   });
+}
+
+bool Tracer::NoteBatchCopy(const at::Tensor& from, const at::Tensor& to) {
+  if (!from.is_cpu()) return false;
+  const std::optional<Region> source = TracedRegionOf(from);
+  const std::optional<Region> target = TracedRegionOf(to);
+  if (!source || !target || from.strides() != to.strides()) return false;
+  const BatchPart* known = findings_.batches().Find(
+      storages_.Of(StorageOf(from)).id(), source->extent);
+  if (known == nullptr || known->extent != source->extent) return false;
+  BatchPart part = *known;
+  part.owner = StorageOf(to).getWeakStorageImpl();
+  part.storage = storages_.Of(StorageOf(to)).id();
+  part.extent = target->extent;
+  part.row_bytes =
+      part.row_bytes / source->element_bytes * target->element_bytes;
+  findings_.batches().Add(std::move(part));
+  return true;
 }
 
 void Tracer::SetSeries(std::vector<pb::Series> series) {
   Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     series_ = std::move(series);
-  });
-}
-
-void Tracer::NoteBatchCopy(const at::Tensor& from, const at::Tensor& to) {
-  const std::optional<Region> source = TracedRegionOf(from);
-  const std::optional<Region> target = TracedRegionOf(to);
-  if (!source || !target || from.strides() != to.strides()) return;
-  Guarded([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-    const BatchPart* known = findings_.batches().Find(
-        storages_.Of(StorageOf(from)).id(), source->extent);
-    if (known == nullptr || known->extent != source->extent) return;
-    BatchPart part = *known;
-    part.owner = StorageOf(to).getWeakStorageImpl();
-    part.storage = storages_.Of(StorageOf(to)).id();
-    part.extent = target->extent;
-    part.row_bytes =
-        part.row_bytes / source->element_bytes * target->element_bytes;
-    findings_.batches().Add(std::move(part));
   });
 }
 

@@ -169,6 +169,13 @@ absl::StatusOr<const RunFinding*> PickFinding(const Run& run, int number) {
   return &run.findings[number];
 }
 
+const RunFinding* FirstSavedStep(const Run& run) {
+  for (const RunFinding& found : run.findings) {
+    if (HoldsStep(found.finding.kind())) return &found;
+  }
+  return nullptr;
+}
+
 std::string ReplayResultPath(const RunFinding& finding) {
   return absl::StrCat(absl::StripSuffix(finding.trace->path(), ".trace"),
                       ".replay-", finding.finding.id(), ".json");

@@ -37,6 +37,9 @@ absl::StatusOr<Run> OpenRunById(const std::string& folder,
 // The finding that `--finding number` names, counted from 0.
 absl::StatusOr<const RunFinding*> PickFinding(const Run& run, int number);
 
+// The first finding of a kind that holds a whole step; null if there is none.
+const RunFinding* FirstSavedStep(const Run& run);
+
 // Where `nanhound replay` leaves its JSON result for `nanhound report`.
 std::string ReplayResultPath(const RunFinding& finding);
 // The same for `nanhound compare`.

@@ -54,6 +54,9 @@ PLANS = {
     "sparse_table": Plan(25, steps=DEFAULT_SAMPLED_EVERY),
     "llama_compiled": Plan(3, takes_turns=False),
     "tiny_gpt_graphed": Plan(9, steps=DEFAULT_SAMPLED_EVERY),
+    # Last, since a process that has used a DataLoader looks out for its batches from then on.
+    "tiny_gpt_loaded": Plan(31, steps=20),
+    "sparse_table_loaded": Plan(25, steps=DEFAULT_SAMPLED_EVERY),
 }
 
 

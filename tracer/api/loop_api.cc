@@ -59,9 +59,11 @@ void NoteResume(int64_t steps) {
 }
 
 // See Tracer::NoteBatch. A row is -1 for a tensor that has all the samples.
-void NoteBatch(Tensors tensors, Integers rows, Integers indices) {
+void NoteBatch(Tensors tensors, Integers rows, Integers indices,
+               bool in_order) {
   WithTracer([&](Tracer& tracer) {
-    tracer.NoteBatch(tensors, rows, {indices.begin(), indices.end()});
+    tracer.NoteBatch(tensors, rows,
+                     {{indices.begin(), indices.end()}, in_order});
   });
 }
 

@@ -50,7 +50,9 @@ python::Argument<Tensors>::Argument(void* list) {
 }
 
 python::Argument<Integers>::Argument(void* list) {
-  for (ssize_t i = 0, count = PyList_Size(list); i < count; ++i)
+  const ssize_t count = PyList_Size(list);
+  value.reserve(std::max<ssize_t>(count, 0));
+  for (ssize_t i = 0; i < count; ++i)
     value.push_back(PyLong_AsSsize_t(PyList_GetItem(list, i)));
 }
 

@@ -34,11 +34,8 @@ class Walk {
 
   void Describe(pb::Finding* finding) const {
     if (batch_ != nullptr) {
-      if (rows_.size() == batch_->size() && rows_.size() > 1) return;
-      for (const int64_t row : rows_) {
-        finding->add_rows(row);
-        finding->add_samples((*batch_)[row]);
-      }
+      if (rows_.size() == batch_->indices.size() && rows_.size() > 1) return;
+      batch_->Name(std::vector(rows_.begin(), rows_.end()), finding);
     } else if (static_cast<int64_t>(model_rows_.size()) < model_batch_ &&
                model_rows_.size() <= kMaxRows) {
       finding->mutable_rows()->Add(model_rows_.begin(), model_rows_.end());
@@ -113,7 +110,7 @@ class Walk {
   }
 
   void AddRows(const BatchPart& part, const Extent& extent) {
-    const auto size = static_cast<int64_t>(part.indices->size());
+    const auto size = static_cast<int64_t>(part.samples->indices.size());
     IndexRange rows{part.row, part.row + 1};
     if (part.row_bytes > 0) {
       rows =
@@ -122,8 +119,8 @@ class Walk {
               .Overlap({0, size});
       if (rows.size() == size && size > 1) return;
     }
-    if (batch_ != nullptr && batch_ != part.indices.get()) return;
-    batch_ = part.indices.get();
+    if (batch_ != nullptr && batch_ != part.samples.get()) return;
+    batch_ = part.samples.get();
     for (int64_t row = rows.begin; row < rows.end; ++row) rows_.insert(row);
   }
 
@@ -143,7 +140,7 @@ class Walk {
   bool narrow_ = false;
   // By the op's sequence number and which of its outputs.
   std::map<std::pair<uint64_t, size_t>, std::pair<Shared<Op>, Box>> pending_;
-  const std::vector<int64_t>* batch_ = nullptr;
+  const Samples* batch_ = nullptr;
   std::set<int64_t> rows_;
   int64_t model_batch_ = 0;
   std::set<int64_t> model_rows_;
@@ -151,9 +148,18 @@ class Walk {
 
 }  // namespace
 
+void Samples::Name(absl::Span<const int64_t> rows, pb::Finding* finding) const {
+  for (const int64_t row : rows) {
+    finding->add_rows(row);
+    finding->add_samples(indices[row]);
+  }
+  if (!in_order && !rows.empty() && rows.size() < indices.size())
+    finding->mutable_batch_samples()->Add(indices.begin(), indices.end());
+}
+
 void Batches::Add(BatchPart part) {
   if (!part.owner.expired()) {
-    AddOwner({part.owner, part.indices,
+    AddOwner({part.owner, part.samples,
               part.row_bytes > 0 ? part.extent.bytes() : 0});
   }
   if (parts_.size() == kMaxParts) parts_.pop_back();
@@ -171,7 +177,7 @@ void Batches::AddTwin(const c10::StorageImpl* owner, int64_t begin,
                      {part.extent.begin - begin, part.extent.end - begin},
                      part.row_bytes,
                      part.row,
-                     part.indices});
+                     part.samples});
   }
   for (auto twin = twins.rbegin(); twin != twins.rend(); ++twin)
     Add(std::move(*twin));
@@ -202,17 +208,17 @@ void Batches::AddResult(Arguments arguments, const at::Tensor& result) {
   for (const c10::IValue& argument : arguments) {
     if (!argument.isTensor()) continue;
     const BatchView view = ViewOf(argument.toTensor());
-    if (!view.indices) continue;
-    if (made.indices && made.indices != view.indices) return;
-    made.indices = view.indices;
+    if (!view.samples) continue;
+    if (made.samples && made.samples != view.samples) return;
+    made.samples = view.samples;
     // Broadcasting moves its rows to another dimension.
     made.has_samples_first &=
         view.has_samples_first && argument.toTensor().dim() == result.dim();
   }
-  if (!made.indices) return;
+  if (!made.samples) return;
   const c10::Storage& storage = StorageOf(result);
   AddOwner(
-      {storage.getWeakStorageImpl(), std::move(made.indices),
+      {storage.getWeakStorageImpl(), std::move(made.samples),
        made.has_samples_first ? static_cast<int64_t>(storage.nbytes()) : 0});
 }
 
@@ -221,7 +227,7 @@ BatchView Batches::ViewOf(const at::Tensor& tensor) const {
   const auto found = owners_.find(StorageOf(tensor).unsafeGetStorageImpl());
   if (found == owners_.end()) return {};
   const Owner& owner = found->second;
-  return {owner.indices,
+  return {owner.samples,
           owner.bytes > 0 && tensor.dim() > 0 &&
               tensor.size(0) * tensor.stride(0) * tensor.element_size() >=
                   owner.bytes};

@@ -18,12 +18,22 @@
 
 namespace nanhound {
 
-// The dataset's indices of a batch. Equal pointers mean the same batch.
-using BatchIndices = std::shared_ptr<const std::vector<int64_t>>;
+// Of a batch.
+struct Samples {
+  // Sets the finding's `rows`, and says which samples those are.
+  void Name(absl::Span<const int64_t> rows, pb::Finding* finding) const;
+
+  std::vector<int64_t> indices;  // In the dataset.
+  // Else the program's own collate_fn made the rows, and may have sorted them.
+  bool in_order = true;
+};
+
+// Equal pointers mean the same batch.
+using SharedSamples = std::shared_ptr<const Samples>;
 
 // What a tensor holds of a batch.
 struct BatchView {
-  BatchIndices indices;  // Null if it belongs to none.
+  SharedSamples samples;  // Null if it belongs to none.
   // Its first dimension goes through all of the samples. That of a chunk or a
   // transpose does not.
   bool has_samples_first = false;
@@ -38,7 +48,7 @@ struct BatchPart {
   // 0, the whole tensor belongs to the sample at `row`.
   int64_t row_bytes = 0;
   int64_t row = 0;
-  BatchIndices indices;  // Of the whole batch.
+  SharedSamples samples;  // Of the whole batch.
 };
 
 // Remembers the parts of the latest batches. It holds no tensor.
@@ -64,7 +74,7 @@ class Batches {
  private:
   struct Owner {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // Keeps its key unique.
-    BatchIndices indices;
+    SharedSamples samples;
     int64_t bytes = 0;  // 0 unless it has all of the samples, in order.
   };
 

@@ -140,11 +140,8 @@ class Call {
     }
     call.promoted = outcome_.promoted;
     session.End(call, outcome_.results);
-    if (kind_->casts && context.own.module == 0 && tracer.has_batches() &&
-        arguments_[0].toTensor().is_cpu()) {
-      tracer.NoteBatchCopy(arguments_[0].toTensor(),
-                           outcome_.results[0].toTensor());
-    }
+    if (context.own.module == 0 && tracer.has_batches())
+      tracer.NoteBatchUse(call, outcome_.results);
     return true;
   }
 

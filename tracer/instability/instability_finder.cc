@@ -186,11 +186,8 @@ void InstabilityFinder::Judge(Objective& objective,
   } else {
     finding.mutable_site()->set_module(instability.movements(0).module());
   }
-  if (instability.by_batch()) {
-    finding.mutable_rows()->Add(culprits.rows.begin(), culprits.rows.end());
-    finding.mutable_samples()->Add(culprits.samples.begin(),
-                                   culprits.samples.end());
-  }
+  if (instability.by_batch() && culprits.batch)
+    culprits.batch->Name(culprits.rows, &finding);
   const bool repeats = events_.contains(EventKey(finding));
   if (!repeats && events_.size() == kMostFindings)
     return tracer_->Miss(Gap::kTooManyInstabilities, "");

@@ -38,13 +38,6 @@ bool MayReadBatchOfPass(const TracedCall& call) {
   return true;
 }
 
-bool MayPrepareBatch(const TracedCall& call, Arguments results) {
-  const OpTraits& op = call.kind();
-  return call.context.own.module == 0 && !call.context.in_graph &&
-         (op.copies || op.info.is_pointwise()) && !op.info.may_write() &&
-         results.size() == 1 && results[0].isTensor();
-}
-
 }  // namespace
 
 MonitoredSession::MonitoredSession(const pb::Options& options,
@@ -85,8 +78,6 @@ void MonitoredSession::End(TracedCall& call, Arguments results) {
 
 void MonitoredSession::MeasureOp(const TracedCall& call, Arguments results) {
   const bool has_batches = tracer_.has_batches();
-  if (has_batches && MayPrepareBatch(call, results))
-    tracer_.NoteBatchResult(call.arguments, results[0].toTensor());
   const bool may_read_batch = has_batches && MayReadBatchOfPass(call);
   const bool may_reduce = has_batches && SampleLosses::MayReduce(call.kind());
   const bool scales = call.activity == Activity::kScalingLoss;

@@ -77,7 +77,7 @@ bool SampleLosses::MayReduce(const OpTraits& op) {
 
 SampleLosses SampleLosses::Next() const {
   SampleLosses next;
-  next.of_last_pass_ = indices_ ? indices_ : of_last_pass_;
+  next.of_last_pass_ = batch_ ? batch_ : of_last_pass_;
   return next;
 }
 
@@ -85,15 +85,15 @@ bool SampleLosses::LookForBatch(Arguments arguments, Tracer& tracer) {
   bool found = false;
   for (const at::Tensor& tensor : TensorsOf(arguments)) {
     if (tensor.requires_grad()) continue;
-    const BatchView batch = tracer.BatchOf(tensor);
-    if (!batch.indices) continue;
+    const BatchView view = tracer.BatchOf(tensor);
+    if (!view.samples) continue;
     found = true;
-    if (indices_ && indices_ != batch.indices) {
-      has_several_batches_ |= indices_ != of_last_pass_;
+    if (batch_ && batch_ != view.samples) {
+      has_several_batches_ |= batch_ != of_last_pass_;
       terms_.clear();
     }
-    indices_ = batch.indices;
-    has_samples_first_ = batch.has_samples_first;
+    batch_ = view.samples;
+    has_samples_first_ = view.has_samples_first;
   }
   return found;
 }
@@ -131,7 +131,7 @@ void SampleLosses::AfterOp(const TracedCall& call, Arguments results,
 absl::StatusOr<Culprits> SampleLosses::FindCulprits(const SampleLosses& usual,
                                                     Readings& readings) const {
   Culprits culprits;
-  if (!indices_ || has_several_batches_) return culprits;
+  if (!batch_ || has_several_batches_) return culprits;
   // A penalty on the weights may look like a term, but it has not jumped.
   double most_growth = 2;
   for (size_t i = 0; i < std::min(terms_.size(), usual.terms_.size()); ++i) {
@@ -154,8 +154,7 @@ absl::StatusOr<Culprits> SampleLosses::FindCulprits(const SampleLosses& usual,
     culprits.rows.resize(batch_size());
     std::iota(culprits.rows.begin(), culprits.rows.end(), 0);
   }
-  for (const int64_t row : culprits.rows)
-    culprits.samples.push_back((*indices_)[row]);
+  culprits.batch = batch_;
   return culprits;
 }
 

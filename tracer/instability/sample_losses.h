@@ -17,9 +17,9 @@
 namespace nanhound {
 
 struct Culprits {
-  std::vector<int64_t> rows;  // In the batch.
-  std::vector<int64_t> samples;
-  bool few = false;  // Else they are the whole batch, if that is known.
+  SharedSamples batch;  // Null if it is not known.
+  std::vector<int64_t> rows;
+  bool few = false;  // Else they are the whole batch.
 };
 
 // Of one forward pass.
@@ -36,15 +36,15 @@ class SampleLosses {
   // For one that may reduce.
   void AfterOp(const TracedCall& call, Arguments results, Tracer& tracer);
 
-  size_t batch_size() const { return indices_ ? indices_->size() : 0; }
+  size_t batch_size() const { return batch_ ? batch_->indices.size() : 0; }
   // `usual` is a pass with no spike. It waits for the device.
   absl::StatusOr<Culprits> FindCulprits(const SampleLosses& usual,
                                         Readings& readings) const;
 
  private:
-  BatchIndices indices_;
+  SharedSamples batch_;
   // A loop may still compute metrics on that batch after its backward pass.
-  BatchIndices of_last_pass_;
+  SharedSamples of_last_pass_;
   bool has_samples_first_ = false;  // In the latest read of the batch.
   bool has_several_batches_ = false;
   std::vector<at::Tensor> terms_;  // Each has a value for each sample.

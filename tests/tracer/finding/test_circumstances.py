@@ -5,6 +5,7 @@ import os
 import sys
 
 import nanhound
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -40,6 +41,29 @@ def test_names_the_samples_of_a_shuffled_loader(trace, device, workers, batch_si
                 break
     rows = [row for row, index in enumerate(indices) if index in BAD]
     assert (only(result).raw["rows"], only(result).raw["samples"]) == (rows, [indices[row] for row in rows])
+    assert only(result).raw["batch_samples"] == []
+    assert "collate_fn" not in only(result).report()
+
+
+def test_says_that_the_programs_own_collate_may_have_reordered_the_samples(trace, device):
+    def largest_first(samples):
+        return torch.stack(sorted((one["size"] for one in samples), key=sum, reverse=True))
+
+    loader = DataLoader([sample(i) for i in range(16)], 4, collate_fn=largest_first)
+    with trace() as result:
+        for loss, _ in losses(device, loader, lambda sizes: sizes):
+            loss.backward()
+    assert (only(result).raw["rows"], only(result).raw["batch_samples"]) == ([3], [12, 13, 14, 15])
+    assert "unless its collate_fn reorders" in " ".join(only(result).report().split())
+
+
+@pytest.mark.parametrize("indices", [[12, 13], list(np.arange(12, 14)), [12, np.int32(13)]])
+def test_a_batch_sampler_may_give_numpys_integers(trace, device, indices):
+    loader = DataLoader([{**sample(i), "name": str(i)} for i in range(16)], batch_sampler=[indices])
+    with trace() as result:
+        for loss, _ in losses(device, loader, lambda batch: batch["size"]):
+            loss.backward()
+    assert only(result).raw["samples"] == [13]
 
 
 def test_names_a_sample_among_tensors_of_different_sizes(trace, device):

@@ -5,18 +5,18 @@ import torch
 import torch.nn.functional as F
 import trainings
 from support import only
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 pytestmark = pytest.mark.also_watched
 
 
-def train(device, losses_of):
+def train(device, losses_of, collate_fn=None):
     """Sample 2222 is row 14 of batch 138. `losses_of(model, inputs, targets)` gives each loss of a step."""
     x, y = (tensor.view(2720, 16, -1) for tensor in trainings.Curve("cpu")(2720 * 16))
     y[2222, 3] = 1000
     model = trainings.mlp(6, 32, 2, device=device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    for inputs, targets in DataLoader(TensorDataset(x, y), batch_size=16):
+    for inputs, targets in DataLoader(TensorDataset(x, y), batch_size=16, collate_fn=collate_fn):
         for loss in losses_of(model, inputs.to(device), targets.to(device)):
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -90,6 +90,12 @@ def test_the_sample_is_named_however_the_loop_uses_the_batch(blamed, losses_of):
 
 def test_a_spike_is_told_though_the_loss_bounds_its_gradient(blamed):
     assert blamed(lambda model, x, y: [F.l1_loss(model(x), y)]) == (138, [2222])
+
+
+def test_all_of_the_batch_is_given_too_if_its_collate_may_have_reordered_it(trace, device):
+    with trace(history_every=None) as result:
+        train(device, scaled, lambda samples: default_collate(samples[::-1]))
+    assert (only(result).raw["rows"], only(result).raw["batch_samples"]) == ([1], list(range(2208, 2224)))
 
 
 def in_chunks(model, x, y):

@@ -33,14 +33,6 @@ absl::StatusOr<TracedRun> SaveStep(const CompareFlags& flags, uint64_t step) {
   return traced;
 }
 
-const RunFinding* SavedStepOf(const Run& run) {
-  const auto found = std::find_if(
-      run.findings.begin(), run.findings.end(), [](const RunFinding& other) {
-        return other.finding.kind() == pb::KIND_SAVED_STEP;
-      });
-  return found == run.findings.end() ? nullptr : &*found;
-}
-
 }  // namespace
 
 absl::StatusOr<int> CompareProgramCommand(const CompareFlags& flags) {
@@ -48,7 +40,7 @@ absl::StatusOr<int> CompareProgramCommand(const CompareFlags& flags) {
   NANHOUND_ASSIGN_OR_RETURN(TracedRun traced, SaveStep(flags, flags.step));
   const pb::Summary total = TotalSummary(traced.run);
   const auto steps = static_cast<uint64_t>(total.steps());
-  if (SavedStepOf(traced.run) == nullptr && traced.exit.status == 0 &&
+  if (FirstSavedStep(traced.run) == nullptr && traced.exit.status == 0 &&
       total.coverage().ops() > 0 && flags.step > 0 && steps <= flags.step) {
     std::cerr << "nanhound: the program ended after " << Count(steps, "step")
               << ". Running it again, for "
@@ -56,8 +48,7 @@ absl::StatusOr<int> CompareProgramCommand(const CompareFlags& flags) {
     NANHOUND_ASSIGN_OR_RETURN(
         traced, SaveStep(flags, std::max<uint64_t>(steps, 1) - 1));
   }
-  const RunFinding* saved = SavedStepOf(traced.run);
-  if (saved == nullptr) {
+  if (FirstSavedStep(traced.run) == nullptr) {
     const std::vector<std::string> blind_spots = BlindSpots(traced.run);
     return absl::FailedPreconditionError(absl::StrCat(
         "no step was saved: ",
@@ -67,8 +58,7 @@ absl::StatusOr<int> CompareProgramCommand(const CompareFlags& flags) {
             ? "no PyTorch op was seen"
             : "GradScaler skipped every step from the one asked for"));
   }
-  std::vector<std::string> arguments = {
-      "compare", "--finding", absl::StrCat(FindingNumber(traced.run, *saved))};
+  std::vector<std::string> arguments = {"compare"};
   if (flags.json) arguments.emplace_back("--json");
   arguments.insert(arguments.end(), flags.replay_arguments.begin(),
                    flags.replay_arguments.end());

@@ -34,6 +34,20 @@ std::vector<std::string> MovementLines(const Movement& movement) {
                          Count(movement.other_modules(), "other module"))));
 }
 
+std::vector<std::string> BatchLines(const pb::Finding& finding) {
+  const pb::Instability& instability = finding.instability();
+  const std::string batch = absl::StrCat("the batch of step ", finding.step());
+  if (!instability.or_by_update()) {
+    return WrapSentence(
+        batch + ": its loss was high before any update could have made it so");
+  }
+  return WrapSentence(absl::StrCat(
+      batch, ", or else the update before it: the loss jumped at once, and ",
+      instability.last_step() > finding.step()
+          ? "did not fall back with the next batches"
+          : "no finite loss came after it"));
+}
+
 std::vector<std::string> LossLines(const RunFinding& found) {
   const pb::Instability& instability = found.finding.instability();
   std::string text =
@@ -113,14 +127,7 @@ std::vector<Section> ExplainMovements(const RunFinding& found) {
   const pb::Instability& instability = finding.instability();
   Section first{"first", {}};
   Section with{"with", {}};
-  if (instability.by_batch()) {
-    first.lines = WrapSentence(absl::StrCat(
-        "the batch of step ", finding.step(),
-        instability.or_by_update()
-            ? ", or else the update before it: the loss jumped at once, and "
-              "did not fall back with the next batches"
-            : ": its loss was high before any update could have made it so"));
-  }
+  if (instability.by_batch()) first.lines = BatchLines(finding);
   for (const Movement& movement : instability.movements()) {
     std::vector<std::string>& lines =
         (first.lines.empty() ? first : with).lines;

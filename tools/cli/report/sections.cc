@@ -138,6 +138,11 @@ Lines SampleLines(const pb::Finding& finding) {
                     absl::StrJoin(finding.samples(), ", "),
                     " of the DataLoader's dataset");
   }
+  if (!finding.batch_samples().empty()) {
+    line +=
+        ", unless its collate_fn reorders the samples. The JSON has all of the "
+        "batch's under batch_samples.";
+  }
   return WrapSentence(line);
 }
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction, TensorBase
+from torch.utils.data import default_collate
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from nanhound._inspect import WeakIdentityMap, attribute, is_a, items
@@ -20,13 +23,17 @@ Original = Callable[..., Any]
 
 _ALL_ROWS = -1
 _MOST_TENSORS = 512
+_SCALARS = {int, float, bool, str, bytes, type(None)}
 
 
 def _numbers(indices: object) -> list[int]:
     """Of what a batch sampler gave; none unless all are integers."""
     found: list[Any] = items(indices) if is_a(indices, list) or is_a(indices, tuple) else [indices]
-    known = all(type(i) is int or (type(i).__module__ == "numpy" and hasattr(i, "__index__")) for i in found)
-    return [index.__index__() for index in found] if known else []
+    # A batch may have many thousands, so no Python runs for each.
+    others = set(map(type, found)) - {int}
+    if not all(kind.__module__ == "numpy" and hasattr(kind, "__index__") for kind in others):
+        return []
+    return list(map(operator.index, found)) if others else found
 
 
 def _length(value: object) -> int | None:
@@ -43,8 +50,11 @@ def _parts(value: object, samples: int, row: int, depth: int = 4) -> Iterator[tu
             yield tensor, row
         return
     inner = contents(value) if depth else []
+    kinds = set(map(type, inner))
+    if kinds <= _SCALARS:
+        return
     # A sequence with an item for each sample looks like the fields of a batch, if there are as many of those.
-    by_sample = row == _ALL_ROWS and _length(value) == samples and len(set(map(type, inner))) == 1
+    by_sample = row == _ALL_ROWS and _length(value) == samples and len(kinds) == 1
     if by_sample and all(_length(item) == samples for item in inner):
         if plain(inner[0]) is None:
             return
@@ -84,6 +94,7 @@ def install(tracer: Library, loop: TrainingLoop) -> None:
         )
         if indices and loop.active and in_step and attribute(iterator, "_in_order") is not False:
             row = _ALL_ROWS if len(indices) > 1 else 0
-            parts = list(_parts(batch, len(indices), row))[:_MOST_TENSORS]
-            tracer.note_batch([tensor for tensor, _ in parts], [row for _, row in parts], indices)
+            parts = list(islice(_parts(batch, len(indices), row), _MOST_TENSORS))
+            in_order = len(indices) == 1 or attribute(iterator, "_collate_fn") is default_collate
+            tracer.note_batch([tensor for tensor, _ in parts], [row for _, row in parts], indices, in_order)
         return batch
