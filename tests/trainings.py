@@ -116,6 +116,14 @@ def optimizer_goes_wrong(device, spoil):
         descend(F.mse_loss(model(x), y), optimizer)
 
 
+def last_batch_in_wrong_units(device):
+    model, data = mlp(6, 32, 2, device=device), Curve(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    for unit in [1] * 120 + [100]:
+        x, y = data(64)
+        descend(F.mse_loss(model(x), y * unit), optimizer)
+
+
 def target_in_wrong_units(device, factor=100, accumulate=1, compile=lambda model: model):
     """Sample 2222 is row 14 of batch 138."""
     x, y = Curve("cpu")(2720)
@@ -132,10 +140,10 @@ def target_in_wrong_units(device, factor=100, accumulate=1, compile=lambda model
             optimizer.zero_grad()
 
 
-def labels_shifted_in_one_batch(device):
+def labels_shifted_in_one_batch(device, first=7680, count=64):
     """Batch 120 is samples 7680 to 7743."""
     x, labels = Blobs(10, 16, "cpu")(64 * 150)
-    labels[7680:7744] = (labels[7680:7744] + 1) % 10
+    labels[first : first + count] = (labels[first : first + count] + 1) % 10
     model = mlp(16, 32, 10, device=device)
     optimizer = torch.optim.Adam(model.parameters(), lr=5e-3)
     for inputs, targets in DataLoader(TensorDataset(x, labels), batch_size=64):
@@ -198,6 +206,14 @@ def curriculum(device, gradual=False):
 
 def gradual_curriculum(device):
     curriculum(device, gradual=True)
+
+
+def targets_grow_in_stages(device):
+    model, data = mlp(6, 48, 2, device=device), Curve(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=2e-2)
+    for step in range(350):
+        x, y = data(64)
+        descend(F.mse_loss(model(x), y * (1 + step // 70)), optimizer)
 
 
 def denoising(device):
@@ -291,6 +307,7 @@ NOISY = [
     wasserstein_adversaries,
     curriculum,
     gradual_curriculum,
+    targets_grow_in_stages,
     denoising,
     policy_gradient,
     policy_gradient_with_no_baseline,

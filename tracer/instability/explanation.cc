@@ -36,6 +36,8 @@ constexpr int64_t kStepsOfUsualRate = 50;  // At least.
 constexpr int64_t kStepsToTakeEffect = 10;
 constexpr int64_t kStepsToAwaitSign = 50;
 constexpr double kRateFactor = 2;
+// A linear warm-up gains a third in its latest quarter, however long it is.
+constexpr double kRateOfWarmUp = 1.2;
 constexpr double kOverEarlierRates = 1.5;
 // No loss that wanders or grows by nature gets this far.
 constexpr double kGrowthBeyondDoubt = 30;
@@ -73,6 +75,10 @@ class Explainer {
     // A schedule that restarts is meant to shake the model.
     if (rate_restarted_ && departure_.over_highest < 2) return std::nullopt;
     if (rate_jumped_) return Describe(Lead::kRate);
+    if (gradient_jumped_once_ && departure_.lasting && !rate_ && !leader_ &&
+        !facts_.has_rival) {
+      return Describe(Lead::kBatch);
+    }
     if (departure_.sudden && !gradient_jumped_before_ &&
         (facts_.from_few_samples ||
          (departure_.shape != Shape::kRise && !rate_ && !leader_))) {
@@ -80,7 +86,7 @@ class Explainer {
                           : std::nullopt;
     }
     if (departure_.shape == Shape::kShift && !gradient_jumped_before_ &&
-        !leader_) {
+        !leader_ && (departure_.sudden || !warm_up_)) {
       return std::nullopt;
     }
     if (!rate_ && !leader_ && !IsBeyondItsGradient() && !WasUndoneByUpdates())
@@ -95,7 +101,7 @@ class Explainer {
         departure_.last_step - departure_.step < kStepsToAwaitSign) {
       return std::nullopt;
     }
-    return Describe(rate_ && !leader_ ? Lead::kRate : Lead::kSign);
+    return Describe(warm_up_ && !leader_ ? Lead::kRate : Lead::kSign);
   }
 
  private:
@@ -117,8 +123,10 @@ class Explainer {
         before.rbegin(), before.rend(),
         [](const Point& a, const Point& b) { return a.value < b.value; });
     const Point high = Highest(rates->Between(low.step, departure_.peak.step));
-    if (high.value <= kRateFactor * low.value) return;
     const Point earlier = Highest(rates->Between(0, low.step));
+    if (high.value > kRateOfWarmUp * earlier.value)
+      warm_up_ = {rates, low, high};
+    if (high.value <= kRateFactor * low.value) return;
     rate_restarted_ = high.value < kOverEarlierRates * earlier.value;
     if (rate_restarted_) return;
     rate_ = {rates, low, high};
@@ -142,7 +150,9 @@ class Explainer {
     const Series* norms = OfRun(pb::Series::GRADIENT_NORM);
     if (norms == nullptr) return;
     const int64_t step = departure_.step;
-    const auto before = norms->Between(step - kStepsOfUsualGradient, step - 2);
+    const auto before = norms->Between(
+        std::max(step - kStepsOfUsualGradient, departure_.steady_from),
+        step - 2);
     const auto since = norms->Between(step - 1, departure_.last_step);
     if (before.empty() || since.empty()) return;
     const Point usual = Median(before);
@@ -152,6 +162,11 @@ class Explainer {
     // The update before the jump was far too large, so no batch made the jump.
     gradient_jumped_before_ =
         since[0].step == step - 1 && since[0].value >= 3 * noisy;
+    // A new task keeps the gradient up for as long as the loss.
+    const auto next = norms->Between(step + 1, step + 3);
+    gradient_jumped_once_ = peak.step == step && !gradient_jumped_before_ &&
+                            peak.value >= 10 * noisy && !next.empty() &&
+                            peak.value >= 3 * Highest(next).value;
     if (peak.value >= 2 * noisy) gradient_ = {norms, usual, peak};
   }
 
@@ -210,13 +225,13 @@ class Explainer {
     // Cross-entropy and L1 bound the gradient, however wrong a sample is.
     if (gradient_growth_ < 2) {
       return facts_.from_few_samples && departure_.growth >= 5 &&
-             !departure_.near_zero && !facts_.has_rival;
+             !departure_.heavy_tailed && !facts_.has_rival;
     }
     if (departure_.shape == Shape::kShift) return departure_.over_highest >= 10;
     if (departure_.over_highest >= 5) return true;
     if (facts_.has_rival) return false;
     return departure_.lasting ||
-           (!departure_.near_zero && departure_.growth >= 3);
+           (!departure_.heavy_tailed && departure_.growth >= 3);
   }
 
   // A higher loss has a larger gradient anyway, by up to the same factor.
@@ -259,9 +274,9 @@ class Explainer {
                            : movements.begin(),
                        *gradient_);
     }
-    if (rate_) {
+    if (const auto& rate = rate_ ? rate_ : warm_up_) {
       const bool is_second = lead != Lead::kRate && !movements.empty();
-      movements.insert(movements.begin() + (is_second ? 1 : 0), *rate_);
+      movements.insert(movements.begin() + (is_second ? 1 : 0), *rate);
     }
     Explanation explanation;
     pb::Instability& out = explanation.instability;
@@ -299,11 +314,14 @@ class Explainer {
   const History& history_;
   const int64_t age_;
   std::optional<Movement> rate_;  // It rose beyond all earlier rates.
-  bool rate_jumped_ = false;      // It did so in one step.
-  bool rate_restarted_ = false;   // It rose to where it had been before.
+  // It did so at any pace. That is no ground for a warning, but explains one.
+  std::optional<Movement> warm_up_;
+  bool rate_jumped_ = false;     // It did so in one step.
+  bool rate_restarted_ = false;  // It rose to where it had been before.
   std::optional<Movement> gradient_;
   double gradient_growth_ = 1;  // Over the highest of its usual values.
   bool gradient_jumped_before_ = false;
+  bool gradient_jumped_once_ = false;  // In the departure's first step alone.
   std::vector<Movement> signs_;
   bool leader_ = false;  // The first of the signs is one that leads.
 };

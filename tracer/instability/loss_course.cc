@@ -12,7 +12,9 @@ constexpr size_t kStepsOfStart = 4;
 constexpr size_t kStepsOfNow = 10;
 constexpr size_t kStepsOfLevel = 40;
 constexpr size_t kStepsBeforeJump = 16;
-constexpr size_t kStepsOfRecord = 100;  // A jump tops all of these.
+// A jump is held against the steps since the loss came down to its level.
+constexpr size_t kStepsOfSteady = 20;   // At least.
+constexpr size_t kStepsOfRecord = 100;  // At most.
 constexpr size_t kStepsKept = 256;
 constexpr size_t kStepsOfSpike = 4;  // At most.
 constexpr size_t kStepsToJudgeJump = 12;
@@ -23,6 +25,8 @@ constexpr size_t kStepsToAccept = 200;
 
 constexpr double kLeastRise = 1.5;
 constexpr double kLeastJump = 2;
+// A loss that hovers makes smaller steps by chance.
+constexpr double kLeastShift = 3;
 constexpr double kJumpOverRecord = 1.5;
 // It is a jump however little is known of the noise.
 constexpr double kExplosion = 100;
@@ -31,6 +35,8 @@ constexpr double kNoisesOfJump = 6;
 constexpr double kNoisesOfRise = 2.5;
 // A converged loss may well grow tenfold, and still be as good as 0.
 constexpr double kLeastShareOfProgress = 0.05;
+// A mean over many samples is steadier, so this is in effect one sample's loss.
+constexpr double kNoiseOfFewSamples = 0.4;
 constexpr double kRangesToFloor = 10;
 
 }  // namespace
@@ -43,12 +49,17 @@ double LossCourse::Level::LeastRise() const {
   return std::max(std::log(kLeastRise), kNoisesOfRise * noise);
 }
 
+bool LossCourse::Level::GoesFarBeyond(double later, double first) const {
+  return Rise(later) - Rise(first) > std::max(std::log(kLeastJump), 3 * noise);
+}
+
 absl::Span<const Point> LossCourse::Latest(size_t count) const {
   return absl::MakeSpan(recent_).last(std::min(count, recent_.size()));
 }
 
 LossCourse::Level LossCourse::LevelOf(absl::Span<const Point> losses) const {
-  Level level{Median(losses).value};
+  Level level{.value = Median(losses).value,
+              .is_sure = losses.size() >= kStepsOfSteady};
   if (is_signed_) {
     const absl::Span<const Point> kept = Latest(kStepsKept);
     const double range =
@@ -59,7 +70,9 @@ LossCourse::Level LossCourse::LevelOf(absl::Span<const Point> losses) const {
   }
   // A normal variable's deciles lie 1.28 standard deviations from its median.
   // Only the upper one counts, since a loss may have a long tail towards 0.
-  level.noise = level.Rise(Quantile(losses, 0.9).value) / 1.28;
+  const Point decile =
+      losses.size() < kStepsOfNow ? Highest(losses) : Quantile(losses, 0.9);
+  level.noise = level.Rise(decile.value) / 1.28;
   return level;
 }
 
@@ -76,18 +89,34 @@ bool LossCourse::IsBack(const Level& usual, double level) const {
   return !Matters(usual, level) || usual.Rise(level) < usual.LeastRise() / 2;
 }
 
-std::optional<LossCourse::Level> LossCourse::LevelBelowJump(double loss) const {
-  if (count_ < kStepsOfStart) return std::nullopt;
-  const double record = Highest(Latest(kStepsOfRecord)).value;
-  if (loss <= record) return std::nullopt;
-  const Level usual = LevelOf(Latest(kStepsOfLevel));
+// The steps in which the loss was still on its way down say nothing of how
+// high it gets by chance now.
+absl::Span<const Point> LossCourse::SteadyLosses() const {
+  const Level now = LevelOf(Latest(kStepsOfSteady));
+  absl::Span<const Point> losses = Latest(kStepsOfRecord);
+  while (losses.size() > kStepsOfSteady &&
+         now.Rise(Median(losses.first(kStepsOfNow)).value) >= now.LeastRise()) {
+    losses.remove_prefix(1);
+  }
+  return losses;
+}
+
+void LossCourse::OpenIfJump(double loss) {
+  if (count_ < kStepsOfStart || loss <= Highest(Latest(kStepsOfSteady)).value)
+    return;
+  const absl::Span<const Point> steady = SteadyLosses();
+  const Level usual = LevelOf(Latest(std::min(kStepsOfLevel, steady.size())));
   const double rise = usual.Rise(loss);
   const bool explodes = rise - usual.Rise(highest_) >= std::log(kExplosion);
   const bool stands_out =
       count_ >= kStepsBeforeJump && Matters(usual, loss) &&
-      rise - usual.Rise(record) >= std::log(kJumpOverRecord) &&
+      rise - usual.Rise(Highest(steady).value) >= std::log(kJumpOverRecord) &&
       rise >= std::max(std::log(kLeastJump), kNoisesOfJump * usual.noise);
-  return explodes || stands_out ? std::optional(usual) : std::nullopt;
+  if (!explodes && !stands_out) return;
+  open_ = {.usual = usual,
+           .highest_before = highest_,
+           .sudden = true,
+           .steady_from = steady.front().step};
 }
 
 void LossCourse::OpenIfRisen(size_t steps) {
@@ -115,10 +144,8 @@ std::optional<Departure> LossCourse::Add(Point loss, bool may_jump) {
     is_signed_ = true;
     best_.reset();
   }
-  if (!may_jump && !awaited_level_ && (!open_ || open_->offered)) {
-    if (const std::optional<Level> usual = LevelBelowJump(loss.value))
-      open_ = {.usual = *usual, .highest_before = highest_, .sudden = true};
-  }
+  if (!may_jump && !awaited_level_ && (!open_ || open_->offered))
+    OpenIfJump(loss.value);
   if (recent_.size() == 2 * kStepsKept)
     recent_.erase(recent_.begin(), recent_.end() - kStepsKept);
   recent_.push_back(loss);
@@ -133,7 +160,10 @@ std::optional<Departure> LossCourse::Add(Point loss, bool may_jump) {
   if (!open_) {
     OpenIfRisen(kStepsOfNow);
     const Level level = LevelOf(Latest(kStepsOfLevel));
-    if (!open_ && (!best_ || level.value < best_->value)) best_ = level;
+    // A few steps may be low by chance, and tell little of the noise.
+    if (!open_ && (!best_ || level.value < best_->value ||
+                   (level.is_sure && !best_->is_sure)))
+      best_ = level;
     return std::nullopt;
   }
 
@@ -177,18 +207,47 @@ void LossCourse::StartAnew(absl::Span<const Point> losses) {
   start_ = std::max(start_, best_->value);
 }
 
+// A jump may be too small to stand out alone, and show only as the loss stays
+// up. Its first step is then among the first few of what was taken for a rise.
+std::optional<int64_t> LossCourse::StepOfShift(const Open& open,
+                                               double reached) const {
+  const size_t steps = open.losses.size();
+  if (open.sudden || open.offered || steps < kStepsToJudgeRise ||
+      steps + kStepsOfSpike > recent_.size()) {
+    return std::nullopt;
+  }
+  const Level& usual = open.usual;
+  if (IsBack(usual,
+             Median(Latest(steps).subspan(kStepsOfSpike, kStepsOfNow)).value))
+    return std::nullopt;
+  for (size_t left = steps; left > steps - kStepsOfNow; --left) {
+    const auto before = Latest(left + kStepsOfSpike).first(kStepsOfSpike);
+    const auto after = Latest(left).first(kStepsOfSpike);
+    const double level = Median(after).value;
+    const double change = usual.Rise(level) - usual.Rise(Median(before).value);
+    const double at_once =
+        usual.Rise(after.front().value) - usual.Rise(before.back().value);
+    if (change >= std::max(std::log(kLeastShift), usual.LeastRise()) &&
+        at_once >= usual.Rise(level) / 2 &&
+        !usual.GoesFarBeyond(reached, after.front().value)) {
+      return after.front().step;
+    }
+  }
+  return std::nullopt;
+}
+
 Departure LossCourse::Describe(const Open& open) const {
   const absl::Span<const Point> losses = open.losses;
   const Level& usual = open.usual;
   Departure departure{.sudden = open.sudden,
                       .step = losses.front().step,
                       .last_step = losses.back().step,
+                      .steady_from = open.steady_from,
                       .usual = usual.value,
                       .peak = Highest(losses)};
   double reached = open.sudden ? losses[0].value : usual.value;
   const double first_rise = usual.Rise(reached);
-  if (open.sudden && usual.Rise(departure.peak.value) - first_rise <=
-                         std::max(std::log(kLeastJump), 3 * usual.noise)) {
+  if (open.sudden && !usual.GoesFarBeyond(departure.peak.value, reached)) {
     departure.shape = Departure::Shape::kShift;
     for (size_t i = 1; i < std::min(losses.size(), kStepsOfSpike + 1); ++i) {
       const double drop =
@@ -201,13 +260,17 @@ Departure LossCourse::Describe(const Open& open) const {
     for (size_t i = 0; i < losses.size(); ++i)
       reached = std::max(reached, Median(losses.subspan(i, 3)).value);
   }
+  if (const std::optional<int64_t> step = StepOfShift(open, reached)) {
+    departure.shape = Departure::Shape::kShift;
+    departure.step = *step;
+  }
   const double rise = reached - usual.value;
   departure.growth = std::exp(usual.Rise(reached));
   if (!is_signed_ && start_ >= kLeastRise * usual.value)
     departure.undone = rise / (start_ - usual.value);
   departure.over_highest = rise / (open.highest_before - usual.value);
-  departure.near_zero =
-      is_signed_ || usual.value < kLeastShareOfProgress * start_;
+  departure.heavy_tailed = is_signed_ || usual.noise >= kNoiseOfFewSamples ||
+                           usual.value < kLeastShareOfProgress * start_;
   departure.lasting = IsHigh(usual, Median(losses).value);
   departure.recovered = IsBack(
       usual, Median(losses.last(std::min(losses.size(), kStepsOfNow))).value);

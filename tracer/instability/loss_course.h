@@ -26,7 +26,8 @@ struct Departure {
   bool sudden = false;  // Its first step alone stands out.
   int64_t step = 0;     // Its first.
   int64_t last_step = 0;
-  double usual = 0;  // The level before it.
+  int64_t steady_from = 0;  // Earlier steps are no guide to what is usual.
+  double usual = 0;         // The level before it.
   Point peak;
   // How many times the usual level it reached. A loss that can be negative is
   // measured from well below its range, not from 0.
@@ -35,9 +36,9 @@ struct Departure {
   // was learnt is lost. Empty if the loss never fell, or has no such meaning.
   std::optional<double> undone;
   double over_highest = 0;  // The rise over that of the highest loss before.
-  // The usual level is near 0, or the loss can be negative. One hard sample is
+  // The loss is very noisy, or near 0, or can be negative. One hard sample is
   // then enough for any growth.
-  bool near_zero = false;
+  bool heavy_tailed = false;
   // In one of its first steps it fell at least half of the way back.
   bool fell_back = false;
   bool lasting = false;      // Most of its steps were high.
@@ -66,15 +67,18 @@ class LossCourse {
     // The logarithm of how many times this level the loss is.
     double Rise(double loss) const;
     double LeastRise() const;  // That stands out, in a median of a few steps.
+    bool GoesFarBeyond(double later, double first) const;
 
     double value = 0;
     double floor = 0;
-    double noise = 0;  // The standard deviation of Rise().
+    double noise = 0;      // The standard deviation of Rise().
+    bool is_sure = false;  // It is of enough steps.
   };
   struct Open {
     Level usual;
     double highest_before = 0;
     bool sudden = false;
+    int64_t steady_from = 0;
     bool offered = false;
     std::vector<Point> losses;
   };
@@ -84,8 +88,10 @@ class LossCourse {
   bool Matters(const Level& usual, double loss) const;
   bool IsHigh(const Level& usual, double level) const;
   bool IsBack(const Level& usual, double level) const;
-  std::optional<Level> LevelBelowJump(double loss) const;
+  absl::Span<const Point> SteadyLosses() const;
+  void OpenIfJump(double loss);
   void OpenIfRisen(size_t steps);
+  std::optional<int64_t> StepOfShift(const Open& open, double reached) const;
   Departure Describe(const Open& open) const;
   void AwaitCalm();
   void StartAnew(absl::Span<const Point> losses);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "absl/functional/function_ref.h"
 #include "gtest/gtest.h"
 
 namespace nanhound {
@@ -37,6 +38,53 @@ TEST(ExplanationTest, ARateThatJumpsAboutWhereARiseBeginsComesFirst) {
 
 TEST(ExplanationTest, ARateThatJumpsWellIntoARiseDoesNot) {
   EXPECT_EQ(FirstMover(212), pb::Series::ATTENTION_LOGIT);
+}
+
+// The loss is five times as high from step 200 on.
+std::optional<Explanation> ExplainWith(
+    Departure::Shape shape, absl::FunctionRef<double(int64_t)> rate,
+    absl::FunctionRef<double(int64_t)> gradient_norm) {
+  History history;
+  for (int64_t step = 0; step < 220; ++step) {
+    history.Add({pb::Series::LOSS}, {step, step < 200 ? 1.0 : 5.0});
+    history.Add({pb::Series::LEARNING_RATE}, {step, rate(step)});
+    history.Add({pb::Series::GRADIENT_NORM}, {step, gradient_norm(step)});
+  }
+  return Explain({.shape = shape,
+                  .step = 200,
+                  .last_step = 219,
+                  .usual = 1,
+                  .peak = {210, 5},
+                  .growth = 5,
+                  .undone = 1,
+                  .lasting = true},
+                 {}, history);
+}
+
+double Level(int64_t /*step*/) { return 1; }
+double Ramp(int64_t step) { return static_cast<double>(step); }
+double StaysUp(int64_t step) { return step < 200 ? 1 : 20; }
+double JumpsOnce(int64_t step) { return step == 200 ? 20 : step < 200 ? 1 : 4; }
+
+TEST(ExplanationTest, ALinearWarmUpExplainsARiseButIsNoGroundForAWarning) {
+  const auto first_mover = [](const std::optional<Explanation>& explanation) {
+    return explanation ? explanation->instability.movements(0).measure()
+                       : pb::Series::LOSS;
+  };
+  const Departure::Shape rise = Departure::Shape::kRise;
+  EXPECT_EQ(first_mover(ExplainWith(rise, Ramp, StaysUp)),
+            pb::Series::LEARNING_RATE);
+  EXPECT_EQ(first_mover(ExplainWith(rise, Level, StaysUp)),
+            pb::Series::GRADIENT_NORM);
+  EXPECT_FALSE(ExplainWith(rise, Ramp, Level));
+}
+
+TEST(ExplanationTest, ALossThatStaysUpAfterOneHugeGradientIsNoNewTask) {
+  const Departure::Shape shift = Departure::Shape::kShift;
+  EXPECT_FALSE(ExplainWith(shift, Level, StaysUp));
+  const std::optional<Explanation> setback =
+      ExplainWith(shift, Level, JumpsOnce);
+  EXPECT_TRUE(setback && setback->instability.by_batch());
 }
 
 }  // namespace

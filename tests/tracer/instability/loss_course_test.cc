@@ -45,5 +45,47 @@ TEST(LossCourseTest, AJumpIsASpikeIfItDropsAndAShiftIfItStays) {
   EXPECT_EQ(shift[0].step, 50);
 }
 
+TEST(LossCourseTest, ASpikeNeedNotTopTheLossesOnTheWayDown) {
+  const std::vector<Departure> departures =
+      DeparturesOf({{10, 9}, {10, 4}, {10, 2}, {40, 1}, {1, 5}, {50, 1}});
+  ASSERT_EQ(departures.size(), 1);
+  EXPECT_EQ(departures[0].shape, Departure::Shape::kSpike);
+  EXPECT_EQ(departures[0].step, 70);
+  EXPECT_GE(departures[0].steady_from, 25);
+}
+
+TEST(LossCourseTest, ASpikeMustTopAnEarlierOne) {
+  EXPECT_EQ(DeparturesOf({{50, 1}, {1, 9}, {70, 1}, {1, 9}, {50, 1}}).size(),
+            1);
+}
+
+TEST(LossCourseTest, AJumpThatShowsOnlyByStayingIsAShift) {
+  // The spike keeps its first step from standing out.
+  const Departure shift =
+      DeparturesOf({{50, 1}, {1, 9}, {30, 1}, {60, 5}}).back();
+  EXPECT_FALSE(shift.sudden);
+  EXPECT_EQ(shift.shape, Departure::Shape::kShift);
+  EXPECT_EQ(shift.step, 81);
+  const Departure rise =
+      DeparturesOf({{50, 1}, {1, 9}, {30, 1}, {1, 3}, {1, 5}, {60, 8}}).back();
+  EXPECT_EQ(rise.shape, Departure::Shape::kRise);
+}
+
+TEST(LossCourseTest, FirstStepsThatAreLowByChanceAreNotItsCourseForGood) {
+  const std::vector<Departure> departures =
+      DeparturesOf({{1, 9}, {3, 0.8}, {100, 1}, {60, 1.9}});
+  ASSERT_FALSE(departures.empty());
+  EXPECT_EQ(departures[0].step, 104);
+  EXPECT_NEAR(departures[0].usual, 1, 0.05);
+}
+
+TEST(LossCourseTest, ANoisyLossIsHeavyTailedFarFromZero) {
+  std::vector<std::pair<int, double>> levels;
+  for (int i = 0; i < 20; ++i) levels.insert(levels.end(), {{3, 1}, {1, 2}});
+  levels.insert(levels.end(), {{1, 100}, {20, 1}});
+  EXPECT_TRUE(DeparturesOf(levels).at(0).heavy_tailed);
+  EXPECT_FALSE(DeparturesOf({{80, 1}, {1, 100}, {20, 1}}).at(0).heavy_tailed);
+}
+
 }  // namespace
 }  // namespace nanhound

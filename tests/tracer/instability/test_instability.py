@@ -97,6 +97,16 @@ def test_a_batch_that_is_wrong_throughout_is_named_whole(follow, device):
     assert not finding.raw["instability"]["or_by_update"]
 
 
+def test_an_early_spike_is_told_though_it_hardly_tops_the_first_losses(follow, device):
+    finding = only(follow(trainings.labels_shifted_in_one_batch, device, 64 * 85, 32))
+    assert (finding.step, finding.raw["instability"]["by_batch"]) == (85, True)
+
+
+def test_a_spike_in_the_last_step_is_not_said_to_have_lasted(follow, device):
+    finding = only(follow(trainings.last_batch_in_wrong_units, device))
+    assert "no finite loss came after it" in " ".join(finding.report().split())
+
+
 def test_a_jump_that_an_update_may_have_made_is_not_put_down_to_the_batch_alone(follow, device):
     def lose_second_moments(optimizer):
         for state in optimizer.state.values():
