@@ -39,6 +39,7 @@ constexpr double kRateFactor = 2;
 // A linear warm-up gains a third in its latest quarter, however long it is.
 constexpr double kRateOfWarmUp = 1.2;
 constexpr double kOverEarlierRates = 1.5;
+constexpr double kHugeGradient = 10;  // Times its usual highs.
 // No loss that wanders or grows by nature gets this far.
 constexpr double kGrowthBeyondDoubt = 30;
 
@@ -165,7 +166,8 @@ class Explainer {
     // A new task keeps the gradient up for as long as the loss.
     const auto next = norms->Between(step + 1, step + 3);
     gradient_jumped_once_ = peak.step == step && !gradient_jumped_before_ &&
-                            peak.value >= 10 * noisy && !next.empty() &&
+                            gradient_growth_ >= kHugeGradient &&
+                            !next.empty() &&
                             peak.value >= 3 * Highest(next).value;
     if (peak.value >= 2 * noisy) gradient_ = {norms, usual, peak};
   }
@@ -225,13 +227,15 @@ class Explainer {
     // Cross-entropy and L1 bound the gradient, however wrong a sample is.
     if (gradient_growth_ < 2) {
       return facts_.from_few_samples && departure_.growth >= 5 &&
-             !departure_.heavy_tailed && !facts_.has_rival;
+             !departure_.near_zero && !facts_.has_rival;
     }
     if (departure_.shape == Shape::kShift) return departure_.over_highest >= 10;
     if (departure_.over_highest >= 5) return true;
     if (facts_.has_rival) return false;
-    return departure_.lasting ||
-           (!departure_.heavy_tailed && departure_.growth >= 3);
+    if (departure_.lasting) return true;
+    // A noisy loss now and then meets a sample that is merely hard.
+    return !departure_.near_zero && departure_.growth >= 3 &&
+           (!departure_.noisy || gradient_growth_ >= kHugeGradient);
   }
 
   // A higher loss has a larger gradient anyway, by up to the same factor.

@@ -35,7 +35,7 @@ constexpr double kNoisesOfJump = 6;
 constexpr double kNoisesOfRise = 2.5;
 // A converged loss may well grow tenfold, and still be as good as 0.
 constexpr double kLeastShareOfProgress = 0.05;
-// A mean over many samples is steadier, so this is in effect one sample's loss.
+// That of a mean of a dozen squared errors.
 constexpr double kNoiseOfFewSamples = 0.4;
 constexpr double kRangesToFloor = 10;
 
@@ -250,8 +250,11 @@ Departure LossCourse::Describe(const Open& open) const {
   if (open.sudden && !usual.GoesFarBeyond(departure.peak.value, reached)) {
     departure.shape = Departure::Shape::kShift;
     for (size_t i = 1; i < std::min(losses.size(), kStepsOfSpike + 1); ++i) {
-      const double drop =
-          usual.Rise(losses[i - 1].value) - usual.Rise(losses[i].value);
+      // One step that is high or low by chance makes no drop.
+      const double from = std::min(losses[i - 1].value, losses[0].value);
+      const double to =
+          std::max(losses[i].value, Median(losses.subspan(i, 3)).value);
+      const double drop = usual.Rise(from) - usual.Rise(to);
       if (drop >= std::min(first_rise / 2, std::log(4.0)))
         departure.shape = Departure::Shape::kSpike;
       departure.fell_back |= drop >= first_rise / 2;
@@ -269,8 +272,9 @@ Departure LossCourse::Describe(const Open& open) const {
   if (!is_signed_ && start_ >= kLeastRise * usual.value)
     departure.undone = rise / (start_ - usual.value);
   departure.over_highest = rise / (open.highest_before - usual.value);
-  departure.heavy_tailed = is_signed_ || usual.noise >= kNoiseOfFewSamples ||
-                           usual.value < kLeastShareOfProgress * start_;
+  departure.near_zero =
+      is_signed_ || usual.value < kLeastShareOfProgress * start_;
+  departure.noisy = usual.noise >= kNoiseOfFewSamples;
   departure.lasting = IsHigh(usual, Median(losses).value);
   departure.recovered = IsBack(
       usual, Median(losses.last(std::min(losses.size(), kStepsOfNow))).value);

@@ -36,9 +36,10 @@ struct Departure {
   // was learnt is lost. Empty if the loss never fell, or has no such meaning.
   std::optional<double> undone;
   double over_highest = 0;  // The rise over that of the highest loss before.
-  // The loss is very noisy, or near 0, or can be negative. One hard sample is
+  // The usual level is near 0, or the loss can be negative. One hard sample is
   // then enough for any growth.
-  bool heavy_tailed = false;
+  bool near_zero = false;
+  bool noisy = false;  // As much as the loss of a few samples is.
   // In one of its first steps it fell at least half of the way back.
   bool fell_back = false;
   bool lasting = false;      // Most of its steps were high.

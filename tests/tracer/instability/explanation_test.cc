@@ -87,5 +87,28 @@ TEST(ExplanationTest, ALossThatStaysUpAfterOneHugeGradientIsNoNewTask) {
   EXPECT_TRUE(setback && setback->instability.by_batch());
 }
 
+bool TellsOfSpike(bool noisy, double gradient_norm) {
+  History history;
+  for (int64_t step = 0; step < 212; ++step) {
+    history.Add({pb::Series::LOSS}, {step, step == 200 ? 40.0 : 1.0});
+    history.Add({pb::Series::GRADIENT_NORM},
+                {step, step == 200 ? gradient_norm : 1});
+  }
+  const Departure spike{.shape = Departure::Shape::kSpike,
+                        .sudden = true,
+                        .step = 200,
+                        .last_step = 211,
+                        .growth = 40,
+                        .over_highest = 3,
+                        .noisy = noisy};
+  return Explain(spike, {}, history).has_value();
+}
+
+TEST(ExplanationTest, ASpikeOfANoisyLossNeedsAHugeGradient) {
+  EXPECT_TRUE(TellsOfSpike(/*noisy=*/false, 5));
+  EXPECT_FALSE(TellsOfSpike(/*noisy=*/true, 5));
+  EXPECT_TRUE(TellsOfSpike(/*noisy=*/true, 20));
+}
+
 }  // namespace
 }  // namespace nanhound

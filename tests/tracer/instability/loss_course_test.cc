@@ -54,6 +54,15 @@ TEST(LossCourseTest, ASpikeNeedNotTopTheLossesOnTheWayDown) {
   EXPECT_GE(departures[0].steady_from, 25);
 }
 
+TEST(LossCourseTest, AShiftIsNoSpikeForOneStepThatIsHighOrLow) {
+  for (const double chance : {1.5, 7.7}) {
+    const std::vector<Departure> departures =
+        DeparturesOf({{50, 1}, {2, 4}, {1, chance}, {50, 3.8}});
+    ASSERT_EQ(departures.size(), 1);
+    EXPECT_EQ(departures[0].shape, Departure::Shape::kShift) << chance;
+  }
+}
+
 TEST(LossCourseTest, ASpikeMustTopAnEarlierOne) {
   EXPECT_EQ(DeparturesOf({{50, 1}, {1, 9}, {70, 1}, {1, 9}, {50, 1}}).size(),
             1);
@@ -79,12 +88,12 @@ TEST(LossCourseTest, FirstStepsThatAreLowByChanceAreNotItsCourseForGood) {
   EXPECT_NEAR(departures[0].usual, 1, 0.05);
 }
 
-TEST(LossCourseTest, ANoisyLossIsHeavyTailedFarFromZero) {
+TEST(LossCourseTest, SaysWhetherTheLossWasNoisy) {
   std::vector<std::pair<int, double>> levels;
   for (int i = 0; i < 20; ++i) levels.insert(levels.end(), {{3, 1}, {1, 2}});
   levels.insert(levels.end(), {{1, 100}, {20, 1}});
-  EXPECT_TRUE(DeparturesOf(levels).at(0).heavy_tailed);
-  EXPECT_FALSE(DeparturesOf({{80, 1}, {1, 100}, {20, 1}}).at(0).heavy_tailed);
+  EXPECT_TRUE(DeparturesOf(levels).at(0).noisy);
+  EXPECT_FALSE(DeparturesOf({{80, 1}, {1, 100}, {20, 1}}).at(0).noisy);
 }
 
 }  // namespace
